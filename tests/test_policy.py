@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from pyuqfast import Estimate, Policy, Scorer
+from pyuqfast import Path as Reasoning
+from pyuqfast.measures.catalog import FURTHER
 from pyuqfast.records.results import Result
 from tests.models import tiny_tokenizer, tiny_writer
 
@@ -20,6 +22,13 @@ def draw(rng, size, slope, **fields):
     means = rng.random(size)
     estimates = [Estimate(answer="1", mean=m, std=0.1, vote_share=0.5, **fields) for m in means]
     return estimates, rng.random(size) < expit(slope * (means - 0.5))
+
+
+def calibrated(cli, estimates, correct):
+    lines = [Result(0, 1, bool(c), e).line() for e, c in zip(estimates, correct, strict=True)]
+    Path("out.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert cli("calibrate", "out.jsonl", "-o", "policy.json")[0] == 0
+    return Policy.load("policy.json")
 
 
 @pytest.mark.parametrize(("slope", "size", "least_share"), [(20, 1000, 0.8), (6, 400, 0)])
@@ -36,7 +45,7 @@ def test_the_guarantee_holds_over_a_thousand_draws(slope, size, least_share):
             assert "cannot support a risk of 0.1" in str(error)
             answered.append(0)
             continue
-        given = np.array([policy._confidence(e) for e in population]) >= policy.threshold
+        given = np.array([*map(policy._regression.confidence, population)]) >= policy.threshold
         broken += wrong[given].mean() > 0.1
         answered.append(given.mean())
     print(f"broken in {broken} draws; answers {np.mean(answered) / oracle:.0%} of the oracle's")
@@ -51,6 +60,35 @@ def test_confidence_is_the_probability_of_being_right():
         assert estimate.confidence == pytest.approx(expit(8 * (mean - 0.5)), abs=0.025)
     silent = policy.apply(Estimate(status="no_answer"))
     assert (silent.confidence, silent.abstain) == (0, True)
+
+
+def with_paths(*logprobs):
+    paths = tuple(Reasoning(text="So.", answer="1", logprob=x, status="ok") for x in logprobs)
+    return Estimate(answer="1", mean=0.5, std=0.4, vote_share=0.5, paths=paths)
+
+
+def test_the_surest_path_counts_where_the_mean_says_nothing(cli):
+    rng = np.random.default_rng(0)
+    best = expit(rng.uniform(0, 8, 4000))
+    estimates = [with_paths(-np.inf, np.log(p), -3.0) for p in best]
+    correct = rng.random(4000) < expit(logit(best) - 3)
+    policy = Policy.fit(estimates, correct)
+    for x in 2, 4, 6:
+        found = policy.apply(with_paths(np.log(expit(x)), -9.0)).confidence
+        assert found == pytest.approx(expit(x - 3), abs=0.04)
+    with pytest.raises(ValueError, match="no `paths`"):
+        policy.apply(with_paths())
+    assert calibrated(cli, estimates, correct) == policy
+
+
+def test_measures_that_say_nothing_hardly_disturb_a_small_fit():
+    rng, errors = np.random.default_rng(0), []
+    for _ in range(10):
+        plain, correct = draw(rng, 120, 6)
+        noisy = [replace(e, measures={name: rng.random() for name in FURTHER}) for e in plain]
+        policy = Policy.fit(noisy, correct, risk=0.9)
+        errors += [policy.apply(e).confidence - expit(6 * (e.mean - 0.5)) for e in noisy]
+    assert np.sqrt(np.mean(np.square(errors))) < 0.13  # an even prior gives 0.2
 
 
 @pytest.mark.parametrize(("size", "slope"), [(10, 20), (40, 20), (2000, 0)])
@@ -98,10 +136,7 @@ def test_calibrate_then_ask(cli, folder):
     arguments = ["Why?", "--model", folder, "--n-paths", "2", "--max-new-tokens", "4", "--json"]
     settings = json.loads(cli("ask", *arguments)[1])["settings"]
     estimates, correct = draw(np.random.default_rng(0), 600, 20, settings=settings)
-    lines = [Result(0, 1, bool(c), e).line() for e, c in zip(estimates, correct, strict=True)]
-    Path("out.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    assert cli("calibrate", "out.jsonl", "-o", "policy.json")[0] == 0
-    assert Policy.load("policy.json") == Policy.fit(estimates, correct)
+    assert calibrated(cli, estimates, correct) == Policy.fit(estimates, correct)
     result = json.loads(cli("ask", *arguments, "--policy", "policy.json")[1])
     assert (result["abstain"], result["confidence"] < 0.01) == (True, True)
     assert "is not a policy" in cli("calibrate", "out.jsonl", "-o", "out.jsonl")[2]

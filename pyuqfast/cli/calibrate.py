@@ -23,7 +23,9 @@ def calibrate(
     estimates, correct = [], []
     for result in read(results):
         if result.correct is not None:
-            estimates.append(replace(result.estimate, paths=()))
+            # The texts are most of a file, and the fit reads none of them.
+            paths = tuple(replace(path, text="") for path in result.estimate.paths)
+            estimates.append(replace(result.estimate, paths=paths))
             correct.append(result.correct)
     if not correct:
         raise ValueError(f"No result in {results} is graded: run on records that have `gold`.")

@@ -1,36 +1,22 @@
 """The policy: how it is fitted, applied and stored."""
 
 import json
-import math
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from pyuqfast import _checks
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures.catalog import FURTHER
+from pyuqfast.policy.regression import FEATURES, Regression
 
 SCHEMA = 1
 _KIND = "pyuqfast policy"
 _MAX_BYTES = 1 << 20
-_BASE_FEATURES = ("mean", "logit_mean", "std", "vote_share")
 _LEAST_ANSWERS = 20
-
-
-def _feature(estimate: Estimate, name: str) -> float:
-    """Bounded, so that one extreme or infinite value cannot decide a fit."""
-    if name == "logit_mean":
-        mean = min(max(_feature(estimate, "mean"), 1e-6), 1 - 1e-6)
-        return math.log(mean / (1 - mean))
-    value = getattr(estimate, name) if name in _BASE_FEATURES else estimate.measures.get(name)
-    if value is None or math.isnan(value):
-        raise ValueError(f"An estimate has an answer but no `{name}`, which the policy needs.")
-    if name in ("perplexity", "sequence_logprob"):
-        return math.log1p(min(abs(value), 1e6))
-    return value
 
 
 @dataclass(frozen=True)
@@ -44,8 +30,7 @@ class Policy:
     """The share of the held-out questions that it answered."""
     settings: dict[str, Any]
     """Those of the estimates that it was fitted on."""
-    _weights: dict[str, float]
-    _intercept: float
+    _regression: Regression = field(repr=False)
 
     @classmethod
     def fit(
@@ -65,11 +50,14 @@ class Policy:
         answered, labels, answer_rate = _answered(estimates, correct)
         order = np.random.default_rng(0).permutation(len(answered))
         halves = [
-            ([answered[i] for i in half], np.array(labels)[half])
+            ([answered[i] for i in half], [labels[i] for i in half])
             for half in np.array_split(order, 2)
         ]
-        policy = cls(float(risk), 1.0, 0.0, _common_settings(answered), *_regress(*halves[0]))
-        fitted, held_out = ((np.array([*map(policy._confidence, some)]), y) for some, y in halves)
+        settings, regression = _common_settings(answered), Regression.fit(*halves[0])
+        fitted, held_out = (
+            (np.array([*map(regression.confidence, some)]), np.array(right))
+            for some, right in halves
+        )
         least = threshold.choose(fitted, held_out, risk)
         if least is None:
             raise ValueError(
@@ -78,7 +66,7 @@ class Policy:
                 "no threshold safe. Give more graded results, or accept a higher risk."
             )
         coverage = answer_rate * float(np.mean(held_out[0] >= least))
-        return replace(policy, threshold=least, coverage=coverage)
+        return cls(float(risk), least, coverage, settings, regression)
 
     def apply(self, estimate: Estimate) -> Estimate:
         """Return `estimate` with `confidence` and `abstain`, unless its settings are others."""
@@ -86,11 +74,12 @@ class Policy:
         if estimate.status != "ok":
             failed = estimate.status == "error"
             return replace(estimate, confidence=None if failed else 0.0, abstain=True)
-        confidence = self._confidence(estimate)
+        confidence = self._regression.confidence(estimate)
         return replace(estimate, confidence=confidence, abstain=confidence < self.threshold)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        fields = {name.lstrip("_"): value for name, value in vars(self).items()}
+        fields = dict(vars(self))
+        fields |= vars(fields.pop("_regression"))
         text = json.dumps({"kind": _KIND, "schema": SCHEMA, **fields}, indent=2, allow_nan=False)
         Path(path).write_text(f"{text}\n", encoding="utf-8")
 
@@ -115,22 +104,18 @@ class Policy:
             )
             weights = {name: _number(fields["weights"], name) for name in dict(fields["weights"])}
             for name in weights:
-                _checks.one_of("A feature", name, _BASE_FEATURES + FURTHER)
+                _checks.one_of("A feature", name, FEATURES)
             settings, intercept = dict(fields["settings"]), _number(fields, "intercept")
         except (KeyError, TypeError, ValueError) as error:
             fault = f"It has no {error}." if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is damaged. {fault}") from None
         if not settings:
             warnings.warn(f"{path} records no model or settings, so none is checked.", stacklevel=2)
-        return cls(risk, least, coverage, settings, weights, intercept)
+        return cls(risk, least, coverage, settings, Regression(weights, intercept))
 
     @property
     def _measures(self) -> tuple[str, ...]:
-        return tuple(name for name in self._weights if name in FURTHER)
-
-    def _confidence(self, estimate: Estimate) -> float:
-        terms = (weight * _feature(estimate, name) for name, weight in self._weights.items())
-        return 1 / (1 + math.exp(-max(self._intercept + math.fsum(terms), -700)))
+        return tuple(name for name in self._regression.weights if name in FURTHER)
 
     def _check(self, settings: dict[str, Any]) -> None:
         """Compares the settings that both name."""
@@ -190,23 +175,3 @@ def _answered(
             "better several hundred."
         )
     return [estimates[i] for i in kept], [bool(labels[i]) for i in kept], len(kept) / len(labels)
-
-
-def _regress(estimates: list[Estimate], correct: Any) -> tuple[dict[str, float], float]:
-    """Logistic regression on the statistics, and on the measures that all estimates have."""
-    import numpy as np
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.preprocessing import StandardScaler
-
-    if len(set(correct)) == 1:
-        raise ValueError(
-            f"These data cannot support a policy: the {len(correct):,} answers that it would be "
-            f"fitted on are all {'right' if correct[0] else 'wrong'}. Give results of both kinds."
-        )
-    names = [*_BASE_FEATURES, *(n for n in FURTHER if all(n in e.measures for e in estimates))]
-    features = np.array([[_feature(estimate, name) for name in names] for estimate in estimates])
-    scaler = StandardScaler().fit(features)
-    model = LogisticRegression(max_iter=1000).fit(scaler.transform(features), correct)
-    weights = model.coef_[0] / scaler.scale_
-    intercept = float(model.intercept_[0] - weights @ scaler.mean_)
-    return dict(zip(names, weights.tolist(), strict=True)), intercept
