@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pyuqfast.evaluation.metrics import Array, Ranking
+from pyuqfast.evaluation.metrics import Array, Ranking, ece_interval
 from pyuqfast.measures.catalog import FIELDS, MEASURES, Measure
 from pyuqfast.records.results import Result
 
@@ -82,10 +82,13 @@ class Comparison:
         """Strict JSON. Intervals hold 95%, and all measures are judged on the same resamples."""
         size, rng = len(self.correct), np.random.default_rng(0)
         samples: dict[str, list[dict[str, float]]] = {name: [] for name in self.rankings}
+        gaps: dict[str, list[Array]] = {n: [] for n in samples if _measure(n).is_probability}
         counts = np.ones(size)  # the first sample is the data itself
         for _ in range(1 + RESAMPLES):
             for name, ranking in self.rankings.items():
                 samples[name].append(ranking.figures(counts))
+            for name, some in gaps.items():
+                some.append(self.rankings[name].gaps(counts))
             counts = np.bincount(rng.integers(size, size=size), minlength=size).astype(np.float64)
         series = {
             name: {metric: np.array([row[metric] for row in rows]) for metric in rows[0]}
@@ -99,6 +102,8 @@ class Comparison:
                 if metric in series.get(BASELINE, ()):
                     difference = values - series[BASELINE][metric]
                     measures[name] |= _with_interval(f"{metric}_minus_{BASELINE}", difference)
+            if name in gaps:
+                measures[name]["ece_interval"] = ece_interval(np.array(gaps[name]))
         return {
             "schema": 1,
             "n": size,

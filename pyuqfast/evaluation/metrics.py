@@ -33,6 +33,11 @@ class Ranking:
         columns = 1, self._probabilities, self._correct
         return tuple(np.bincount(bins, counts * x, ECE_BINS).astype(np.float64) for x in columns)
 
+    def gaps(self, counts: Array) -> Array:
+        """Each bin's signed part of the ECE."""
+        _, claimed, observed = self.bins(counts)
+        return (claimed - observed) / counts.sum()
+
     def figures(self, counts: Array) -> dict[str, float]:
         """AUROC and PRR are NaN unless there are both right and wrong rows."""
         right, wrong = (
@@ -46,7 +51,17 @@ class Ranking:
             oracle = np.maximum(1 - right.sum() / np.arange(1, total + 1), 0).mean()
             figures["prr"] = (chance - figures["aurc"]) / (chance - oracle)
         if self._probabilities is not None:
-            _, claimed, observed = self.bins(counts)
-            figures["ece"] = np.abs(claimed - observed).sum() / total
+            figures["ece"] = np.abs(self.gaps(counts)).sum()
             figures["brier"] = counts @ (self._probabilities - self._correct) ** 2 / total
         return {name: float(value) for name, value in figures.items()}
+
+
+def ece_interval(gaps: Array) -> list[float]:
+    """At least 95%, from the gaps [1 + resamples, bins] of the data and then of each resample.
+
+    Noise only ever inflates an ECE, so the lower percentile would never reach a true value of 0.
+    The triangle inequality gives that end: the error is at most the summed error of the gaps.
+    """
+    errors = np.abs(gaps).sum(1)
+    noise = np.quantile(np.abs(gaps[1:] - gaps[0]).sum(1), 0.975)
+    return [max(float(errors[0] - noise), 0.0), float(np.quantile(errors[1:], 0.975))]

@@ -12,6 +12,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from pyuqfast import Estimate
 from pyuqfast import Path as Reasoning
+from pyuqfast.evaluation.comparison import Comparison
 from pyuqfast.evaluation.metrics import Ranking
 from pyuqfast.records.results import Result
 
@@ -84,6 +85,18 @@ def test_eval_agrees_with_scikit_learn_whatever_the_order(cli):
     random.Random(0).shuffle(lines)
     assert cli("eval", save(lines), "--json")[1] == out
     assert f"{mean['auroc']:.3f}" in cli("eval", "out.jsonl")[1]
+
+
+@pytest.mark.parametrize("excess", [0, 0.3])
+def test_the_interval_of_an_ece_holds_the_true_one(excess):
+    """Noise inflates an ECE, so that a plain percentile interval never holds 0."""
+    rng = np.random.default_rng(0)
+    for _ in range(3):
+        means = rng.uniform(0.3, 1, 400)
+        graded = zip(means, rng.random(400) < means - excess, strict=True)
+        rows = [Result(0, 1, bool(c), Estimate(answer="1", mean=mean)) for mean, c in graded]
+        low, high = Comparison(rows).summary()["measures"]["mean"]["ece_interval"]
+        assert excess - 0.2 < low <= excess < high < excess + 0.15
 
 
 def test_one_class_gets_a_message(cli):
