@@ -10,7 +10,7 @@ from pyuqfast.answers.similarity import Similarity
 from pyuqfast.answers.statement import ANSWER_TYPES, as_statement, read_statement
 
 ROUND = 4  # the paths that are sampled between two looks at the vote
-_SETTLED = 0.9
+_SETTLED = 0.8  # docs/quality.md has what it saves and costs
 
 
 @dataclass(frozen=True)

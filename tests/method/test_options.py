@@ -66,12 +66,12 @@ def test_baselines_of_sampled_paths_are_at_temperature_one_and_forward_nothing()
 @pytest.mark.parametrize("first", range(12))
 def test_a_vote_is_settled_when_the_posterior_says_so(first):
     for second in range(first + 1):
-        expected = beta.sf(0.5, first + 1, second + 1) >= 0.9
+        expected = beta.sf(0.5, first + 1, second + 1) >= 0.8
         assert is_settled(["a"] * first + ["b"] * second + [None], 100) == expected
 
 
 def test_a_vote_is_settled_when_it_cannot_be_overturned():
-    assert [is_settled(["a", "b", "a", "a"], most) for most in (5, 6)] == [True, False]
+    assert [is_settled([*"aaaabb"], most) for most in (7, 8)] == [True, False]
 
 
 def test_early_stopping_keeps_the_first_paths():
