@@ -5,9 +5,6 @@ from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
-# These end one item of a batch, and the rest go on.
-ITEM_FAULTS = (MemoryError, TypeError, ValueError)
-
 # Beyond these, scaling a float32 logit by the temperature overflows.
 _TEMPERATURES = (1e-20, 1e20)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from pyuqfast import _checks
 from pyuqfast.engine import variants
-from pyuqfast.engine.tasks import Job
+from pyuqfast.engine.tasks import Job, caught
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures import catalog
 from pyuqfast.method.conclude import Ballot
@@ -102,9 +102,7 @@ class Ensemble:
         failures: dict[int, Exception] = {}
 
         def run(member: Scorer, jobs: dict[int, Job[_T]]) -> dict[int, _T]:
-            outcomes = dict(
-                zip(jobs, member._engine._run(map(_caught, jobs.values())), strict=True)
-            )
+            outcomes = dict(zip(jobs, member._engine._run(map(caught, jobs.values())), strict=True))
             failures.update((i, x) for i, x in outcomes.items() if isinstance(x, Exception))
             return {i: x for i, x in outcomes.items() if not isinstance(x, Exception)}
 
@@ -142,10 +140,3 @@ def _like(scorer: Scorer, view: nn.Module) -> Scorer:
 def _answer(member: Scorer, prompt: Prompt, sampling: Sampling) -> Job[_Answers]:
     source = member._source(prompt)
     return source, (yield from source.sampled(sampling, member._sampler))
-
-
-def _caught(job: Job[_T]) -> Job[_T | Exception]:
-    try:
-        return (yield from job)
-    except _checks.ITEM_FAULTS as error:
-        return error

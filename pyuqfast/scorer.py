@@ -14,7 +14,7 @@ from pyuqfast.answers.extract import Extractor
 from pyuqfast.answers.similarity import Similarity
 from pyuqfast.engine import Engine
 from pyuqfast.engine.identity import Identity
-from pyuqfast.engine.tasks import Job
+from pyuqfast.engine.tasks import Job, caught
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures import catalog
 from pyuqfast.method.conclude import Ballot, spelling_of
@@ -172,13 +172,8 @@ class Scorer:
         return self._many(self._score_pair(pair, plan) for pair in _checks.items(pairs))
 
     def _many(self, jobs: Iterable[Job[Estimate]]) -> Iterator[Estimate]:
-        return self._engine._run(map(self._forgiving, jobs))
-
-    def _forgiving(self, job: Job[Estimate]) -> Job[Estimate]:
-        try:
-            return (yield from job)
-        except _checks.ITEM_FAULTS as error:
-            return self._failure(str(error))
+        outcomes = self._engine._run(map(caught, jobs))
+        return (self._failure(str(x)) if isinstance(x, Exception) else x for x in outcomes)
 
     def _failure(self, reason: str) -> Estimate:
         return Estimate(status="error", error=reason, abstain=True if self._policy else None)

@@ -41,15 +41,17 @@ def test_the_mode_is_scored_under_each_member_whatever_its_tokenizer():
 
 def test_adapters_on_one_base_equal_merged_models_and_leave_it_alone():
     config = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    model = get_peft_model(tiny_writer(tiny_tokenizer()), config, adapter_name="a").eval()
+    model = get_peft_model(tiny_writer(tiny_tokenizer()), config, adapter_name="first").eval()
     model.add_adapter("b", config)
     before = plain_logprobs(model, [5, 6, 7])
-    merged = [copy.deepcopy(model).merge_and_unload(adapter_names=[name]) for name in "ba"]
-    found = Ensemble.from_adapters(scorer_of(model), ["b", "a"]).ask(PROMPT, **SHORT)
+    merged = [
+        copy.deepcopy(model).merge_and_unload(adapter_names=[name]) for name in ("b", "first")
+    ]
+    found = Ensemble.from_adapters(scorer_of(model), ["b", "first"]).ask(PROMPT, **SHORT)
     assert_same(found, Ensemble(map(scorer_of, merged)).ask(PROMPT, **SHORT))
     assert found.paths[0].text != found.paths[1].text
     assert torch.equal(plain_logprobs(model, [5, 6, 7]), before)
-    with pytest.raises(ValueError, match="its adapters are a, b"):
+    with pytest.raises(ValueError, match="its adapters are first, b"):
         Ensemble.from_adapters(scorer_of(model), ["c"])
 
 

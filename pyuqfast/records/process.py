@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pyuqfast import _checks
 from pyuqfast.answers.extract import gold_answer
-from pyuqfast.engine.tasks import Job
+from pyuqfast.engine.tasks import Job, caught
 from pyuqfast.records.record import Record
 from pyuqfast.records.results import Result
 from pyuqfast.sampling import Sampling
@@ -26,11 +25,11 @@ def process(
         if not record.fault:  # a policy for other settings is no fault of one record
             how = scorer._how_sampled(sampling) if record.paths is None else {"mode": "score"}
             scorer._settings(plan, how)
-        try:
-            return (yield from result(scorer, record, sampling, plan))
-        except _checks.ITEM_FAULTS as error:
-            failure = scorer._failure(f"{record.place}: {error}")
-            return Result(record.id, record.gold, False, failure).line()
+        outcome = yield from caught(result(scorer, record, sampling, plan))
+        if not isinstance(outcome, Exception):
+            return outcome
+        failure = scorer._failure(f"{record.place}: {outcome}")
+        return Result(record.id, record.gold, False, failure).line()
 
     return scorer._engine._run(map(forgiving, records), **pacing)
 

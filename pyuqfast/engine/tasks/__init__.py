@@ -5,8 +5,8 @@ task to the scheduler and resumes with its outcome, so a job reads as straight-l
 scheduler batches it with others.
 """
 
-from pyuqfast.engine.tasks.base import Job, Task, Wait
+from pyuqfast.engine.tasks.base import Job, Task, Wait, caught
 from pyuqfast.engine.tasks.sample import Sample, Shoot
 from pyuqfast.engine.tasks.score import Query, Score, TokenStats
 
-__all__ = ["Job", "Query", "Sample", "Score", "Shoot", "Task", "TokenStats", "Wait"]
+__all__ = ["Job", "Query", "Sample", "Score", "Shoot", "Task", "TokenStats", "Wait", "caught"]

@@ -48,6 +48,14 @@ _T = TypeVar("_T")
 Job = Generator[Task, None, _T]
 
 
+def caught(job: Job[_T]) -> Job[_T | Exception]:
+    """A fault of this one item becomes its result, so that the rest of the batch goes on."""
+    try:
+        return (yield from job)
+    except (MemoryError, TypeError, ValueError) as error:
+        return error
+
+
 class Wait(Task):
     """Holds a job's place in the batch while another thread gets its paths."""
 
