@@ -15,10 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import quality_report
+from benchmarks.study.questions import SCHEMA, SIZES
 from pyuqfast import Scorer
 from pyuqfast.answers.extract import gold_answer
-from pyuqfast.answers.voting import ROUND, is_settled
 from pyuqfast.engine.tasks import Job
 from pyuqfast.measures.catalog import FURTHER
 from pyuqfast.records import files
@@ -26,25 +25,19 @@ from pyuqfast.records.record import Fields, Record
 from pyuqfast.records.results import Result
 from pyuqfast.sampling import Sampling
 
-SAMPLING = Sampling.checked(max(quality_report.SIZES), 256, 0.7, 1.0, seed=0)
+SAMPLING = Sampling.checked(max(SIZES), 256, 0.7, 1.0, seed=0)
 
 
 def study(scorer: Scorer, record: Record) -> Job[dict[str, Any]]:
     """Every size is scored while the paths' keys and values are still at hand."""
     source, plan = scorer._source(record.prompt), scorer._plan(FURTHER)
     paths = yield from source.sampled(SAMPLING, record=True)
-    answers, right = (
-        [p.answer for p in paths],
-        gold_answer(record.gold, scorer._extractor.answer_type),
-    )
-    sizes = range(ROUND, len(paths) + 1, ROUND)
-    stop = next(size for size in sizes if is_settled(answers[:size], len(paths)))
-    lines = {}
-    for size in sorted({*quality_report.SIZES, stop}):
+    right, lines = gold_answer(record.gold, scorer._extractor.answer_type), {}
+    for size in SIZES:
         estimate = yield from scorer._conclude(source, paths[:size], plan)
         lines[size] = Result(record.id, record.gold, estimate.answer == right, estimate).line()
     tokens = [len(path) for path in (yield from source.token_stats(paths))]
-    return {"schema": 1, "early_stop": stop, "tokens": tokens, "results": lines}
+    return {"schema": SCHEMA, "tokens": tokens, "results": lines}
 
 
 def sample(options: argparse.Namespace) -> None:
@@ -56,12 +49,26 @@ def sample(options: argparse.Namespace) -> None:
         store.truncate(sum(done))
         fields = Fields(gold=options.gold_column)
         records: Iterator[Record] = fields.records(files.read(options.questions, fields))
-        scorer = Scorer.from_pretrained(options.model, answer_type=options.answer_type)
+        scorer = Scorer.from_pretrained(
+            options.model,
+            dtype="float32",
+            answer_type=options.answer_type,
+            max_batch_tokens=options.max_batch_tokens,
+        )
         jobs = (study(scorer, r) for r in itertools.islice(records, len(done), options.limit))
         for count, line in enumerate(scorer._engine._run(jobs), len(done) + 1):
             store.write(json.dumps(line).encode() + b"\n")
             store.flush()
             print(f"{name}: {count}", flush=True)
+
+
+def report(options: argparse.Namespace) -> None:
+    from benchmarks.study.report import report  # `sample` needs no `eval` extra
+
+    stored = sorted(options.store.glob(f"{options.only}*.jsonl"), reverse=True)
+    if not stored:
+        raise SystemExit(f"{options.store} has no such paths: run `sample` first.")
+    report(stored, options.plot, options.skip)
 
 
 def main() -> None:
@@ -71,15 +78,18 @@ def main() -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser.add_argument("--store", type=Path, default=cache / "pyuqfast" / "quality")
     commands = parser.add_subparsers(required=True)
-    sampling, report = commands.add_parser("sample"), commands.add_parser("report")
+    sampling, reporting = commands.add_parser("sample"), commands.add_parser("report")
     sampling.add_argument("questions", type=Path)
     sampling.add_argument("--model", required=True)
     sampling.add_argument("--answer-type", required=True)
     sampling.add_argument("--gold-column", default="gold")
     sampling.add_argument("--limit", type=int, help="only the first so many questions")
+    sampling.add_argument("--max-batch-tokens", type=int, help="more is faster, if it fits")
     sampling.set_defaults(command=sample)
-    report.add_argument("--plot", type=Path)
-    report.set_defaults(command=lambda options: quality_report.report(options.store, options.plot))
+    reporting.add_argument("--plot", type=Path)
+    reporting.add_argument("--only", default="", help="the start of one stored file's name")
+    reporting.add_argument("--skip", type=int, default=0, help="leave out the first so many")
+    reporting.set_defaults(command=report)
     options = parser.parse_args()
     options.command(options)
 

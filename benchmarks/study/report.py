@@ -1,92 +1,91 @@
-"""The study's tables and plot, from the stored paths."""
+"""The study's tables and plot."""
 
-import json
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import KFold
 
-from pyuqfast import Policy
-from pyuqfast.evaluation.comparison import RESAMPLES, Comparison, cell
-from pyuqfast.policy.policy import _regress
-from pyuqfast.records.results import Result, _result
+from benchmarks.study.questions import SIZES, Questions
+from benchmarks.study.statistics import HeldOut, auroc, resampled
+from pyuqfast.evaluation.comparison import Comparison, cell
+from pyuqfast.evaluation.metrics import Array
 
-SIZES = (2, 4, 8, 16)
 PLOTTED = ("confidence", "mean", "vote_share", "predictive_entropy", "perplexity", "std")
+_Rows = dict[str, list[str]]
 
 
-def with_confidence(results: list[Result]) -> list[Result]:
-    """A policy's confidence, each from a fit on the other four fifths of the questions."""
-    judged = list(results)
-    for fitted, held_out in KFold(5, shuffle=True, random_state=0).split(results):
-        some = [results[i] for i in fitted if results[i].estimate.status == "ok"]
-        model = _regress([r.estimate for r in some], [r.correct for r in some])
-        policy = Policy(0.5, 0.0, 1.0, {}, *model)
-        for i in held_out:
-            judged[i] = replace(results[i], estimate=policy.apply(results[i].estimate))
-    return judged
+def _figure(values: Array, form: str, ends: str = "") -> str:
+    low, high = np.nanquantile(values[1:], [0.025, 0.975])
+    return f"{values[0]:{form}} ({low:{ends or form}} to {high:{ends or form}})"
 
 
-def interval(statistic: Callable[[Any], float], size: int, form: str) -> str:
-    """`statistic` takes the indices of some questions."""
-    resamples = np.random.default_rng(0).integers(size, size=(RESAMPLES, size))
-    low, high = np.nanquantile([statistic(rows) for rows in resamples], [0.025, 0.975])
-    return f"{statistic(np.arange(size)):{form}} ({low:{form}} to {high:{form}})"
+class Findings:
+    def __init__(self, questions: Questions) -> None:
+        self.questions = questions
+        self._held_out = [HeldOut(questions, size) for size in SIZES]
+        self._measures = [Comparison(questions.results[n]).summary()["measures"] for n in SIZES]
+
+    def aurocs(self, name: str) -> list[float]:
+        if name == "confidence":
+            return [held_out.auroc[0] for held_out in self._held_out]
+        return [measures[name]["auroc"] for measures in self._measures]
+
+    def _cells(self, name: str, column: str) -> list[str]:
+        return ["{} ({})".format(*cell(measures[name], column)) for measures in self._measures]
+
+    def by_size(self) -> _Rows:
+        rows = {"Accuracy": [f"{self.questions.correct(size).mean():.3f}" for size in SIZES]}
+        rows["`confidence`"] = [_figure(x.auroc, ".3f", ".2f") for x in self._held_out]
+        for name, figures in self._measures[-1].items():
+            direction = "" if figures["higher_is_confident"] else "low "
+            rows[f"{direction}`{name}`"] = self._cells(name, "auroc")
+        rows["`mean` less `vote_share`"] = self._cells("mean", "auroc_minus_vote_share")
+        gains = [_figure(x.gain, "+.3f", "+.2f") for x in self._held_out]
+        rows["`confidence` less `vote_share`"] = gains
+        rows |= {f"ECE of `{name}`": self._cells(name, "ece") for name in ("mean", "vote_share")}
+        eces = map(HeldOut.ece, self._held_out)
+        rows["ECE of `confidence`"] = [f"{x:.3f} ({a:.2f} to {b:.2f})" for x, (a, b) in eces]
+        rows["The same, were it exact"] = [f"{x.ece_if_true():.3f}" for x in self._held_out]
+        return rows
+
+    def overall(self) -> dict[str, str]:
+        questions, most = self.questions, SIZES[-1]
+        counts = resampled(len(questions))
+        few = auroc(questions.field(4, "mean"), questions.correct(4))
+        many = auroc(questions.field(most, "vote_share"), questions.correct(most))
+        tokens, correct = questions.stopped_early()
+        saved = 1 - counts @ tokens / (counts @ questions.tokens.sum(1))
+        change = 100 * counts @ (correct - questions.correct(most)) / len(questions)
+        unforced = [
+            np.mean([path.status == "ok" for path in result.estimate.paths])
+            for result in questions.results[most]
+        ]
+        return {
+            "AUROC of `mean` at 4 paths, less `vote_share` at 16": _figure(few - many, "+.3f"),
+            "Tokens that early stopping saves": _figure(saved, ".1%", ".0%"),
+            "Its change in accuracy, in points": _figure(change, "+.1f"),
+            "Paths that reach an answer unforced": f"{np.mean(unforced):.1%}",
+        }
 
 
-def targets(lines: list[dict[str, Any]], results: dict[int, list[Result]]) -> dict[str, str]:
-    def auroc(size: int, name: str, rows: Any) -> float:
-        correct = np.array([r.correct for r in results[size]])[rows]
-        scores = np.array([getattr(r.estimate, name) or 0 for r in results[size]])[rows]
-        return roc_auc_score(correct, scores) if 0 < correct.mean() < 1 else np.nan
-
-    spent = np.array([sum(line["tokens"][: line["early_stop"]]) for line in lines])
-    whole = np.array([sum(line["tokens"]) for line in lines])
-    early = np.array([line["results"][str(line["early_stop"])]["correct"] for line in lines])
-    change = 100.0 * early - 100 * np.array([r.correct for r in results[16]])
-    forced = np.array([[p.status != "ok" for p in r.estimate.paths] for r in results[16]])
-    statistics: dict[str, tuple[Callable[[Any], float], str]] = {
-        "AUROC of `mean` at 4 paths, less `vote_share` at 16": (
-            lambda rows: auroc(4, "mean", rows) - auroc(16, "vote_share", rows),
-            "+.3f",
-        ),
-        "Tokens that early stopping saves": (lambda r: 1 - spent[r].sum() / whole[r].sum(), ".0%"),
-        "Its change in accuracy, in points": (lambda rows: change[rows].mean(), "+.1f"),
-        "Paths that reach an answer unforced": (lambda rows: 1 - forced[rows].mean(), ".1%"),
-    }
-    return {name: interval(f, len(lines), form) for name, (f, form) in statistics.items()}
+def _print_table(heads: list[str], rows: _Rows) -> None:
+    """Measures that rank alike, as `mean` and `nll` must, share a row."""
+    titles: dict[tuple[str, ...], list[str]] = {}
+    for title, cells in rows.items():
+        titles.setdefault(tuple(cells), []).append(title)
+    lines = [["", *heads], ["---"] * (1 + len(heads))]
+    lines += [[", ".join(same), *cells] for cells, same in titles.items()]
+    print(*(f"| {' | '.join(line)} |" for line in lines), "", sep="\n")
 
 
-def table(summaries: dict[int, dict[str, Any]]) -> list[list[str]]:
-    def row(title: str, name: str, column: str) -> list[str]:
-        cells = (cell(summary["measures"][name], column) for summary in summaries.values())
-        return [title, *(f"{value} ({span})" for value, span in cells)]
-
-    rows = [["", *(f"{size} paths" for size in SIZES)], ["---"] * (1 + len(SIZES))]
-    rows.append(["Accuracy", *(f"{summary['accuracy']:.3f}" for summary in summaries.values())])
-    for name, figures in summaries[16]["measures"].items():
-        rows.append(
-            row(f"{'' if figures['higher_is_confident'] else 'low '}`{name}`", name, "auroc")
-        )
-    for name in "mean", "confidence":
-        rows.append(row(f"`{name}` less `vote_share`", name, "auroc_minus_vote_share"))
-    return rows + [row(f"ECE of `{name}`", name, "ece") for name in PLOTTED[:3]]
-
-
-def plot(studies: dict[str, dict[int, dict[str, Any]]], path: Path) -> None:
-    figure = Figure((3.4 * len(studies) + 1.8, 3.4), dpi=110, layout="constrained")
+def _plot(studies: list[Findings], path: Path) -> None:
+    figure = Figure((2.8 * len(studies) + 1.8, 3.4), dpi=110, layout="constrained")
     panels = figure.subplots(1, len(studies), sharey=True, squeeze=False)[0]
-    for panel, (title, summaries) in zip(panels, studies.items(), strict=True):
+    for panel, findings in zip(panels, studies, strict=True):
         for name in PLOTTED:
-            aurocs = [summaries[size]["measures"][name]["auroc"] for size in SIZES]
-            panel.plot([str(size) for size in SIZES], aurocs, "o-", markersize=4, label=name)
+            panel.plot([*map(str, SIZES)], findings.aurocs(name), "o-", markersize=4, label=name)
         panel.axhline(0.5, color="grey", linestyle="--", linewidth=1)
-        panel.set_title(title.replace(", ", "\n", 1), fontsize=9)
+        panel.set_title(findings.questions.title.replace(", ", "\n"), fontsize=9)
         panel.set_xlabel("paths")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("AUROC")
@@ -94,18 +93,13 @@ def plot(studies: dict[str, dict[int, dict[str, Any]]], path: Path) -> None:
     figure.savefig(path)
 
 
-def report(store: Path, image: Path | None) -> None:
-    studies = {}
-    for file in sorted(store.glob("*.jsonl"), reverse=True):
-        lines = [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]]
-        results = {
-            size: with_confidence([_result(line["results"][str(size)]) for line in lines])
-            for size in SIZES
-        }
-        title = f"{file.stem}, {len(lines)} questions"
-        studies[title] = {size: Comparison(results[size]).summary() for size in SIZES}
+def report(files: list[Path], image: Path | None, skip: int) -> None:
+    studies = [Findings(Questions.load(file, skip)) for file in files]
+    overall = [findings.overall() for findings in studies]
+    titles = [findings.questions.title for findings in studies]
+    _print_table(titles, {name: [one[name] for one in overall] for name in overall[0]})
+    for title, findings in zip(titles, studies, strict=True):
         print(f"### {title}\n")
-        print(*(f"| {' | '.join(row)} |" for row in table(studies[title])), "", sep="\n")
-        print(*(f"- {name}: {x}" for name, x in targets(lines, results).items()), "", sep="\n")
+        _print_table([f"{size} paths" for size in SIZES], findings.by_size())
     if image:
-        plot(studies, image)
+        _plot(studies, image)
