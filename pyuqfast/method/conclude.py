@@ -80,7 +80,8 @@ class Ballot:
         )
         # First, so that given paths go through the model once: a cached token has no logits.
         tokens = (yield from source.token_stats(paths)) if need("tokens", self._measures) else []
-        return Scores((yield from table.fill(source.prefix, paths)), tokens)
+        whole = len(paths) == len(self._paths)
+        return Scores((yield from table.fill(source.prefix, paths, whole=whole)), tokens)
 
     def estimate(self, scores: Sequence[Scores]) -> Estimate:
         """`scores` cover the paths in their order."""

@@ -78,8 +78,10 @@ class Table:
         own = [spelling for spelling in spellings if spelling.answer in candidates]
         self._spellings = [s for s in spellings if s in own or any(s.extends(o) for o in own)]
 
-    def fill(self, prefix: list[int], paths: Sequence[Reasoning]) -> Job[NDArray[np.float64]]:
-        """Return the log-probabilities, [M, K]."""
+    def fill(
+        self, prefix: list[int], paths: Sequence[Reasoning], *, whole: bool
+    ) -> Job[NDArray[np.float64]]:
+        """Return the log-probabilities, [M, K]. Unless `whole`, other paths count in the means."""
         # Equal paths are scored once, and in one order, so that their order cannot show.
         keys = [(tuple(path.context), path.rest, path.gap) for path in paths]
         forks = {key: self._fork(len(prefix), *key) for key in sorted(set(keys))}
@@ -87,13 +89,13 @@ class Table:
         events = [some for _, some in forks.values()]
         yield from self._score_spellings(prefix, contexts, events)
         everything = [event for some in events for event in some]
-        if len(self._contenders) > 1:
+        likely = self._contenders
+        # The totals cannot tell the winner if they lack some paths, or what rivals claim.
+        if len(likely) > 1 and whole and not any(event.precise for event in everything):
             yield from self._look_past_separators(prefix, everything, len(forks), fine=())
-        totals = _totals(everything)
-        best = max(totals[answer] for answer in self._contenders)
-        likely = [answer for answer in self._contenders if totals[answer] >= best + _CLOSE]
-        if any(event.precise for event in everything):  # the totals ignore what rivals claim
-            likely = list(self._contenders)
+            totals = _totals(everything)
+            best = max(totals[answer] for answer in likely)
+            likely = [answer for answer in likely if totals[answer] >= best + _CLOSE]
         yield from self._look_past_separators(prefix, everything, len(forks), fine=likely)
         rows = {key: self._row(some) for key, (_, some) in forks.items()}
         return np.array([rows[key] for key in keys])

@@ -5,11 +5,13 @@ import itertools
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pyuqfast import Scorer
+from pyuqfast.method.conclude import Ballot
 from tests.models import GPT2, SMOL, plain_logprobs, plain_score, tiny_tokenizer, tiny_writer
 
 PROMPT = "Q: How many are left?\nA:"
@@ -160,6 +162,19 @@ def test_a_tie_goes_to_the_higher_mean_in_any_order(oracle):
     first, *others = (oracle.scorer.score(PROMPT, p) for p in itertools.permutations(paths))
     assert (first.answer, first.tied) == (max(means, key=means.get), True)
     assert all((e.answer, e.mean, e.std) == (first.answer, first.mean, first.std) for e in others)
+
+
+def test_a_tie_scored_in_parts_is_as_exact_as_a_whole_one(oracle):
+    """As an ensemble scores it: the part's own favourite need not be the winner."""
+    reasonings = [" 4 + 4 = 8. Answer:", " 1 + 1 = 2. Answer:", " Answer:", " It is 5. Answer:"]
+    scorer = oracle.scorer
+    source = scorer._source(PROMPT)
+    paths = source.given(f"{r} {a}" for r, a in zip(reasonings, "8275", strict=True))
+    ballot = Ballot(paths, PROMPT, scorer._similarity, ())
+    parts = list(scorer._engine._run(ballot.score(source, p) for p in (paths[:2], paths[2:])))
+    found = np.exp(np.concatenate([part.logprobs for part in parts]))
+    expected = [[oracle.probability(r, f" {a}") for a in "2578"] for r in reasonings]
+    assert found == close_to(np.array(expected))
 
 
 @hub
