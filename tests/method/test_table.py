@@ -164,6 +164,7 @@ def test_a_tie_goes_to_the_higher_mean_in_any_order(oracle):
     assert all((e.answer, e.mean, e.std) == (first.answer, first.mean, first.std) for e in others)
 
 
+@pytest.mark.parametrize("oracle", ["bytes", "pieces"], indirect=True)
 def test_a_tie_scored_in_parts_is_as_exact_as_a_whole_one(oracle):
     """As an ensemble scores it: the part's own favourite need not be the winner."""
     reasonings = [" 4 + 4 = 8. Answer:", " 1 + 1 = 2. Answer:", " Answer:", " It is 5. Answer:"]
