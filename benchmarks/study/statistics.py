@@ -8,7 +8,7 @@ from sklearn.model_selection import RepeatedKFold
 
 from benchmarks.study.questions import Questions
 from pyuqfast.evaluation.comparison import RESAMPLES
-from pyuqfast.evaluation.metrics import ECE_BINS, Array, ece_interval
+from pyuqfast.evaluation.metrics import Array, Ranking, ece_interval
 from pyuqfast.policy.regression import Regression
 
 _FOLDS, _SHUFFLES = 5, 10
@@ -61,18 +61,19 @@ class HeldOut:
         self.auroc = _share_won(wins, pairs, self._correct)
         self.gain = self.auroc - _share_won(_wins(votes) * pairs, pairs, self._correct)
 
-    def _gaps(self, counts: Array, correct: Array) -> Array:
-        """[samples, shuffles * bins], whose sizes add up to the shuffles' mean ECE."""
-        bins = np.minimum(self._confidences * ECE_BINS, ECE_BINS - 1).astype(np.int64)
-        parts = np.eye(ECE_BINS)[bins] * (self._confidences - correct)[..., None]
-        return counts @ np.hstack(list(parts)) / self._confidences.size
-
     def ece(self) -> tuple[float, list[float]]:
-        gaps = self._gaps(resampled(len(self._correct)), self._correct)
+        """The mean over the shuffles: their bins stand side by side, each with its share."""
+        shuffles = [Ranking(one, self._correct > 0, probability=True) for one in self._confidences]
+        samples = resampled(len(self._correct))
+        gaps = np.hstack([[*map(shuffle.gaps, samples)] for shuffle in shuffles]) / _SHUFFLES
         return float(np.abs(gaps[0]).sum()), ece_interval(gaps)
 
     def ece_if_true(self) -> float:
         """The ECE that so few questions would show on average if the confidences were exact."""
-        rng, once = np.random.default_rng(0), np.ones((1, len(self._correct)))
-        draws = (rng.random(self._confidences.shape) < self._confidences for _ in range(100))
-        return float(np.mean([np.abs(self._gaps(once, 1.0 * draw)).sum() for draw in draws]))
+        rng, once = np.random.default_rng(0), np.ones(len(self._correct))
+        drawn = (
+            Ranking(confidences, rng.random(len(once)) < confidences, probability=True)
+            for _ in range(100)
+            for confidences in self._confidences
+        )
+        return float(np.mean([ranking.figures(once)["ece"] for ranking in drawn]))
