@@ -88,7 +88,7 @@ def test_measures_that_say_nothing_hardly_disturb_a_small_fit():
         noisy = [replace(e, measures={name: rng.random() for name in FURTHER}) for e in plain]
         policy = Policy.fit(noisy, correct, risk=0.9)
         errors += [policy.apply(e).confidence - expit(6 * (e.mean - 0.5)) for e in noisy]
-    assert np.sqrt(np.mean(np.square(errors))) < 0.13  # an even prior gives 0.2
+    assert np.sqrt(np.mean(np.square(errors))) < 0.13  # an even prior gives 0.15
 
 
 @pytest.mark.parametrize(("size", "slope"), [(10, 20), (40, 20), (2000, 0)])
