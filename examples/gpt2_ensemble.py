@@ -22,6 +22,7 @@ from pyuqfast import MEASURES, Ensemble, Estimate, Scorer
 
 Sum = tuple[int, int]
 FURTHER = ["predictive_entropy", "mutual_information"]
+HELD_OUT = 200  # of the 625 sums
 
 
 def prompt(pair: Sum) -> str:
@@ -65,12 +66,14 @@ def main() -> None:
     parser.add_argument("--members", type=int, default=3)
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--adversarial", type=float, default=0.0, help="the size of the move")
-    parser.add_argument("--questions", type=int, default=200)
+    parser.add_argument("--questions", type=int, default=HELD_OUT)
     options = parser.parse_args()
+    if not 1 <= options.questions <= HELD_OUT:
+        parser.error(f"--questions must be from 1 to {HELD_OUT}: the other sums are trained on.")
 
     sums = list(itertools.product(range(25), repeat=2))
     random.Random(0).shuffle(sums)
-    unseen, seen = sums[: options.questions], sums[200:]
+    unseen, seen = sums[: options.questions], sums[HELD_OUT:]
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
     config = LoraConfig(r=16, target_modules=["c_attn", "c_fc", "c_proj"], fan_in_fan_out=True)

@@ -41,3 +41,10 @@ def test_gpt2_ensemble(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gpt2_ensemble.py", *options])
     runpy.run_path(f"{ROOT}/examples/gpt2_ensemble.py", run_name="__main__")
     assert capsys.readouterr().out.count("on 2 unseen sums") == 3
+
+
+def test_gpt2_ensemble_asks_no_sum_that_it_trained_on(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["gpt2_ensemble.py", "--steps", "1", "--questions", "201"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(f"{ROOT}/examples/gpt2_ensemble.py", run_name="__main__")
+    assert "from 1 to 200" in capsys.readouterr().err
