@@ -144,6 +144,22 @@ def test_calibrate_then_ask(cli, folder):
     assert (status, "cannot support" in err, Path("other.json").exists()) == (2, True, False)
 
 
+def test_a_run_applies_its_policy_and_resumes_with_no_other(cli, folder):
+    Path("in.jsonl").write_text('{"question": "Why?", "paths": ["The answer is 1."]}\n' * 2)
+    command = ["run", "in.jsonl", "-o", "out.jsonl", "--model", folder, "--policy", "policy.json"]
+    stored = json.loads(STORED.read_text()) | {"settings": {"mode": "score"}, "intercept": -1}
+    Path("policy.json").write_text(json.dumps(stored | {"weights": {"vote_share": 3}}))
+    output = Path("out.jsonl")
+    for _ in "begun", "resumed":
+        assert cli(*command)[0] == 0
+        lines = output.read_text().splitlines(keepends=True)
+        assert [json.loads(line)["confidence"] for line in lines] == [pytest.approx(expit(2))] * 2
+        output.write_text(lines[0])
+    Path("policy.json").write_text(json.dumps(stored | {"weights": {"vote_share": 4}}))
+    status, _, err = cli(*command)
+    assert (status, "began with policy" in err, output.read_text()) == (2, True, lines[0])
+
+
 def test_a_stored_policy_of_schema_1_still_opens():
     estimate = Estimate(
         answer="1", mean=0.75, std=0.2, vote_share=0.5, measures={"perplexity": 2.0}

@@ -108,7 +108,7 @@ class Shared:
             "model": str(folder.resolve()) if folder.is_dir() else self.model,
             "sampler_model": (self.sampler_model or self.model) if self.sampler_url else None,
             "measures": self.measure_names(),
-            "policy": policy and vars(policy),
+            "policy": policy and policy._as_stored(),
         }
 
     def scorer(self) -> "Scorer":

@@ -78,9 +78,7 @@ class Policy:
         return replace(estimate, confidence=confidence, abstain=confidence < self.threshold)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        fields = dict(vars(self))
-        fields |= vars(fields.pop("_regression"))
-        text = json.dumps({"kind": _KIND, "schema": SCHEMA, **fields}, indent=2, allow_nan=False)
+        text = json.dumps(self._as_stored(), indent=2, allow_nan=False)
         Path(path).write_text(f"{text}\n", encoding="utf-8")
 
     @classmethod
@@ -112,6 +110,12 @@ class Policy:
         if not settings:
             warnings.warn(f"{path} records no model or settings, so none is checked.", stacklevel=2)
         return cls(risk, least, coverage, settings, Regression(weights, intercept))
+
+    def _as_stored(self) -> dict[str, Any]:
+        """The policy file's content. A run's sidecar holds the same."""
+        fields = dict(vars(self))
+        fields |= vars(fields.pop("_regression"))
+        return {"kind": _KIND, "schema": SCHEMA, **fields}
 
     @property
     def _measures(self) -> tuple[str, ...]:
