@@ -8,6 +8,8 @@ import pytest
 from pyuqfast import Scorer
 from pyuqfast.integrations.ray import ScoreBatch
 from pyuqfast.records.shards import OutputFolder
+from tests.release import cases
+from tests.release.test_release import assert_holds, lines, stored  # noqa: F401
 
 ray = pytest.importorskip("ray")
 
@@ -80,3 +82,9 @@ def test_score_batch_in_map_batches(folder):
         assert (
             row["nll"] == json.loads(row["result"])["nll"] == pytest.approx(estimate.nll, abs=1e-3)
         )
+
+
+def test_a_folder_that_the_release_began_is_finished(cli, stored):  # noqa: F811
+    status, _, err = cli("run", "in.jsonl", "-o", "shards", "--ray", *cases.RUN)
+    assert (status, "Resumed after 16. 4 in" in err) == (0, True)
+    assert_holds(lines(*sorted(Path("shards").glob("part-*"))), lines("finished.jsonl"))

@@ -1,0 +1,64 @@
+"""The results and the files of the release `edb9340` still hold."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.release import cases
+
+STORED = Path(__file__).parents[1] / "data" / "edb9340"
+
+
+def assert_holds(found, stored, place="the result"):
+    """Later releases may add fields, and round differently."""
+    if isinstance(stored, dict):
+        for name in stored.keys() - {"model"}:  # a folder's name
+            assert_holds(found[name], stored[name], f"{place}.{name}")
+    elif isinstance(stored, list):
+        assert len(found) == len(stored), place
+        for i, pair in enumerate(zip(found, stored, strict=True)):
+            assert_holds(*pair, f"{place}[{i}]")
+    elif isinstance(stored, float):
+        assert found == pytest.approx(stored, rel=2e-3, abs=1e-5), place
+    else:
+        assert found == stored, place
+
+
+def lines(*files):
+    return [json.loads(line) for file in files for line in Path(file).read_text().splitlines()]
+
+
+@pytest.fixture
+def stored(cli):
+    """The release's files and their model, in the folder where commands run."""
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    cases.save_model(STORED, "model")
+    for sidecar in Path().rglob("*run.json"):
+        sidecar.write_text(sidecar.read_text().replace("MODEL", str(Path("model").resolve())))
+
+
+@pytest.mark.parametrize("family", cases.FAMILIES)
+def test_seeded_results_and_digests_are_the_releases(family):
+    expected = json.loads((STORED / f"{family}.json").read_text())
+    assert_holds(cases.results(family, STORED), expected)
+
+
+def test_a_finished_run_is_left_as_it_is(cli, stored):
+    status, _, err = cli("run", "in.jsonl", "-o", "finished.jsonl", *cases.RUN)
+    assert (status, "Resumed after 20. 0 in" in err) == (0, True)
+    assert Path("finished.jsonl").read_bytes() == (STORED / "finished.jsonl").read_bytes()
+    assert json.loads(cli("eval", "finished.jsonl", "--json")[1])["accuracy"] == 0.35
+
+
+def test_a_run_that_was_cut_short_ends_as_the_release_ended_it(cli, stored):
+    assert cli("run", "in.jsonl", "-o", "cut.jsonl", *cases.RUN)[0] == 0
+    assert_holds(lines("cut.jsonl"), lines("finished.jsonl"))
+
+
+def test_a_policy_decides_as_it_did(cli, stored):
+    Path("decided.jsonl").write_text(Path("decided.jsonl").read_text().splitlines(True)[0])
+    options = ["-o", "decided.jsonl", "--policy", "policy.json", *cases.RUN]
+    assert "Resumed after 1. 2 in" in cli("run", "graded.jsonl", *options)[2]
+    assert_holds(lines("decided.jsonl"), lines(STORED / "decided.jsonl"))
