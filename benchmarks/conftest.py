@@ -21,6 +21,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--dtype", help="of the model, for every contender; default: the device's fastest")
     add("--shrink", type=int, default=1, help="divide the lengths in SCORE and SAMPLE by this")
     add("--vllm-python", help="the Python of an environment that has vLLM")
+    add("--release-python", help="the Python of an environment that has an earlier pyuqfast")
     add("--aqua", help="AQuA-RAT as JSON Lines of `question` and `gold`, for lm-eval")
     add("--report", type=Path, help="also write the table to this Markdown file")
     add("--chart", type=Path, help="draw the times into this image")

@@ -39,7 +39,7 @@ class Peak:
     bytes: int | None = None
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -56,9 +56,9 @@ def peak_memory(device: torch.device) -> Iterator[Peak]:
     elif sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _status_bytes("VmRSS")
+        before = status_bytes("VmRSS")
         yield peak
-        peak.bytes = max(_status_bytes("VmHWM") - before, 0)
+        peak.bytes = max(status_bytes("VmHWM") - before, 0)
     else:
         yield peak
 
@@ -80,6 +80,6 @@ def flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
     b = torch.randn(size, size, device=device).to(dtype)
     products = [lambda: torch.mm(a, b.T, out=out)]
     if device.type == "cpu":
-        products.append(lambda: _C.linear(a, [b], [None], [out]))
+        products.append(lambda: _C.linear(a, [b], [None], [out], ""))
     best = min(seconds(product, device) for product in products for _ in range(40))
     return 2 * rows * size**2 / best

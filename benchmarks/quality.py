@@ -18,25 +18,32 @@ from typing import Any
 from benchmarks.study.questions import SCHEMA, SIZES
 from pyuqfast import Scorer
 from pyuqfast.answers.extract import gold_answer
-from pyuqfast.engine.tasks import Job
-from pyuqfast.measures.catalog import FURTHER
+from pyuqfast.measures.catalog import OPTIONAL_MEASURES
+from pyuqfast.method.jobs import Paths
+from pyuqfast.method.score import token_readings
+from pyuqfast.pipeline import Pipeline
 from pyuqfast.records import files
 from pyuqfast.records.record import Fields, Record
 from pyuqfast.records.results import Result
+from pyuqfast.requests import Job
 from pyuqfast.sampling import Sampling
+from pyuqfast.scorer import pipeline_of
 
 SAMPLING = Sampling.checked(max(SIZES), 256, 0.7, 1.0, seed=0)
 
 
-def study(scorer: Scorer, record: Record) -> Job[dict[str, Any]]:
+def study(pipeline: Pipeline, record: Record) -> Job[dict[str, Any]]:
     """Every size is scored while the paths' keys and values are still at hand."""
-    source, plan = scorer._source(record.prompt), scorer._plan(FURTHER)
-    paths = yield from source.sampled(SAMPLING, record=True)
-    right, lines = gold_answer(record.gold, scorer._extractor.answer_type), {}
+    ((reader, paths),) = yield from pipeline.method.sample(
+        record.prompt, SAMPLING, OPTIONAL_MEASURES
+    )
+    right, lines = gold_answer(record.gold, pipeline.answer_type), {}
     for size in SIZES:
-        estimate = yield from scorer._conclude(source, paths[:size], plan)
+        estimate = yield from pipeline.method.estimate(
+            [Paths(reader, paths[:size])], OPTIONAL_MEASURES
+        )
         lines[size] = Result(record.id, record.gold, estimate.answer == right, estimate).line()
-    tokens = [len(path) for path in (yield from source.token_stats(paths))]
+    tokens = [len(path) for path in (yield from token_readings(reader, paths))]
     return {"schema": SCHEMA, "tokens": tokens, "results": lines}
 
 
@@ -55,8 +62,9 @@ def sample(options: argparse.Namespace) -> None:
             answer_type=options.answer_type,
             max_batch_tokens=options.max_batch_tokens,
         )
-        jobs = (study(scorer, r) for r in itertools.islice(records, len(done), options.limit))
-        for count, line in enumerate(scorer._engine._run(jobs), len(done) + 1):
+        pipeline = pipeline_of(scorer)
+        jobs = (study(pipeline, r) for r in itertools.islice(records, len(done), options.limit))
+        for count, line in enumerate(pipeline.executor.run(jobs), len(done) + 1):
             store.write(json.dumps(line).encode() + b"\n")
             store.flush()
             print(f"{name}: {count}", flush=True)

@@ -14,7 +14,7 @@ from benchmarks import measure, rivals
 from benchmarks.report import OURS
 from benchmarks.workloads import SMALL, TEMPERATURE, request
 from pyuqfast import Engine
-from pyuqfast.engine import layers
+from pyuqfast.executors.local.models import layers
 
 TORCH_ONLY, ATTENTION_ONLY = "ablation: shared prefix only", "ablation: with native attention"
 VLLM = ["vLLM, eager", "vLLM, compiled"]
@@ -23,7 +23,7 @@ RNG = random.Random(0)
 
 def ours(model, name):
     engine = Engine(model, backend="shared")
-    engine._native = name != TORCH_ONLY
+    engine._executor.native = name != TORCH_ONLY
 
     def sample(prompt, paths, tokens, temperature):
         options = {"temperature": temperature, "stop_token_ids": ()}
@@ -48,7 +48,7 @@ def contender(request, loaded, pytestconfig, device):
     elif name not in VLLM:
         with pytest.MonkeyPatch.context() as patch:
             if name == ATTENTION_ONLY:
-                patch.setattr(layers, "use_native_layers", lambda modules: None)
+                patch.setattr(layers, "use_native", lambda *_: {})
             yield name, ours(model, name)
     elif not options.vllm_python:
         pytest.skip("give --vllm-python")

@@ -8,32 +8,13 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.report import OURS, Row
-from benchmarks.workloads import Size, request
+from benchmarks.workloads import Size, problems, request
 from pyuqfast import Engine, Scorer
-
-
-def problems(count, seed=0):
-    """Short word problems, each with four worked paths of which one slips."""
-    rng = random.Random(seed)
-    for _ in range(count):
-        place = rng.choice(["shop", "farm", "school", "museum", "kitchen", "library"])
-        thing = rng.choice(["lamps", "pears", "chairs", "maps", "jars", "coins"])
-        had, got, lost = rng.randrange(30, 90), rng.randrange(5, 30), rng.randrange(5, 30)
-        question = (
-            f"A {place} has {had} {thing}. It gets {got} more and loses {lost}. How many now?"
-        )
-        left = had + got - lost
-        steps = [
-            (f"{had} + {got} - {lost} = {left}", left),
-            (f"It has {had + got}, then {left}", left),
-            (f"The change is {got - lost}, so there are {left}", left),
-            (f"Adding up gives {had + got}", had + got),
-        ]
-        yield question, [f"{step}. The answer is {answer}." for step, answer in steps]
+from pyuqfast.method.jobs import Method
 
 
 def test_what_voting_and_scoring_add_to_sampling(benchmark, rows, loaded, monkeypatch):
-    scorer, marks, conclude = Scorer(*loaded), [], Scorer._conclude
+    scorer, marks, conclude = Scorer(*loaded), [], Method.estimate
     assert scorer.ask("What is 2 + 3?", n_paths=4, seed=0).status == "ok"
 
     def marked(*arguments):
@@ -46,7 +27,7 @@ def test_what_voting_and_scoring_add_to_sampling(benchmark, rows, loaded, monkey
             scorer.ask(question, seed=0)
             marks.append(time.perf_counter())
 
-    monkeypatch.setattr(Scorer, "_conclude", marked)
+    monkeypatch.setattr(Method, "estimate", marked)
     benchmark.pedantic(run)
     starts, sampled, ends = (sum(marks[i::3]) for i in range(3))
     work = "ask, 8 questions x 16 paths"

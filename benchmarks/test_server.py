@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.report import Row
-from benchmarks.test_scorer import problems
+from benchmarks.workloads import problems
 from pyuqfast import Scorer
 from tests.servers import metric, served
 

@@ -1,6 +1,7 @@
-"""SCORE and SAMPLE. This file imports nothing heavy, because vLLM's environment reads it too."""
+"""The workloads. This file imports nothing heavy, because vLLM's environment reads it too."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 
@@ -27,3 +28,23 @@ def request(size: Size, vocab: int, rng: random.Random) -> Request:
 
     paths = [tokens(size.path_tokens) for _ in range(size.paths)]
     return tokens(size.prompt), paths, tokens(size.answer_tokens)
+
+
+def problems(count: int, seed: float = 0) -> Iterator[tuple[str, list[str]]]:
+    """Short word problems, each with four worked paths of which one slips."""
+    rng = random.Random(seed)
+    for _ in range(count):
+        place = rng.choice(["shop", "farm", "school", "museum", "kitchen", "library"])
+        thing = rng.choice(["lamps", "pears", "chairs", "maps", "jars", "coins"])
+        had, got, lost = rng.randrange(30, 90), rng.randrange(5, 30), rng.randrange(5, 30)
+        question = (
+            f"A {place} has {had} {thing}. It gets {got} more and loses {lost}. How many now?"
+        )
+        left = had + got - lost
+        steps = [
+            (f"{had} + {got} - {lost} = {left}", left),
+            (f"It has {had + got}, then {left}", left),
+            (f"The change is {got - lost}, so there are {left}", left),
+            (f"Adding up gives {had + got}", had + got),
+        ]
+        yield question, [f"{step}. The answer is {answer}." for step, answer in steps]

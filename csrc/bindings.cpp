@@ -21,9 +21,59 @@ namespace py = pybind11;
 namespace pyuqfast {
 namespace {
 
-// A torch tensor as an argument. The capsule keeps its memory and its shape alive.
+// A torch tensor as an argument. It keeps the tensor alive while a kernel runs without the GIL.
 struct Argument : Tensor {
-  py::object capsule;
+  py::object owner;
+};
+
+// Describes tensors through torch's Python interface, so that the build needs no torch. A decode
+// step passes a thousand tensors, so the names are looked up once.
+class TensorReader {
+ public:
+  bool read(py::handle tensor, Tensor& to) const {
+    if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())))
+      return false;
+    const py::object dtype = tensor.attr(dtype_);
+    const auto same = [&](const py::object& other) { return other.is(dtype); };
+    to.element =
+        Tensor::Element(std::find_if(dtypes_.begin(), dtypes_.end(), same) - dtypes_.begin());
+    to.device = Tensor::kCpu;
+    if (!tensor.attr(is_cpu_).cast<bool>()) {
+      require(tensor.attr("is_cuda").cast<bool>(), "a tensor is neither on the CPU nor on CUDA");
+      to.device = tensor.attr("get_device")().cast<int>();
+    }
+    const py::tuple shape = tensor.attr(shape_), strides = call(tensor, stride_);
+    require(shape.size() <= Tensor::kMaxDims && strides.size() == shape.size(),
+            "a tensor has too many dimensions");
+    to.dims = static_cast<int>(shape.size());
+    for (int d = 0; d < to.dims; ++d) {
+      to.shape[d] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), d));
+      to.strides[d] = PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), d));
+    }
+    if (PyErr_Occurred()) throw py::error_already_set();
+    to.data = reinterpret_cast<void*>(call(tensor, data_ptr_).cast<uintptr_t>());
+    require(to.data || to.count() == 0, "a tensor came without its data");
+    return true;
+  }
+
+ private:
+  static py::object interned(const char* name) {
+    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(name));
+  }
+
+  static py::object call(py::handle tensor, py::handle method) {
+    PyObject* result = PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr());
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  py::object torch_ = py::module_::import("torch"), tensor_type_ = torch_.attr("Tensor");
+  // In the order of Tensor::Element.
+  std::vector<py::object> dtypes_ = {torch_.attr("float32"), torch_.attr("bfloat16"),
+                                     torch_.attr("float16"), torch_.attr("float64"),
+                                     torch_.attr("int64")};
+  py::object dtype_ = interned("dtype"), is_cpu_ = interned("is_cpu"), shape_ = interned("shape"),
+             stride_ = interned("stride"), data_ptr_ = interned("data_ptr");
 };
 
 }  // namespace
@@ -34,18 +84,11 @@ struct py::detail::type_caster<pyuqfast::Argument> {
   PYBIND11_TYPE_CASTER(pyuqfast::Argument, const_name("torch.Tensor"));
 
   bool load(handle source, bool) {
-    if (source.is_none()) return false;
-    // Unlike Tensor.__dlpack__, this neither waits on a stream nor runs Python code.
-    PYBIND11_CONSTINIT static gil_safe_call_once_and_store<object> to_dlpack;
-    to_dlpack.call_once_and_store_result(
-        [] { return module_::import("torch.utils.dlpack").attr("to_dlpack"); });
-    value.capsule = to_dlpack.get_stored()(source);
-    const void* exported = PyCapsule_GetPointer(value.capsule.ptr(), "dltensor");
-    if (!exported) throw error_already_set();
-    static_cast<pyuqfast::Tensor&>(value) = *static_cast<const pyuqfast::Tensor*>(exported);
-    pyuqfast::require(value.dims == 0 || value.strides, "a tensor came without its strides");
-    pyuqfast::require(value.base || value.count() == 0, "a tensor came without its data");
-    return true;
+    using pyuqfast::TensorReader;
+    PYBIND11_CONSTINIT static gil_safe_call_once_and_store<TensorReader> reader;
+    reader.call_once_and_store_result([] { return TensorReader(); });
+    value.owner = reinterpret_borrow<object>(source);
+    return reader.get_stored().read(source, value);
   }
 };
 
@@ -74,11 +117,11 @@ void logprobs(const Argument& logits, const Argument& targets, const Argument& l
                    temperature, ignore_index);
   py::gil_scoped_release unlocked;
 #ifdef PYUQFAST_CUDA_ARCHITECTURES
-  if (logits.device_type == Tensor::kCuda) {
+  if (!logits.on_cpu()) {
     require(workspace.has_value(), "a CUDA call needs a workspace");
     const int64_t size = cuda::workspace_size(call.logits, call.n_paths);
-    return cuda::logprobs(call, workspace->array<double>(size, logits, "workspace"),
-                          logits.device_index, stream);
+    return cuda::logprobs(call, workspace->array<double>(size, logits, "workspace"), logits.device,
+                          stream);
   }
 #endif
   require(logits.on_cpu(), "logits are on a device that this build has no kernel for");
@@ -106,8 +149,12 @@ void draw(const Argument& logits, const Argument& rows, const Argument& uniforms
 
 void linear(const Argument& input, const std::vector<Argument>& weights,
             const std::vector<std::optional<Argument>>& biases,
-            const std::vector<Argument>& outputs) {
+            const std::vector<Argument>& outputs, const std::string& name) {
   require(input.on_cpu(), "input must be on the CPU");
+  require(name.empty() || name == "silu" || name == "gelu_tanh", "the activation is unknown");
+  const auto activation = name.empty()     ? cpu::Activation::kNone
+                          : name == "silu" ? cpu::Activation::kSilu
+                                           : cpu::Activation::kGeluTanh;
   const size_t count = weights.size();
   const bool gated = count == 2 && outputs.size() == 1;
   require(count >= 1 && count <= cpu::LinearCall::kMaxLayers && biases.size() == count &&
@@ -116,12 +163,18 @@ void linear(const Argument& input, const std::vector<Argument>& weights,
   const int64_t rows = input.count(1), inputs = input.last_size();
   cpu::LinearCall call = {
       input.dtype(),           rows, inputs, input.array_like(rows * inputs, input, "input"),
-      static_cast<int>(count), {},   gated};
+      static_cast<int>(count), {},   gated,  activation};
   for (size_t i = 0; i < count; ++i) {
     require(weights[i].dims == 2 && weights[i].count() > 0 && weights[i].shape[1] == inputs,
             "a weight must be [outputs, inputs]");
     const int64_t size = weights[gated ? 0 : i].shape[0];
-    call.layers[i] = {size, weights[i].array_like(size * inputs, input, "a weight"),
+    const bool transposed = !weights[i].contiguous();
+    Tensor stored = weights[i];
+    if (transposed) {
+      std::swap(stored.shape[0], stored.shape[1]);
+      std::swap(stored.strides[0], stored.strides[1]);
+    }
+    call.layers[i] = {size, stored.array_like(size * inputs, input, "a weight"), transposed,
                       biases[i] ? biases[i]->array_like(size, input, "a bias") : nullptr,
                       outputs[gated ? 0 : i].array_like(rows * size, input, "an output")};
   }
@@ -129,29 +182,73 @@ void linear(const Argument& input, const std::vector<Argument>& weights,
   kernels().linear(call);
 }
 
-void rms_norm(const Argument& input, const Argument& weight, const Argument& output,
-              float epsilon) {
+void norm(const Argument& input, const Argument& weight, Optional bias, const Argument& output,
+          float epsilon, float offset, bool centred) {
   require(input.on_cpu() && input.last_size() > 0, "input must be on the CPU, and have columns");
   const cpu::NormCall call = {input.dtype(),
                               input.count(1),
                               input.last_size(),
                               input.array_like(input.count(), input, "input"),
                               weight.array_like(input.last_size(), input, "weight"),
+                              bias ? bias->array_like(input.last_size(), input, "bias") : nullptr,
                               output.array_like(input.count(), input, "output"),
-                              epsilon};
+                              epsilon,
+                              offset,
+                              centred};
   py::gil_scoped_release unlocked;
-  kernels().rms_norm(call);
+  kernels().norm(call);
 }
 
-cpu::TilePlan plan_tiles(const Indices& parent, const Indices& position, const Indices& batch,
-                         const Indices& rows, int tile_size, int64_t window) {
-  require(parent.size() == position.size(), "parent and position differ in size");
+cpu::TilePlan plan_tiles(const cpu::TokenTree& tree, const cpu::Nodes& batch,
+                         const cpu::Nodes& rows, int tile_size, int64_t window) {
   require(tile_size >= 1 && tile_size <= cpu::TilePlan::kMaxTileSize, "tile_size is out of range");
-  require_indices(position.data(), position.size(), INT32_MAX, "a position is out of range");
-  require_indices(batch.data(), batch.size(), parent.size(), "a slot is out of range");
+  for (const int64_t node : batch) tree.at(node);
   require_indices(rows.data(), rows.size(), batch.size(), "a row is out of range");
-  return cpu::plan_tiles({parent.data(), position.data(), parent.size()}, batch.data(),
-                         {rows.data(), rows.data() + rows.size()}, tile_size, window);
+  return cpu::plan_tiles(tree, batch.data(), rows, tile_size, window);
+}
+
+// One field of each of some nodes.
+template <class T>
+auto column(T cpu::TokenTree::Node::* field) {
+  return [field](const cpu::TokenTree& tree, const cpu::Nodes& nodes) {
+    std::vector<T> values;
+    for (const int64_t node : nodes) values.push_back(tree.at(node).*field);
+    return values;
+  };
+}
+
+void bind_tree(py::module_& m) {
+  using cpu::Nodes, cpu::TokenTree;
+  py::class_<TokenTree>(m, "TokenTree")
+      .def(py::init())
+      .def("__len__", &TokenTree::size)
+      .def_property_readonly("slots", &TokenTree::slots)
+      .def("new_root", &TokenTree::new_root)
+      .def("walk", &TokenTree::walk)
+      .def("step",
+           [](TokenTree& tree, Nodes tips, const Nodes& tokens) {
+             require(tips.size() == tokens.size(), "give one token for each node");
+             for (size_t i = 0; i < tips.size(); ++i)
+               tips[i] = tree.walk(tips[i], {tokens[i]}).back();
+             return tips;
+           })
+      .def("hold",
+           [](TokenTree& tree, const Nodes& nodes) {
+             for (auto n : nodes) tree.hold(n);
+           })
+      .def("release",
+           [](TokenTree& tree, const Nodes& nodes) {
+             for (auto n : nodes) tree.release(n);
+           })
+      .def("lineage", &TokenTree::lineage)
+      .def("tokens", column(&TokenTree::Node::token))
+      .def("positions", column(&TokenTree::Node::position))
+      .def("has_keys", column(&TokenTree::Node::has_keys))
+      .def("has_hidden", column(&TokenTree::Node::has_hidden))
+      .def("to_forward", &TokenTree::to_forward)
+      .def("mark_forwarded", &TokenTree::mark_forwarded)
+      .def("forget_forwarded", &TokenTree::forget_forwarded)
+      .def("compact", &TokenTree::compact);
 }
 
 // From a tensor [1, heads, tokens, size], or [1, tokens, heads, size] if `head_dim` is 2.
@@ -160,7 +257,7 @@ cpu::Heads as_heads(const Tensor& t, DType dtype, int64_t tokens, int head_dim =
   require(t.dims == 4 && t.shape[0] == 1 && t.shape[3 - head_dim] == tokens && t.count() > 0,
           "expected tensors of [1, heads, tokens, size]");
   require(t.strides[3] == 1 || t.shape[3] == 1, "a head's elements must be contiguous");
-  return {t.data(), t.shape[head_dim], t.shape[3], t.strides[head_dim], t.strides[3 - head_dim]};
+  return {t.data, t.shape[head_dim], t.shape[3], t.strides[head_dim], t.strides[3 - head_dim]};
 }
 
 void rotate(const Argument& input, const Argument& cos, const Argument& sin,
@@ -168,12 +265,13 @@ void rotate(const Argument& input, const Argument& cos, const Argument& sin,
   const int64_t tokens = cos.count(1), size = cos.last_size();
   const cpu::RotateCall call = {input.dtype(),
                                 tokens,
+                                size,
                                 as_heads(input, input.dtype(), tokens),
                                 as_heads(output, input.dtype(), tokens),
                                 cos.array_like(tokens * size, input, "cos"),
                                 sin.array_like(tokens * size, input, "sin")};
-  require(size % 2 == 0 && call.input.size == size && call.output.size == size &&
-              call.output.heads == call.input.heads,
+  require(size % 2 == 0 && size > 0 && size <= call.input.size &&
+              call.output.size == call.input.size && call.output.heads == call.input.heads,
           "the sizes do not fit together");
   py::gil_scoped_release unlocked;
   kernels().rotate(call);
@@ -263,8 +361,9 @@ PYBIND11_MODULE(_C, m) {
 #endif
   m.def("draw", &draw);
   m.def("linear", &linear);
-  m.def("rms_norm", &rms_norm);
+  m.def("norm", &norm);
   m.def("rotate", &rotate);
+  bind_tree(m);
   py::class_<cpu::TilePlan>(m, "TilePlan")
       .def(py::init(&plan_tiles))
       .def_property_readonly("offsets", copy_of(&cpu::TilePlan::offsets))

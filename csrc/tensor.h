@@ -1,4 +1,4 @@
-// A tensor that came over DLPack, and the checks that make it safe to hand to a kernel.
+// Where a torch tensor's elements lie, and the checks that make it safe to hand to a kernel.
 #pragma once
 
 #include <stdexcept>
@@ -13,27 +13,18 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// The fields are DLPack's DLTensor, in its order.
 struct Tensor {
-  enum : int32_t { kCpu = 1, kCuda = 2, kPinned = 3 };
-  enum : uint8_t { kInt = 0, kFloat = 2, kBFloat = 4 };
+  static constexpr int kMaxDims = 64;  // as in torch
+  static constexpr int kCpu = -1;
+  enum Element { kFloat32, kBFloat16, kFloat16, kFloat64, kInt64, kOther };
 
-  void* base;
-  int32_t device_type, device_index;
-  int32_t dims;
-  uint8_t type_code, type_bits;
-  uint16_t type_lanes;
-  const int64_t* shape;
-  const int64_t* strides;
-  uint64_t byte_offset;
+  void* data;
+  int device;  // a GPU's number, or kCpu
+  Element element;
+  int dims;
+  int64_t shape[kMaxDims], strides[kMaxDims];
 
-  void* data() const { return static_cast<char*>(base) + byte_offset; }
-  bool on_cpu() const { return device_type == kCpu || device_type == kPinned; }
-
-  bool beside(const Tensor& other) const {
-    if (on_cpu() || other.on_cpu()) return on_cpu() && other.on_cpu();
-    return device_type == other.device_type && device_index == other.device_index;
-  }
+  bool on_cpu() const { return device == kCpu; }
 
   // The product of the sizes, less the last `skipped`.
   int64_t count(int skipped = 0) const {
@@ -56,28 +47,30 @@ struct Tensor {
   }
 
   DType dtype() const {
-    if (type_code == kFloat && type_bits == 32) return DType::kFloat32;
-    if (type_code == kFloat && type_bits == 16) return DType::kFloat16;
-    require(type_code == kBFloat && type_bits == 16, "expected float32, bfloat16 or float16");
+    if (element == kFloat32) return DType::kFloat32;
+    if (element == kFloat16) return DType::kFloat16;
+    require(element == kBFloat16, "expected float32, bfloat16 or float16");
     return DType::kBFloat16;
   }
 
   // The data of a contiguous tensor that holds `size` values of T, on the device of `other`.
   template <class T>
   T* array(int64_t size, const Tensor& other, const char* name) const {
-    const uint8_t code = std::is_floating_point_v<T> ? kFloat : kInt;
-    check(type_code == code && type_bits == 8 * sizeof(T), size, other, name);
-    return static_cast<T*>(data());
+    const Element wanted = std::is_same_v<T, float>    ? kFloat32
+                           : std::is_same_v<T, double> ? kFloat64
+                                                       : kInt64;
+    check(element == wanted, size, other, name);
+    return static_cast<T*>(data);
   }
 
   // The same, with the element type of `other`.
   void* array_like(int64_t size, const Tensor& other, const char* name) const {
     check(dtype() == other.dtype(), size, other, name);
-    return data();
+    return data;
   }
 
   Logits as_logits() const {
-    Logits logits = {data(), dtype(), count(1), last_size(), strides[dims - 1], 0, {1}, {0}};
+    Logits logits = {data, dtype(), count(1), last_size(), strides[dims - 1], 0, {1}, {0}};
     require(logits.vocab > 0 && logits.vocab <= Logits::kMaxVocab, "logits need 1 to 2^26 columns");
     for (int d = dims - 2; d >= 0 && logits.rows > 0; --d) {
       if (shape[d] == 1) continue;
@@ -96,11 +89,11 @@ struct Tensor {
 
  private:
   void check(bool right_type, int64_t size, const Tensor& other, const char* name) const {
-    const char* fault = !right_type       ? " has the wrong dtype"
-                        : count() != size ? " has the wrong size"
-                        : !contiguous()   ? " is not contiguous"
-                        : !beside(other)  ? " is on another device"
-                                          : nullptr;
+    const char* fault = !right_type              ? " has the wrong dtype"
+                        : count() != size        ? " has the wrong size"
+                        : !contiguous()          ? " is not contiguous"
+                        : device != other.device ? " is on another device"
+                                                 : nullptr;
     if (fault) throw std::invalid_argument(std::string(name) + fault);
   }
 };

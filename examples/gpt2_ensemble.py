@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pyuqfast import MEASURES, Ensemble, Estimate, Scorer
 
 Sum = tuple[int, int]
-FURTHER = ["predictive_entropy", "mutual_information"]
+MEASURE_NAMES = ["predictive_entropy", "mutual_information"]
 HELD_OUT = 200  # of the 625 sums
 
 
@@ -52,7 +52,7 @@ def train(model: Any, tokenizer: Any, sums: list[Sum], steps: int, adversarial: 
 def show(title: str, estimates: list[Estimate], sums: list[Sum]) -> None:
     correct = [e.answer == str(sum(pair)) for e, pair in zip(estimates, sums, strict=True)]
     print(f"{title}: accuracy {sum(correct) / len(correct):.3f} on {len(correct)} unseen sums")
-    for name in ["mean", "std", "vote_share", *FURTHER] if len(set(correct)) == 2 else []:
+    for name in ["mean", "std", "vote_share", *MEASURE_NAMES] if len(set(correct)) == 2 else []:
         sign = 1 if MEASURES[name].higher_is_confident else -1
         values = [e.measures.get(name, getattr(e, name, None)) for e in estimates]
         scores = [-1e9 if value is None else sign * value for value in values]
@@ -93,7 +93,7 @@ def main() -> None:
         f"{len(names)} members": Ensemble.from_adapters(scorer, names),
         f"{len(names)} dropout masks": Ensemble.from_dropout(scorer, n_members=len(names)),
     }.items():
-        estimates = ensemble.ask_many(map(prompt, unseen), max_new_tokens=4, measures=FURTHER)
+        estimates = ensemble.ask_many(map(prompt, unseen), max_new_tokens=4, measures=MEASURE_NAMES)
         show(title, list(estimates), unseen)
 
 

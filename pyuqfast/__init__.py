@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from pyuqfast.engine import Engine
     from pyuqfast.ensemble import Ensemble
     from pyuqfast.estimate import Estimate, Path
+    from pyuqfast.executors.remote import OpenAISampler
     from pyuqfast.measures.catalog import MEASURES
     from pyuqfast.measures.statistics import Summary, summarize
     from pyuqfast.measures.texts import text_measures
     from pyuqfast.policy import Policy
-    from pyuqfast.remote import OpenAISampler
     from pyuqfast.scorer import Scorer
 
 # Run from a checkout, this folder hides the installed package, which holds the native module.
@@ -48,7 +48,7 @@ _HOMES = {
     "Engine": "engine",
     "Ensemble": "ensemble",
     "Estimate": "estimate",
-    "OpenAISampler": "remote",
+    "OpenAISampler": "executors.remote",
     "Path": "estimate",
     "Policy": "policy",
     "Scorer": "scorer",

@@ -5,6 +5,8 @@ from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
+from pyuqfast.errors import InputError
+
 # Beyond these, scaling a float32 logit by the temperature overflows.
 _TEMPERATURES = (1e-20, 1e20)
 
@@ -43,6 +45,15 @@ def items(values: Iterable[Any]) -> Iterator[Any]:
     if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
         raise TypeError(f"Give a list or an iterator of items, not {type(values).__name__}.")
     return iter(values)
+
+
+def fits(what: str, tokens: int, context: int | None, field: str = "paths") -> None:
+    if context is not None and tokens > context:
+        raise InputError(
+            f"{what} has {tokens:,} tokens and the model's context is {context:,}: shorten it or "
+            "choose another model.",
+            field,
+        )
 
 
 def installed(extra: str, *modules: str) -> None:

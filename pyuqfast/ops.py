@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pyuqfast import _C, _checks, reference
-from pyuqfast.reference import EnsembleLogprobs, TokenStats, _check_tensors
+from pyuqfast.reference import EnsembleLogprobs, TokenStats, check_tensors
 
 __all__ = ["EnsembleLogprobs", "TokenStats", "ensemble_logprobs", "token_logprobs", "token_stats"]
 
@@ -30,7 +30,7 @@ def token_logprobs(
     `logits` is [..., V] and `targets` is [...] or [..., K]. The result is shaped like `targets`,
     and is 0 where a target is `ignore_index`.
     """
-    _check_tensors(logits, targets)
+    check_tensors(logits, targets)
     if not _has_kernel(logits):
         return reference.token_logprobs(logits, targets, temperature, ignore_index)
     return _token_logprobs(logits, targets, _checks.temperature(temperature), ignore_index)
@@ -44,7 +44,7 @@ def ensemble_logprobs(
     `logits` is [..., M, T, V] and `targets` is [..., M, T]. A path whose targets are all
     `ignore_index` is padding: ``-inf`` in ``paths``, and left out of the mean.
     """
-    _check_tensors(logits, targets, paths=True)
+    check_tensors(logits, targets, paths=True)
     if not _has_kernel(logits):
         return reference.ensemble_logprobs(logits, targets, ignore_index)
     return EnsembleLogprobs(*_ensemble_logprobs(logits, targets, ignore_index))
@@ -54,21 +54,21 @@ def token_stats(
     logits: Tensor, targets: Tensor, temperature: float = 1.0, ignore_index: int = -100
 ) -> TokenStats:
     """`token_logprobs`, and each row's entropy, argmax and logsumexp, from the same read."""
-    _check_tensors(logits, targets)
+    check_tensors(logits, targets)
     if not _has_kernel(logits):
         return reference.token_stats(logits, targets, temperature, ignore_index)
     temperature = _checks.temperature(temperature)
     return TokenStats(*_token_stats(logits, targets, temperature, ignore_index))
 
 
-def _ragged_logprobs(logits: Tensor, rows: Tensor, targets: Tensor, offsets: Tensor) -> Tensor:
+def ragged_logprobs(logits: Tensor, rows: Tensor, targets: Tensor, offsets: Tensor) -> Tensor:
     """The engine's form, where paths of any lengths share rows.
 
     `logits` is [R, V]; `rows` and `targets` are [N]. Result i is the sum of
     ``log p(targets[j] | rows[j])`` for j from ``offsets[i]`` up to ``offsets[i + 1]``.
     """
     if not _has_kernel(logits):
-        return reference._ragged_logprobs(logits, rows, targets, offsets)
+        return reference.ragged_logprobs(logits, rows, targets, offsets)
     return _ragged_paths(logits, rows, targets, offsets)
 
 

@@ -32,7 +32,7 @@ class TokenStats(NamedTuple):
     """[...], of ``logits / temperature``."""
 
 
-def _check_tensors(logits: Tensor, targets: Tensor, *, paths: bool = False) -> None:
+def check_tensors(logits: Tensor, targets: Tensor, *, paths: bool = False) -> None:
     if not isinstance(logits, Tensor) or not isinstance(targets, Tensor):
         raise TypeError("logits and targets must be torch tensors.")
     if logits.dtype not in _FLOATS:
@@ -80,7 +80,7 @@ def token_logprobs(
     logits: Tensor, targets: Tensor, temperature: float = 1.0, ignore_index: int = -100
 ) -> Tensor:
     """See `pyuqfast.ops.token_logprobs`."""
-    _check_tensors(logits, targets)
+    check_tensors(logits, targets)
     logprobs, _, _ = _log_softmax(logits, _checks.temperature(temperature))
     return _gather(logprobs, targets, ignore_index)
 
@@ -89,7 +89,7 @@ def ensemble_logprobs(
     logits: Tensor, targets: Tensor, ignore_index: int = -100
 ) -> EnsembleLogprobs:
     """See `pyuqfast.ops.ensemble_logprobs`."""
-    _check_tensors(logits, targets, paths=True)
+    check_tensors(logits, targets, paths=True)
     real = (targets.long() != ignore_index).any(-1)
     sums = token_logprobs(logits, targets, 1.0, ignore_index).double().sum(-1)
     paths = sums.masked_fill(~real, -math.inf)
@@ -105,7 +105,7 @@ def token_stats(
     logits: Tensor, targets: Tensor, temperature: float = 1.0, ignore_index: int = -100
 ) -> TokenStats:
     """See `pyuqfast.ops.token_stats`."""
-    _check_tensors(logits, targets)
+    check_tensors(logits, targets)
     logprobs, argmax, logsumexp = _log_softmax(logits, _checks.temperature(temperature))
     entropy = -(logprobs.exp() * logprobs.masked_fill(logprobs == -math.inf, 0.0)).sum(-1)
     return TokenStats(
@@ -116,8 +116,8 @@ def token_stats(
     )
 
 
-def _ragged_logprobs(logits: Tensor, rows: Tensor, targets: Tensor, offsets: Tensor) -> Tensor:
-    """See `pyuqfast.ops._ragged_logprobs`."""
+def ragged_logprobs(logits: Tensor, rows: Tensor, targets: Tensor, offsets: Tensor) -> Tensor:
+    """See `pyuqfast.ops.ragged_logprobs`."""
     picked = _log_softmax(logits, 1.0)[0][rows, targets]
     path = torch.bucketize(torch.arange(len(rows), device=rows.device), offsets[1:], right=True)
     return picked.new_zeros(len(offsets) - 1).index_add_(0, path, picked)

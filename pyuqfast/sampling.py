@@ -1,7 +1,6 @@
-"""Checked sampling settings, and the random streams that they give."""
+"""Checked sampling settings, and the seeds that they give."""
 
 import hashlib
-import random
 import secrets
 from array import array
 from collections.abc import Sequence
@@ -45,7 +44,7 @@ class Sampling:
             early_stop,
         )
 
-    def streams(self, prefix: Sequence[int]) -> list[random.Random]:
-        """Path i's stream depends on the seed, the prefix and i alone."""
+    def path_seeds(self, prefix: Sequence[int]) -> list[str]:
+        """Path i's random stream depends on the seed, the prefix and i alone."""
         digest = hashlib.sha256(array("q", prefix)).hexdigest()
-        return [random.Random(f"{self.seed} {digest} {i}") for i in range(self.n_paths)]
+        return [f"{self.seed} {digest} {i}" for i in range(self.n_paths)]

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 from torch.utils.data import DataLoader
 
-from pyuqfast import Scorer
+from pyuqfast import Engine, Scorer
 from tests.models import ids, plain_table, tiny_tokenizer, tiny_writer
 
 OPTIONS = {"n_paths": 2, "max_new_tokens": 4, "seed": 0, "measures": ["perplexity"]}
@@ -29,13 +29,13 @@ def expected():
 
 
 def test_threads_share_a_scorer_and_an_engine(expected):
-    scorer = new_scorer()
+    scorer, engine = new_scorer(), Engine(model := tiny_writer(tiny_tokenizer()))
     requests = [(ids(60)[0] + [i], ids(3, 5, seed=i), ids(2)) for i in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        tables = pool.map(lambda request: scorer._engine.score(*request), requests)
+        tables = pool.map(lambda request: engine.score(*request), requests)
         assert list(pool.map(partial(nll, scorer), QUESTIONS)) == expected
     for table, request in zip(tables, requests, strict=True):
-        assert table == pytest.approx(plain_table(scorer._model.module, *request), abs=1e-4)
+        assert table == pytest.approx(plain_table(model, *request), abs=1e-4)
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -71,3 +71,8 @@ print([i for i, (a, b) in enumerate(zip(before, state())) if a != b])
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "[]\n", result.stderr
+
+
+def test_the_method_runs_without_torch():
+    script = "import sys, pyuqfast.pipeline; print({'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -59,10 +59,10 @@ def test_a_dropout_member_is_one_draw_of_the_weights():
     rates = {"resid_pdrop": 0.3, "embd_pdrop": 0.0, "attn_pdrop": 0.1}
     model = tiny_writer(tiny_tokenizer(), "gpt2", **rates)
     ensemble, drawn = Ensemble.from_dropout(scorer_of(model), n_members=3), []
-    for member in ensemble._members:
+    for member in ensemble._pipeline.executor._members:
         drawn.append(copy.deepcopy(model))
         for masked, block in zip(
-            member._model.module.transformer.h, drawn[-1].transformer.h, strict=True
+            member.model.module.transformer.h, drawn[-1].transformer.h, strict=True
         ):
             for dropout, layer in (
                 (masked.attn.resid_dropout, block.attn.c_proj),

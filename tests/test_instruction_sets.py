@@ -26,7 +26,7 @@ def python(*arguments, isa):
 def test_the_kernels_pass_under_every_other_instruction_set(isa):
     chosen = python("-c", "import pyuqfast; print(pyuqfast.build_info()['cpu_isa'])", isa=isa)
     assert chosen.stdout.strip() == isa
-    selection = ["tests/ops", "tests/engine", "-m", "isa and not cuda", "-k", "not torch-"]
+    selection = ["tests/ops", "tests/executors", "-m", "isa and not cuda", "-k", "not torch-"]
     run = python("-m", "pytest", "-q", *selection, isa=isa)
     assert run.returncode == 0, run.stdout[-4000:]
 

@@ -9,7 +9,7 @@ from scipy.special import expit, logit
 
 from pyuqfast import Estimate, Policy, Scorer
 from pyuqfast import Path as Reasoning
-from pyuqfast.measures.catalog import FURTHER
+from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.records.results import Result
 from tests.models import tiny_tokenizer, tiny_writer
 
@@ -85,7 +85,9 @@ def test_measures_that_say_nothing_hardly_disturb_a_small_fit():
     rng, errors = np.random.default_rng(0), []
     for _ in range(10):
         plain, correct = draw(rng, 120, 6)
-        noisy = [replace(e, measures={name: rng.random() for name in FURTHER}) for e in plain]
+        noisy = [
+            replace(e, measures={name: rng.random() for name in OPTIONAL_MEASURES}) for e in plain
+        ]
         policy = Policy.fit(noisy, correct, risk=0.9)
         errors += [policy.apply(e).confidence - expit(6 * (e.mean - 0.5)) for e in noisy]
     assert np.sqrt(np.mean(np.square(errors))) < 0.13  # an even prior gives 0.15
@@ -123,7 +125,7 @@ def test_a_policy_holds_for_its_own_model_and_settings_alone(tmp_path):
     ]:
         with pytest.raises(ValueError, match=f"fitted with {cause}"):
             call()
-    model.lm_head.weight.detach().mul_(2)
+    model.lm_head.weight.data.mul_(2)  # which no version counter sees
     with pytest.raises(ValueError, match="fitted with the model"):
         scorer.ask("Why?", **OPTIONS)
     with pytest.raises(ValueError, match="fit a policy for each"):

@@ -3,6 +3,7 @@ import json
 import math
 
 import pytest
+import torch
 
 from pyuqfast import Scorer
 from tests.models import CHAT, GPT2, SMOL, count_tokens, recite, tiny_tokenizer, tiny_writer
@@ -92,14 +93,22 @@ def test_no_answer_is_a_result(scorer):
 
 
 def test_scoring_after_sampling_forwards_only_tokens_that_were_not_sampled():
-    text = " a b c d e f g h i j k l m n o p q r s t u v w x y z. The answer is 7.</s>"
-    scorer, passes = reciter(text)
+    tokenizer, text = tiny_tokenizer(), " a b c d e f g h i j k l m n. The answer is 7.</s>"
+    model, script = (
+        tiny_writer(tokenizer, hidden_size=256),
+        torch.tensor(tokenizer.encode(PROMPT + text)),
+    )
+    scorer, passes = Scorer(model, tokenizer, template=None), count_tokens(model)
+
+    def recite_in_the_trunk(_, arguments, keywords, output):
+        output.last_hidden_state = 10 * model.lm_head.weight[script[keywords["position_ids"] + 1]]
+
+    model.model.register_forward_hook(recite_in_the_trunk, with_kwargs=True)
     assert scorer.ask(PROMPT, n_paths=4).mean == pytest.approx(1)
-    assert sum(passes) == len(tiny_tokenizer().encode(PROMPT + text)) - 1
+    assert sum(passes) == len(script) - 1
 
 
-def test_with_no_room_for_logits_scoring_forwards_the_cue_and_the_answer_again(monkeypatch):
-    monkeypatch.setattr("pyuqfast.engine.model._LOGITS_BYTES", 0)
+def test_with_a_hook_on_the_logits_scoring_forwards_the_cue_and_the_answer_again():
     text = " a b c d e f g h i j k l m n o p q r s t u v w x y z. The answer is 7.</s>"
     scorer, passes = reciter(text)
     assert scorer.ask(PROMPT, n_paths=4).mean == pytest.approx(1)
@@ -206,11 +215,11 @@ def test_a_chat_has_one_bos_and_goes_through_its_template_as_it_is():
         (lambda s: s.score("x", ["x " * 3000]), ValueError, "context is 2,048"),
         (lambda s: s.score("x", ["y"], answer=""), ValueError, "not an answer"),
         (
-            lambda s: Scorer(s._model.module, tiny_tokenizer(), template="{q}"),
+            lambda s: Scorer(tiny_writer(tiny_tokenizer()), tiny_tokenizer(), template="{q}"),
             ValueError,
             "template",
         ),
-        (lambda s: Scorer(s._model.module, None), TypeError, "tokenizer"),
+        (lambda s: Scorer(tiny_writer(tiny_tokenizer()), None), TypeError, "tokenizer"),
         (
             lambda s: Scorer.from_pretrained("/no/such/model"),
             ValueError,

@@ -10,7 +10,7 @@ import numpy as np
 from pyuqfast.answers.extract import gold_answer
 from pyuqfast.answers.voting import ROUND, is_settled, tally
 from pyuqfast.evaluation.metrics import Array
-from pyuqfast.records.results import Result, _result
+from pyuqfast.records.results import Result, from_line
 
 SIZES = (2, 4, 8, 16)
 SCHEMA = 1
@@ -28,7 +28,9 @@ class Questions:
         lines = [json.loads(line) for line in file.read_bytes().split(b"\n")[skip:-1]]
         if any(line["schema"] != SCHEMA for line in lines):
             raise ValueError(f"{file} is not of schema {SCHEMA}.")
-        results = {size: [_result(line["results"][str(size)]) for line in lines] for size in SIZES}
+        results = {
+            size: [from_line(line["results"][str(size)]) for line in lines] for size in SIZES
+        }
         tokens = np.array([line["tokens"] for line in lines], dtype=np.float64)
         return cls(f"{file.stem}, {len(lines)} questions", results, tokens)
 

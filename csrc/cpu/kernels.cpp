@@ -10,6 +10,6 @@
 
 namespace pyuqfast::cpu::PYUQFAST_ISA {
 
-extern const Kernels kernels = {logprobs, draw, linear, rms_norm, rotate, attention};
+extern const Kernels kernels = {logprobs, draw, linear, norm, rotate, attention};
 
 }  // namespace pyuqfast::cpu::PYUQFAST_ISA

@@ -17,14 +17,17 @@ struct DrawCall {
   int64_t* tokens;
 };
 
-// Layers that share an input. For each, output[rows, outputs] = input[rows, inputs] @
-// weight[outputs, inputs].T + bias. Everything is contiguous.
+enum class Activation { kNone, kSilu, kGeluTanh };
+
+// Layers that share an input. For each, output[rows, outputs] = activation(input[rows, inputs] @
+// weight[outputs, inputs].T + bias). Everything is contiguous.
 struct LinearCall {
   static constexpr int kMaxLayers = 3;
 
   struct Layer {
     int64_t outputs;
     const void* weight;
+    bool transposed;   // the weight is stored as [inputs, outputs], as GPT-2's are
     const void* bias;  // or null
     void* output;
   };
@@ -34,16 +37,20 @@ struct LinearCall {
   const void* input;
   int count;
   Layer layers[kMaxLayers];
-  bool gated;  // two layers of one size, and the first's output is silu(first) * second
+  bool gated;  // two layers of one size, and the first's output is activation(first) * second
+  Activation activation;
 };
 
-// output = weight * input / sqrt(mean(input^2) + epsilon), for each of `rows` contiguous rows.
+// output = (offset + weight) * x / sqrt(mean(x^2) + epsilon) + bias, for each of `rows` contiguous
+// rows x of the input.
 struct NormCall {
   DType dtype;
   int64_t rows, size;
   const void *input, *weight;
+  const void* bias;  // or null
   void* output;
-  float epsilon;
+  float epsilon, offset;
+  bool centred;  // x is the row less its mean: layer norm, and not RMS norm
 };
 
 // A [heads, tokens, size] tensor whose last dimension is contiguous.
@@ -57,10 +64,11 @@ struct Heads {
   }
 };
 
-// Rotary position embedding, which pairs element i of a head with element i + size / 2.
+// Rotary position embedding of the first `size` elements of each head. It pairs element i with
+// element i + size / 2.
 struct RotateCall {
   DType dtype;
-  int64_t tokens;
+  int64_t tokens, size;
   Heads input, output;
   const void *cos, *sin;  // [tokens, size]
 };
@@ -85,7 +93,7 @@ struct Kernels {
   void (*logprobs)(const LogprobCall&);
   void (*draw)(const DrawCall&);
   void (*linear)(const LinearCall&);
-  void (*rms_norm)(const NormCall&);
+  void (*norm)(const NormCall&);
   void (*rotate)(const RotateCall&);
   void (*attention)(const AttentionCall&);
 };

@@ -21,6 +21,7 @@ struct WeightBlock {
   const T* bias;
   T* output;
   int64_t output_stride;
+  bool transposed;
 
   // Blocks are numbered through all the layers; those of a gated pair take turns.
   static WeightBlock at(const LinearCall& call, int64_t index) {
@@ -28,9 +29,11 @@ struct WeightBlock {
     int64_t first = (call.gated ? index / 2 : index) * kBlockOutputs;
     for (; first >= layer->outputs; ++layer) first -= round_up(layer->outputs, kBlockOutputs);
     return {lesser<int64_t>(kBlockOutputs, layer->outputs - first),
-            static_cast<const T*>(layer->weight) + first * call.inputs,
+            static_cast<const T*>(layer->weight) + first * (layer->transposed ? 1 : call.inputs),
             layer->bias ? static_cast<const T*>(layer->bias) + first : nullptr,
-            static_cast<T*>(layer->output) + first, layer->outputs};
+            static_cast<T*>(layer->output) + first,
+            layer->outputs,
+            layer->transposed};
   }
 };
 
@@ -45,6 +48,23 @@ struct NextWeights {
   }
 };
 
+// Copies `size` inputs of a transposed block, from input `first` on, as words [inputs, outputs].
+// Its pieces lie a whole row apart, so the same pieces of the block at `next` are fetched by hand.
+template <class Words, class T>
+void copy_transposed(const WeightBlock<T>& block, const T* next, int64_t first, int64_t size,
+                     Vec* to) {
+  for (int64_t k = first; k < first + size; k += Words::kElements) {
+    for (int64_t r = 0; r < kBlockOutputs; r += kLanes) {
+      const auto piece = [&](int64_t input) {
+        if (input >= first + size || r >= block.outputs) return Vec{};
+        __builtin_prefetch(next + input * block.output_stride + r + kLanes - 1, 0, 2);
+        return load(block.weight + input * block.output_stride + r, block.outputs - r);
+      };
+      *to++ = Words::kElements == 2 ? PairWords::pair(piece(k), piece(k + 1)) : piece(k);
+    }
+  }
+}
+
 // sums = block @ packed + bias, while the weights at `next` are fetched.
 template <class T>
 void multiply_block(const WeightBlock<T>& block, const T* next, int64_t inputs, Columns packed,
@@ -54,13 +74,18 @@ void multiply_block(const WeightBlock<T>& block, const T* next, int64_t inputs, 
   constexpr int kWordBytes = sizeof(T) * Words::kElements;
   const bool in_place =
       kWordBytes == 4 && block.outputs == kBlockOutputs && inputs % Words::kElements == 0;
-  NextWeights upcoming = {reinterpret_cast<uintptr_t>(next),
-                          ceil_div(kBlockOutputs * kWordBytes, tile_count(kBlockOutputs, columns))};
+  NextWeights upcoming = {
+      reinterpret_cast<uintptr_t>(next),
+      block.transposed ? 0
+                       : ceil_div(kBlockOutputs * kWordBytes, tile_count(kBlockOutputs, columns))};
   Vec copy[kBlockOutputs][kBlockDepth / kLanes];
   for (int64_t k = 0; k < inputs; k += kChunk) {
     const int64_t size = lesser<int64_t>(kChunk, inputs - k);
     Broadcast words = {block.weight + k, inputs / Words::kElements, 1};
-    if (!in_place) {
+    if (block.transposed) {
+      copy_transposed<Words>(block, next, k, size, reinterpret_cast<Vec*>(copy));
+      words = {copy, 1, kBlockOutputs};
+    } else if (!in_place) {
       for (int64_t r = 0; r < kBlockOutputs; ++r) {
         copy_words<Words>(block.weight + lesser(r, block.outputs - 1) * inputs + k, size, copy[r]);
       }
@@ -75,9 +100,12 @@ void multiply_block(const WeightBlock<T>& block, const T* next, int64_t inputs, 
   }
 }
 
-PYUQFAST_INLINE Vec silu(Vec x) {
-  const Vec e = Exp(1)(x > 0 ? -x : x);
-  return (x > 0 ? x : x * e) / (1 + e);
+// Both are x * sigmoid(y), since (1 + tanh(z)) / 2 = sigmoid(2 z).
+PYUQFAST_INLINE Vec activate(Activation activation, Vec x) {
+  if (activation == Activation::kNone) return x;
+  const Vec y = activation == Activation::kSilu ? x : x * (1.59576912f + 0.0713548163f * x * x);
+  const Vec e = Exp(1)(y > 0 ? -y : y);
+  return (y > 0 ? x : x * e) / (1 + e);
 }
 
 // Blocks [first, end), for `rows` rows from `first_row` on.
@@ -98,7 +126,11 @@ void linear_task(const LinearCall& call, int64_t first_row, int64_t rows, int64_
     multiply_block(block, next, call.inputs, packed, columns,
                    {is_gate ? gates : sums, kBlockOutputs});
     if (is_gate) continue;
-    for (int64_t i = 0; call.gated && i < columns * kBlockOutputs; ++i) sums[i] *= silu(gates[i]);
+    const bool as_summed = !call.gated && call.activation == Activation::kNone;
+    for (int64_t i = 0; !as_summed && i < columns * kBlockOutputs; ++i) {
+      sums[i] = call.gated ? sums[i] * activate(call.activation, gates[i])
+                           : activate(call.activation, sums[i]);
+    }
     unpack_columns({sums, kBlockOutputs}, rows, block.outputs,
                    [&](int64_t i) { return block.output + (first_row + i) * block.output_stride; });
   }

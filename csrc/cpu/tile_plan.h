@@ -4,14 +4,9 @@
 #include <cstdint>
 #include <vector>
 
-namespace pyuqfast::cpu {
+#include "cpu/token_tree.h"
 
-// A token lives in a slot, and attends to itself and its ancestors.
-struct TokenTree {
-  const int64_t* parent;  // -1 at a root
-  const int64_t* position;
-  int64_t slots;
-};
+namespace pyuqfast::cpu {
 
 // A tile is `tile_size` consecutive queries.
 struct TilePlan {
@@ -25,7 +20,8 @@ struct TilePlan {
   std::vector<uint32_t> seen_by;  // for each key, bit q is set if the tile's query q attends to it
 };
 
-// `batch[rows[q]]` is the slot of query q. With a `window`, a query sees that many tokens only.
+// `batch[rows[q]]` is the node of query q, which attends to itself and its ancestors. With a
+// `window`, a query sees that many tokens only.
 TilePlan plan_tiles(const TokenTree& tree, const int64_t* batch, std::vector<int64_t> rows,
                     int tile_size, int64_t window);
 

@@ -83,10 +83,6 @@ class Extractor:
         turn = _NEXT_TURN.search(text, cue.end(), last) if cue else None
         return first, turn.start() if turn else last
 
-    def is_near_cue(self, text: str) -> bool:
-        """Whether the end of `text` is about where an answer would stand."""
-        return bool(self._cues.search(text, max(len(text) - len(self.cue) - 24, 0)))
-
     def with_cue(self, text: str, *, thinking: bool = False) -> str:
         """An answerless `text`, continued so that an answer comes next."""
         if _is_thinking(text, thinking):

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from pyuqfast.errors import InputError
+
 MAX_TEXTS = 128  # every ordered pair is a forward pass
 _BATCH = 16
 _QUESTION_CHARACTERS = 400  # of a longer prompt, the end holds the question
@@ -36,7 +38,9 @@ class Nli:
     def entailment(self, texts: Sequence[str], question: str) -> NDArray[np.float64]:
         """[N, N]: the probability that text i implies text j."""
         if len(texts) > MAX_TEXTS:
-            raise ValueError(f"There are {len(texts):,} distinct texts; NLI takes {MAX_TEXTS}.")
+            raise InputError(
+                f"There are {len(texts):,} distinct texts; NLI takes {MAX_TEXTS}.", "paths"
+            )
         replies = [f"{question[-_QUESTION_CHARACTERS:]} {text}".strip() for text in texts]
         pairs = list(itertools.permutations(range(len(texts)), 2))
         pairs.sort(key=lambda pair: sum(len(replies[i]) for i in pair), reverse=True)

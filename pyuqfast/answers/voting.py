@@ -47,8 +47,12 @@ def is_settled(normal_forms: list[str | None], most_paths: int) -> bool:
     return sum(math.comb(draws, k) for k in range(second + 1)) / 2**draws <= 1 - _SETTLED
 
 
-def spokesmen(answers: Sequence[str], similarity: Similarity, question: str = "") -> dict[str, str]:
+def representatives(
+    answers: Sequence[str], similarity: Similarity, question: str = ""
+) -> dict[str, str]:
     """Map each answer to the most frequent, then the shortest, of those that mean the same."""
+    if similarity.name == "exact":
+        return {answer: answer for answer in answers}
     counts = Counter(answers)
     ranked = sorted(counts, key=lambda answer: (-counts[answer], len(answer), answer))
     classes = similarity.compare(ranked, question).classes
@@ -69,5 +73,5 @@ def vote(
         None if a is None else read_statement(as_statement(a), answer_type) for a in answers
     ]
     free = [r.answer for r in readings if r and r.answer and r.kind == "text"]
-    same = spokesmen(free, Similarity(similarity))
+    same = representatives(free, Similarity(similarity))
     return tally([same.get(r.answer, r.answer) if r and r.answer else None for r in readings])

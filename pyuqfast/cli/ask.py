@@ -21,9 +21,9 @@ def ask(
 
     from pyuqfast.cli.display import show
 
-    scorer = shared.scorer()
+    pipeline = shared.pipeline()
     with Console(stderr=True).status(f"Sampling {shared.n_paths} paths"):
-        estimate = scorer.ask(question, **vars(shared.sampling()), measures=shared.measure_names())
+        estimate = pipeline.ask_one(question, shared.sampling(), shared.measure_names())
     if as_json:
         print(json.dumps(estimate.to_dict(), allow_nan=False))
     else:

@@ -14,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from pyuqfast import _checks
 from pyuqfast.cli.options import Shared
+from pyuqfast.executors.base import Pacing
 from pyuqfast.records.feed import Feed
 from pyuqfast.records.output import SYNC_EVERY, Counts, OutputFile, OutputStream
 from pyuqfast.records.record import Record, Tally
@@ -32,19 +33,19 @@ def here(
             output = stack.enter_context(OutputFile(path))
             shared = _agreed(shared, output.sidecar)
         records = output.remaining(records, whole)
-        scorer = shared.scorer()
-        from pyuqfast.records.process import process
+        pipeline = shared.pipeline()
+        from pyuqfast.records.process import Processor
 
+        plan, pacing = pipeline.plan(shared.measure_names()), Pacing(most_held=SYNC_EVERY)
         if output.sidecar:
-            output.sidecar.agree(_weights(scorer._plan(()).settings))
+            output.sidecar.agree(_weights(plan.settings))
         output.begin()
-        pacing: dict[str, Any] = {"most_held": SYNC_EVERY}
         if not whole:
             feed = Feed(records)
-            records, pacing["ready"] = iter(feed), feed.ready
+            records, pacing = iter(feed), replace(pacing, ready=feed.ready)
         records, in_order = itertools.tee(records)
-        lines = process(scorer, records, shared.sampling(), shared.measure_names(), **pacing)
-        with _progress(output.counts, whole, f"{scorer.backend} backend") as show:
+        lines = Processor(pipeline, plan, shared.sampling()).lines(records, pacing)
+        with _progress(output.counts, whole, f"{pipeline.executor.backend} backend") as show:
             for line in lines:
                 output.write(next(in_order), line)
                 show()
@@ -62,12 +63,12 @@ def on_ray(
     with OutputFolder(path) as output:
         shared = _agreed(shared, output.sidecar)
         shards = output.remaining(records, whole)
-        from pyuqfast.integrations.ray import _run_shards
+        from pyuqfast.integrations.ray import run_shards
 
-        options = shared.scorer_options() | vars(shared.sampling())
-        options |= {"model": shared.decisive()["model"], "measures": shared.measure_names()}
+        model, options = shared.decisive()["model"], shared.scorer_options()
+        setup = model, shared.sampling(), shared.measure_names(), options
         with _progress(output.counts, whole, "on Ray") as show:
-            for number, settings, lines in _run_shards(shards, options, actors):
+            for number, settings, lines in run_shards(shards, setup, actors):
                 output.sidecar.agree(_weights(settings))
                 output.write(number, lines)
                 show()

@@ -3,14 +3,23 @@
 import json
 import platform
 from importlib.metadata import version
-from typing import Any
+from typing import Annotated, Any
 
-from typer import Exit
+from typer import Exit, Option
 
 from pyuqfast.cli import options
 
 
-def info(as_json: options.Json = False) -> None:
+def info(
+    as_json: options.Json = False,
+    model: Annotated[
+        str | None, Option(help="Also say how this model would be run, and why.")
+    ] = None,
+    dtype: Annotated[str | None, Option(help="For --model. Default: the fastest.")] = None,
+    device: Annotated[
+        str | None, Option(help="For --model. Default: a GPU if there is one.")
+    ] = None,
+) -> None:
     """Show the instruction set in use, the state of CUDA, and versions. Check a GPU's kernel."""
     import torch
 
@@ -28,6 +37,15 @@ def info(as_json: options.Json = False) -> None:
     else:
         works, verdict = check_kernel("cuda")
         facts["cuda"] = f"{torch.cuda.get_device_name()}: {verdict}"
+    if model is not None:
+        options.quieten_transformers()
+        from pyuqfast import loading
+        from pyuqfast.executors.local.executor import LocalExecutor
+
+        executor = LocalExecutor(loading.load(model, device, dtype, None)[0])
+        facts |= executor.describe() | executor.explain()
+    elif dtype or device:
+        raise ValueError("--dtype and --device need --model.")
     if as_json:
         print(json.dumps(facts))
     else:

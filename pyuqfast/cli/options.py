@@ -6,28 +6,21 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from pyuqfast.sampling import Sampling
 
 if TYPE_CHECKING:
-    from pyuqfast.scorer import Scorer
+    from pyuqfast.pipeline import Pipeline
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
+Kind = Literal["auto", "number", "choice", "text"]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Results = Annotated[Path, Argument(help="The output of `run` on records that have `gold`.")]
-
-
-class Kind(StrEnum):
-    auto = "auto"
-    number = "number"
-    choice = "choice"
-    text = "text"
 
 
 def _model(text: str) -> Any:
@@ -65,7 +58,7 @@ class Shared:
     sampler_url: Annotated[str | None, _paths("Sample at this OpenAI-compatible /v1.")] = None
     sampler_model: Annotated[str | None, _paths("Its name for its model. Default: --model.")] = None
     sampler_timeout: Annotated[float, _paths("For each request to it, in seconds.")] = 120.0
-    answer_type: Annotated[Kind, _answers("What an answer looks like.")] = Kind.auto
+    answer_type: Annotated[Kind, _answers("What an answer looks like.")] = "auto"
     cue: Annotated[str | None, _answers("The phrase that comes before an answer.")] = None
     measures: Annotated[list[str] | None, _answers("Names, with commas between, or 'all'.")] = None
     similarity: Annotated[str, _answers("exact, jaccard, nli, or an NLI model.")] = "exact"
@@ -79,12 +72,12 @@ class Shared:
         from pyuqfast.measures import catalog
 
         names = ",".join(self.measures or ()).replace(",", " ").split()
-        return catalog.FURTHER if names == ["all"] else catalog.checked(names)
+        return catalog.OPTIONAL_MEASURES if names == ["all"] else catalog.checked(names)
 
     def scorer_options(self) -> dict[str, Any]:
         """The keywords of `Scorer.from_pretrained`."""
+        from pyuqfast.executors.remote import OpenAISampler
         from pyuqfast.policy import Policy
-        from pyuqfast.remote import OpenAISampler
 
         sampler = None
         if self.sampler_url:
@@ -92,9 +85,8 @@ class Shared:
             sampler = OpenAISampler(self.sampler_url, name, timeout=self.sampler_timeout)
         elif self.sampler_model:
             raise ValueError("--sampler-model needs --sampler-url.")
-        same = "revision", "dtype", "device", "max_batch_tokens", "cue", "similarity"
+        same = "revision", "dtype", "device", "max_batch_tokens", "answer_type", "cue", "similarity"
         return {name: getattr(self, name) for name in same} | {
-            "answer_type": self.answer_type.value,
             "template": None if self.template == "none" else self.template,
             "policy": Policy.load(self.policy) if self.policy else None,
             "sampler": sampler,
@@ -102,25 +94,31 @@ class Shared:
 
     def decisive(self) -> dict[str, Any]:
         """The options that a resumed run must share. Its seed and dtype are settled apart."""
+        from pyuqfast.policy.policy import as_stored
+
         policy, folder = self.scorer_options()["policy"], Path(self.model)
         free = "device", "dtype", "max_batch_tokens", "seed", "sampler_url", "sampler_timeout"
         return {name: value for name, value in vars(self).items() if name not in free} | {
             "model": str(folder.resolve()) if folder.is_dir() else self.model,
             "sampler_model": (self.sampler_model or self.model) if self.sampler_url else None,
             "measures": self.measure_names(),
-            "policy": policy and policy._as_stored(),
+            "policy": policy and as_stored(policy),
         }
 
-    def scorer(self) -> "Scorer":
+    def pipeline(self) -> "Pipeline":
         options = self.scorer_options()
-        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-        import transformers
+        quieten_transformers()
+        from pyuqfast.scorer import Scorer, pipeline_of
 
-        from pyuqfast.scorer import Scorer
+        return pipeline_of(Scorer.from_pretrained(self.model, **options))
 
-        if not sys.stderr.isatty():
-            transformers.logging.disable_progress_bar()
-        return Scorer.from_pretrained(self.model, **options)
+
+def quieten_transformers() -> None:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    import transformers
+
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
 
 
 def with_shared(command: Callable[..., None]) -> Callable[..., None]:

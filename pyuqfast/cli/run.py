@@ -1,26 +1,14 @@
 """``pyuqfast run``"""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
 from pyuqfast.cli import options
 
-
-class Format(StrEnum):
-    jsonl = "jsonl"
-    json = "json"
-    csv = "csv"
-    tsv = "tsv"
-    parquet = "parquet"
-    lines = "lines"
-
-
-class Decimal(StrEnum):
-    point = "point"
-    comma = "comma"
+Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines"]
+Decimal = Literal["point", "comma"]
 
 
 def _input(text: str, *names: str) -> Any:

@@ -31,16 +31,16 @@ def serve(
     if key is not None and not (key := key.strip()):
         raise ValueError(f"{API_KEY_VARIABLE} is empty: give it a key, or unset it.")
     with _bound(host, port) as listener:  # before the slow load, since the port may be taken
-        scorer = shared.scorer()
+        pipeline = shared.pipeline()
         import uvicorn
 
         from pyuqfast.serving.app import Config, create_app
 
-        sampling = vars(shared.sampling()) | {"seed": shared.seed}
-        if scorer._policy and scorer._policy.settings.get("mode") == "ask":
-            scorer._policy._check(scorer._how_sampled(shared.sampling()))
-        config = Config(sampling, shared.measure_names(), max_queue, max_body_bytes, key)
-        server = uvicorn.Server(uvicorn.Config(create_app(scorer, config), log_level="warning"))
+        if pipeline.policy and pipeline.policy.settings.get("mode") == "ask":
+            pipeline.plan_to_ask(pipeline.plan(), shared.sampling())  # refuses unsuitable defaults
+        limits = max_queue, max_body_bytes, key
+        config = Config(shared.sampling(), shared.seed is not None, shared.measure_names(), *limits)
+        server = uvicorn.Server(uvicorn.Config(create_app(pipeline, config), log_level="warning"))
         # uvicorn drains and then raises the signal again, which would end us with an error.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen()

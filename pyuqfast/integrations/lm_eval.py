@@ -10,8 +10,8 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 from tqdm import tqdm
 
-from pyuqfast.engine import Engine
-from pyuqfast.engine.tasks import Job, TokenStats
+from pyuqfast.executors.local.executor import LocalExecutor
+from pyuqfast.requests import Job, TokenStatsRequest
 
 __all__ = ["PyuqfastLM"]
 
@@ -29,7 +29,7 @@ class PyuqfastLM(HFLM):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         if self.mixed_precision_dtype is not None:
             raise ValueError("pyuqfast does not autocast: give dtype, not mixed_precision_dtype.")
-        self._engine = Engine(self.model)
+        self._executor = LocalExecutor(self.model)
 
     def _loglikelihood_tokens(
         self, requests: list[_Request], disable_tqdm: bool = False, override_bs: int | None = None
@@ -45,11 +45,11 @@ class PyuqfastLM(HFLM):  # type: ignore[misc]
         results = [(0.0, False)] * len(requests)
 
         def job(context: tuple[int, ...]) -> Job[int]:
-            members, check = groups[context], self._engine._tokens
+            members, check = groups[context], self._executor.model.token_ids
             paths = [check("A continuation", requests[index][2]) for index in members]
-            task = TokenStats(check("A context", context), [()] * len(paths), paths, argmax=True)
-            for index, path, stats in zip(members, paths, (yield from task.run()), strict=True):
-                logprobs, likeliest = zip(*stats, strict=True)
+            replies = yield TokenStatsRequest(check("A context", context), [()] * len(paths), paths)
+            for index, path, stats in zip(members, paths, replies, strict=True):
+                logprobs, _, likeliest = zip(*stats, strict=True)
                 results[index] = sum(logprobs), list(likeliest) == path
                 if (texts := requests[index][0]) is not None:
                     self.cache_hook.add_partial("loglikelihood", texts, results[index])
@@ -58,7 +58,7 @@ class PyuqfastLM(HFLM):  # type: ignore[misc]
         # Sorted, contexts with a common start are neighbours, and it is forwarded once.
         quiet = disable_tqdm or self.rank != 0
         with tqdm(total=len(requests), disable=quiet, desc="Running loglikelihood requests") as bar:
-            for count in self._engine._run(map(job, sorted(groups))):
+            for count in self._executor.run(map(job, sorted(groups))):
                 bar.update(count)
         return results
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pyuqfast import _checks
 from pyuqfast.estimate import Estimate
-from pyuqfast.measures.catalog import FIELDS, FURTHER, MEASURES
+from pyuqfast.measures.catalog import FIELDS, MEASURES, OPTIONAL_MEASURES
 from pyuqfast.scorer import Scorer
 
 __all__ = ["PyuqfastCalculator", "PyuqfastEstimator"]
@@ -28,7 +28,7 @@ class PyuqfastCalculator(StatCalculator):  # type: ignore[misc]
     def __init__(self, scorer: Scorer, **options: Any) -> None:
         super().__init__()
         self._scorer = scorer
-        self._options: dict[str, Any] = {"measures": FURTHER} | options
+        self._options: dict[str, Any] = {"measures": OPTIONAL_MEASURES} | options
         scorer.ask_many([], **self._options)  # checks them now: the manager swallows later errors
 
     @staticmethod

@@ -1,5 +1,6 @@
 """Scoring on Ray Data, with one model in each actor. Needs the `ray` extra."""
 
+import functools
 import itertools
 import json
 import os
@@ -11,12 +12,14 @@ import numpy as np
 
 from pyuqfast.measures import catalog
 from pyuqfast.records import files
+from pyuqfast.records.process import Processor
 from pyuqfast.records.record import Fields, Record, Row
 from pyuqfast.sampling import Sampling
 
 __all__ = ["ScoreBatch"]
 
 _Lines = list[dict[str, Any]]
+_Setup = tuple[str, Sampling, Sequence[str], dict[str, Any]]  # the arguments of `_load`
 
 
 class ScoreBatch:
@@ -42,14 +45,9 @@ class ScoreBatch:
         gold_column: str = "gold",
         **options: Any,
     ) -> None:
-        from pyuqfast.scorer import Scorer  # in the actor, so that the driver needs no torch
-
-        self._sampling = Sampling.checked(
-            n_paths, max_new_tokens, temperature, top_p, seed, early_stop
-        )
-        self._measures = catalog.checked(measures)
+        how = n_paths, max_new_tokens, temperature, top_p, seed, early_stop
         self._fields = Fields(question_column, gold=gold_column)
-        self._scorer = Scorer.from_pretrained(model, **options)
+        self._processor = _load(model, Sampling.checked(*how), measures, options)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         given = {name: batch[name] for name in batch}
@@ -57,9 +55,8 @@ class ScoreBatch:
         if not any(map(self._fields.is_prompt, used)):
             raise ValueError(f"The batch has no {self._fields.prompt_names}: give question_column.")
         rows = zip(*map(files.plain, used.values()), strict=True)
-        lines = self._lines(
-            [self._fields.record(Row("row", dict(zip(used, row, strict=True)))) for row in rows]
-        )
+        records = (self._fields.record(Row("row", dict(zip(used, r, strict=True)))) for r in rows)
+        lines = list(self._processor.lines(records))
         # One type for a column in every batch, also where all its values are missing.
         added: dict[str, Any] = {"result": np.array([json.dumps(x) for x in lines], dtype=object)}
         for name in "answer", "status", "error":
@@ -69,18 +66,22 @@ class ScoreBatch:
         # A column of the input is never lost: GSM8K's `answer` stays as `input_answer`.
         return {f"input_{n}" if n in added else n: column for n, column in given.items()} | added
 
-    def _lines(self, records: list[Record]) -> _Lines:
-        from pyuqfast.records.process import process
 
-        return list(process(self._scorer, records, self._sampling, self._measures))
+def _load(
+    model: str, sampling: Sampling, measures: Sequence[str], options: dict[str, Any]
+) -> Processor:
+    from pyuqfast.scorer import Scorer, pipeline_of  # in the actor: the driver needs no torch
+
+    names = catalog.checked(measures)  # before the slow load
+    pipeline = pipeline_of(Scorer.from_pretrained(model, **options))
+    return Processor(pipeline, pipeline.plan(names), sampling)
 
 
 class _ScoreShard:
     """A row is a pickled shard, since Arrow has no type for a record that may be malformed."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
-        self._batch: ScoreBatch | None = None
+    def __init__(self, setup: _Setup) -> None:
+        self._processor = functools.cache(lambda: _load(*setup))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         return {"shard": [pickle.dumps(self._outcome(*pickle.loads(x))) for x in batch["shard"]]}
@@ -88,14 +89,14 @@ class _ScoreShard:
     def _outcome(self, number: int, records: list[Record]) -> Any:
         """A fault comes back as a value, so that the user gets its sentence and no traceback."""
         try:
-            self._batch = self._batch or ScoreBatch(**self._options)
-            return number, self._batch._scorer._plan(()).settings, self._batch._lines(records)
+            processor = self._processor()
+            return number, processor.plan.settings, list(processor.lines(records))
         except (OSError, TypeError, ValueError) as error:
             return error
 
 
-def _run_shards(
-    shards: Iterator[tuple[int, list[Record]]], options: dict[str, Any], actors: int | None
+def run_shards(
+    shards: Iterator[tuple[int, list[Record]]], setup: _Setup, actors: int | None
 ) -> Iterator[tuple[int, dict[str, Any], _Lines]]:
     """Yield each shard's number, settings and lines, as they finish.
 
@@ -113,7 +114,7 @@ def _run_shards(
     context.enable_progress_bars = context.print_on_execution_start = False
     context.target_min_block_size = 1
     resources, nodes = ray.cluster_resources(), [node for node in ray.nodes() if node["Alive"]]
-    gpus = 0 if options["device"] == "cpu" else int(resources.get("GPU", 0))
+    gpus = 0 if setup[-1]["device"] == "cpu" else int(resources.get("GPU", 0))
     sizes = [int(node["Resources"]["CPU"]) for node in nodes if node["Resources"].get("CPU")]
     actors = actors or gpus or len(sizes)
     if not 0 < actors <= (gpus or sum(sizes)):
@@ -126,7 +127,7 @@ def _run_shards(
     ]
     scored = ray.data.from_arrow_refs(blocks).map_batches(
         _ScoreShard,
-        fn_constructor_args=(options,),
+        fn_constructor_args=(setup,),
         batch_size=None,
         compute=ray.data.ActorPoolStrategy(size=actors),
         num_cpus=0 if gpus else next(fitting),

@@ -1,7 +1,7 @@
 """Every measure's name, direction and cost."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import MappingProxyType
 
 from pyuqfast import _checks
@@ -11,8 +11,6 @@ from pyuqfast import _checks
 class Measure:
     higher_is_confident: bool
     is_probability: bool = False
-    # What it is computed from: "tokens", "table" or "texts". The others are fields of an estimate.
-    _source: str = field(default="estimate", repr=False)
 
 
 MEASURES: Mapping[str, Measure] = MappingProxyType(
@@ -22,20 +20,26 @@ MEASURES: Mapping[str, Measure] = MappingProxyType(
         "std": Measure(False),
         "nll": Measure(False),
         "vote_share": Measure(True, is_probability=True),
-        "sequence_logprob": Measure(True, _source="tokens"),
-        "perplexity": Measure(False, _source="tokens"),
-        "token_entropy": Measure(False, _source="tokens"),
-        "predictive_entropy": Measure(False, _source="table"),
-        "mutual_information": Measure(False, _source="table"),
-        "num_sets": Measure(False, _source="texts"),
-        "degree": Measure(False, _source="texts"),
-        "eigv": Measure(False, _source="texts"),
-        "eccentricity": Measure(False, _source="texts"),
-        "semantic_entropy": Measure(False, _source="texts"),
+        "sequence_logprob": Measure(True),
+        "perplexity": Measure(False),
+        "token_entropy": Measure(False),
+        "predictive_entropy": Measure(False),
+        "mutual_information": Measure(False),
+        "num_sets": Measure(False),
+        "degree": Measure(False),
+        "eigv": Measure(False),
+        "eccentricity": Measure(False),
+        "semantic_entropy": Measure(False),
     }
 )
-FIELDS = tuple(name for name, measure in MEASURES.items() if measure._source == "estimate")
-FURTHER = tuple(name for name in MEASURES if name not in FIELDS)
+FIELDS = ("confidence", "mean", "std", "nll", "vote_share")  # of every estimate
+# The others are computed only when asked for, each by the module of this name.
+_SOURCES = {
+    "tokens": ("sequence_logprob", "perplexity", "token_entropy"),
+    "table": ("predictive_entropy", "mutual_information"),
+    "texts": ("num_sets", "degree", "eigv", "eccentricity", "semantic_entropy"),
+}
+OPTIONAL_MEASURES = tuple(name for name in MEASURES if name not in FIELDS)
 
 
 def checked(measures: Iterable[str]) -> tuple[str, ...]:
@@ -43,9 +47,9 @@ def checked(measures: Iterable[str]) -> tuple[str, ...]:
         raise TypeError("measures must be a list of names.")
     names = tuple(measures)
     for name in names:
-        _checks.one_of("A measure", name, FURTHER)
+        _checks.one_of("A measure", name, OPTIONAL_MEASURES)
     return names
 
 
 def need(source: str, measures: Iterable[str]) -> bool:
-    return any(MEASURES[name]._source == source for name in measures)
+    return any(name in _SOURCES[source] for name in measures)

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from pyuqfast.requests import TokenReading
 
-def token_measures(paths: Sequence[Sequence[tuple[float, float]]]) -> dict[str, float]:
-    """A path is a log-probability and an entropy for each token. Every path weighs the same."""
+
+def token_measures(paths: Sequence[Sequence[TokenReading]]) -> dict[str, float]:
+    """Every path weighs the same."""
 
     def over_paths(values: list[float]) -> float:
         return math.fsum(values) / len(paths)

@@ -1,1 +1,4 @@
-"""The method for one prompt, as jobs for the engine: get paths, vote, and fill the table."""
+"""The method for one prompt: render, sample, read, vote, score, conclude.
+
+It knows no model. What it needs of one it asks of an executor, through `pyuqfast.requests`.
+"""

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-import numpy as np
-
 from pyuqfast.answers.endings import SEPARATORS, ends
-from pyuqfast.engine.readout import TokenSet
+from pyuqfast.requests import TokenSet
 
-# Tokenisers treat the start of a text specially, so a piece is always handled behind some others.
+CLOSING_MARKS = frozenset("\n.!?}>:。")  # an answer is complete only just after one of these
+
+# Tokenisers treat the start of a text specially, so text is always handled after so many tokens.
 _ANCHOR = 8
 _BROKEN = "\ufffd"  # what part of a character's bytes decodes to
 
@@ -87,12 +87,21 @@ class Vocabulary:
         skipped = len(self.decode(anchor))
         return [text[skipped:] for text in texts] + [""] * (self._size - len(pairs))
 
+    @functools.cached_property
+    def blank(self) -> TokenSet:
+        return bytes(not piece.strip() for piece in self.pieces)
+
+    @functools.cached_property
+    def closing(self) -> TokenSet:
+        return bytes(not CLOSING_MARKS.isdisjoint(piece) for piece in self.pieces)
+
     def endings(self, kind: str, after: str = "") -> TokenSet:
         """The tokens that end an answer of this kind, when they follow it and `after`."""
         if kind + after not in self._endings:
-            members = np.array([ends(kind, after + piece) for piece in self.pieces])
-            members[list(self.stop)] = True
-            self._endings[kind + after] = TokenSet(members)
+            self._endings[kind + after] = bytes(
+                token in self.stop or ends(kind, after + piece)
+                for token, piece in enumerate(self.pieces)
+            )
         return self._endings[kind + after]
 
     @functools.cached_property

@@ -4,13 +4,14 @@ import json
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from pyuqfast import _checks
+from pyuqfast.errors import InputError
 from pyuqfast.estimate import Estimate
-from pyuqfast.measures.catalog import FURTHER
+from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.policy.regression import FEATURES, Regression
 
 SCHEMA = 1
@@ -70,7 +71,7 @@ class Policy:
 
     def apply(self, estimate: Estimate) -> Estimate:
         """Return `estimate` with `confidence` and `abstain`, unless its settings are others."""
-        self._check(estimate.settings)
+        check_settings(self, estimate.settings)
         if estimate.status != "ok":
             failed = estimate.status == "error"
             return replace(estimate, confidence=None if failed else 0.0, abstain=True)
@@ -78,7 +79,7 @@ class Policy:
         return replace(estimate, confidence=confidence, abstain=confidence < self.threshold)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        text = json.dumps(self._as_stored(), indent=2, allow_nan=False)
+        text = json.dumps(as_stored(self), indent=2, allow_nan=False)
         Path(path).write_text(f"{text}\n", encoding="utf-8")
 
     @classmethod
@@ -111,23 +112,27 @@ class Policy:
             warnings.warn(f"{path} records no model or settings, so none is checked.", stacklevel=2)
         return cls(risk, least, coverage, settings, Regression(weights, intercept))
 
-    def _as_stored(self) -> dict[str, Any]:
-        """The policy file's content. A run's sidecar holds the same."""
-        fields = dict(vars(self))
-        fields |= vars(fields.pop("_regression"))
-        return {"kind": _KIND, "schema": SCHEMA, **fields}
 
-    @property
-    def _measures(self) -> tuple[str, ...]:
-        return tuple(name for name in self._regression.weights if name in FURTHER)
+def as_stored(policy: Policy) -> dict[str, Any]:
+    """The policy file's content. A run's sidecar holds the same."""
+    fields = asdict(policy)
+    fields |= fields.pop("_regression")
+    return {"kind": _KIND, "schema": SCHEMA, **fields}
 
-    def _check(self, settings: dict[str, Any]) -> None:
-        """Compares the settings that both name."""
-        if difference := _difference(self.settings, settings):
-            raise ValueError(
-                f"The policy was fitted with {difference[0]} and cannot be applied with "
-                f"{difference[1]}: use the same, or calibrate again."
-            )
+
+def measures_needed(policy: Policy) -> tuple[str, ...]:
+    return tuple(name for name in as_stored(policy)["weights"] if name in OPTIONAL_MEASURES)
+
+
+def check_settings(policy: Policy, settings: dict[str, Any]) -> None:
+    """Compares the settings that both name."""
+    if difference := _difference(policy.settings, settings):
+        name, fitted, given = difference
+        raise InputError(
+            f"The policy was fitted with {fitted} and cannot be applied with {given}: use the "
+            "same, or calibrate again.",
+            name,
+        )
 
 
 def _number(fields: dict[str, Any], name: str, least: float = -1e100, most: float = 1e100) -> float:
@@ -137,12 +142,13 @@ def _number(fields: dict[str, Any], name: str, least: float = -1e100, most: floa
 
 
 def _difference(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    """The first setting that differs, as each has it. A model is its weights, not its name."""
+    """The first setting that differs, and how each has it. A model is known by its weights."""
+    both = first, second
     for name in first:
         if name != "model" and first[name] != second.get(name, first[name]):
             if name == "weights":
-                return [f"the model {s.get('model')} (weights {s[name]})" for s in (first, second)]
-            return [f"{name}={s[name]!r}" for s in (first, second)]
+                return [name, *(f"the model {s.get('model')} (weights {s[name]})" for s in both)]
+            return [name, *(f"{name}={s[name]!r}" for s in both)]
     return []
 
 
@@ -155,7 +161,7 @@ def _common_settings(estimates: list[Estimate]) -> dict[str, Any]:
             settings.pop("n_paths", None)
         if difference := _difference(settings, estimate.settings):
             raise ValueError(
-                f"Some estimates were made with {difference[0]} and some with {difference[1]}: "
+                f"Some estimates were made with {difference[1]} and some with {difference[2]}: "
                 "fit a policy for each."
             )
     return settings

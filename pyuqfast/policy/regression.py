@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from pyuqfast.estimate import Estimate
-from pyuqfast.measures.catalog import FURTHER
+from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 
 _STATISTICS = ("mean", "logit_mean", "std", "vote_share")
 _BEST_PATH = "logit_best_path"
-FEATURES = (*_STATISTICS, _BEST_PATH, *FURTHER)
+FEATURES = (*_STATISTICS, _BEST_PATH, *OPTIONAL_MEASURES)
 
 # These two usually hold most of the signal. The others' weights are then mostly noise, so their
 # prior is narrower by one of these factors: that under which the answers are most likely.
@@ -37,7 +37,7 @@ class Regression:
                 "kinds."
             )
         names = [*_STATISTICS, *([_BEST_PATH] if all(e.paths for e in estimates) else [])]
-        names += [name for name in FURTHER if all(name in e.measures for e in estimates)]
+        names += [name for name in OPTIONAL_MEASURES if all(name in e.measures for e in estimates)]
         features = np.array([[_feature(e, name) for name in names] for e in estimates])
         scaler = StandardScaler().fit(features)
         fits = []

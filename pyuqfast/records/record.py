@@ -123,18 +123,18 @@ class Tally:
     """The number and the digest of some records, whatever form they were saved in."""
 
     def __init__(self) -> None:
-        self.records, self._hash = 0, hashlib.sha256()
+        self.records, self.hash = 0, hashlib.sha256()
 
     def add(self, record: Record) -> Record:
         self.records += 1
         parts = record.id, record.prompt, record.paths, record.gold, record.fault
-        self._hash.update(json.dumps(parts).encode())
+        self.hash.update(json.dumps(parts).encode())
         return record
 
     def copy(self) -> "Tally":
         other = Tally()
-        other.records, other._hash = self.records, self._hash.copy()
+        other.records, other.hash = self.records, self.hash.copy()
         return other
 
     def state(self) -> dict[str, Any]:
-        return {"records": self.records, "sha256": self._hash.hexdigest()}
+        return {"records": self.records, "sha256": self.hash.hexdigest()}

@@ -37,7 +37,7 @@ def read(path: Path) -> Iterator[Result]:
                 try:
                     if row.fault:
                         raise ValueError(f"{row.fault} If a run was cut off, run it again first.")
-                    yield _result(row.values)
+                    yield from_line(row.values)
                 except (OverflowError, TypeError, ValueError) as error:
                     raise ValueError(f"{row.place}: {error}") from None
                 empty = False
@@ -45,7 +45,7 @@ def read(path: Path) -> Iterator[Result]:
         raise ValueError(f"{path} has no results.")
 
 
-def _result(line: dict[str, Any]) -> Result:
+def from_line(line: dict[str, Any]) -> Result:
     if line.get("schema", SCHEMA) != SCHEMA:
         raise ValueError(f"It has schema {line['schema']!r}, and this release reads {SCHEMA}.")
     if "status" not in line and not line.keys() >= {"answer", "mean"}:

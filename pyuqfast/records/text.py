@@ -1,7 +1,7 @@
 """Turns bytes into numbered lines, in constant memory."""
 
-import codecs
 import io
+import json
 import re
 import warnings
 from collections.abc import Iterator
@@ -24,8 +24,10 @@ def lines(
     encoding: str | None = None,
     limit: int = MAX_LINE_CHARACTERS,
 ) -> Iterator[Line]:
-    chosen = encoding or _marked_encoding(file.peek(4))
-    errors = "surrogateescape" if chosen == "utf-8" else "strict"
+    chosen = encoding or json.detect_encoding(
+        file.peek(4)
+    )  # UTF-8, -16 or -32, with or without a mark
+    errors = "surrogateescape" if chosen.startswith("utf-8") else "strict"
     text, number = io.TextIOWrapper(file, chosen, errors=errors), 0
     try:
         while line := text.readline(limit + 1):
@@ -40,16 +42,6 @@ def lines(
                 yield Line(number, line.lstrip("\ufeff").removesuffix("\x1a"))
     except UnicodeError:
         raise ValueError(f"{name} is not valid {chosen}: name its --encoding.") from None
-
-
-def _marked_encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8"
 
 
 def _as_windows(name: str, number: int, line: str, *, allowed: bool) -> Line:

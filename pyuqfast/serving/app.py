@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-import re
+import logging
 import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import prometheus_client as prometheus
@@ -16,22 +16,26 @@ from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 
 from pyuqfast import __version__
-from pyuqfast.records.process import result
-from pyuqfast.records.record import Fields, Row
+from pyuqfast.errors import CapacityError, InputError, ModelError, SamplerError
+from pyuqfast.pipeline import Pipeline
+from pyuqfast.records.process import Processor
 from pyuqfast.sampling import Sampling
-from pyuqfast.scorer import Scorer
 from pyuqfast.serving import bodies
 from pyuqfast.serving.bodies import RefusalError
 from pyuqfast.serving.worker import Order, Worker
 
+_Body = bodies.Ask | bodies.Scoring
+
 _BODY_SECONDS = 30  # a client that sends nothing may not keep its place
 _HUNG_UP = 499  # nginx's code; it appears only in the metrics
+_STATUSES = {ModelError: 500, SamplerError: 502, CapacityError: 503}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 @dataclass(frozen=True)
 class Config:
-    sampling: dict[str, Any]  # the keywords of `Sampling.checked`
+    sampling: Sampling
+    seeded: bool  # if not, each request draws its own seed
     measures: tuple[str, ...]
     max_queue: int
     max_body_bytes: int
@@ -39,12 +43,12 @@ class Config:
 
 
 class Service:
-    def __init__(self, scorer: Scorer, config: Config) -> None:
-        self._scorer, self._config, self._held = scorer, config, 0
-        self._plan = scorer._plan(config.measures)  # nothing else changes the server's model
-        own_need = config.sampling["n_paths"] * config.sampling["max_new_tokens"]
-        self._most_tokens = max(scorer._engine._batch_tokens, 2 * own_need)
-        self.worker = Worker(scorer._engine)
+    def __init__(self, pipeline: Pipeline, config: Config) -> None:
+        self._pipeline, self._config, self._held = pipeline, config, 0
+        self._plan = pipeline.plan(config.measures)  # nothing else changes the server's model
+        own_need = config.sampling.n_paths * config.sampling.max_new_tokens
+        self._most_tokens = max(pipeline.executor.batch_tokens, 2 * own_need)
+        self.worker = Worker(pipeline.executor)
         registry = self.registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         self._requests = prometheus.Counter(
@@ -60,7 +64,7 @@ class Service:
         held = prometheus.Gauge("pyuqfast_requests_held", "Waiting or running.", registry=registry)
         held.set_function(lambda: self._held)
 
-    async def handle(self, request: Request, route: str, kind: type[bodies.Record]) -> Response:
+    async def handle(self, request: Request, route: str, kind: type[_Body]) -> Response:
         started, status = time.perf_counter(), 200
         try:
             self._check_key(request)
@@ -102,58 +106,49 @@ class Service:
             raise RefusalError(_HUNG_UP, "The client hung up.") from None
         return bytes(body)
 
-    def _order(self, values: dict[str, Any]) -> Order:
-        own = self._plan.settings["model"]
-        if values.get("model", own) != own:
+    def _order(self, body: _Body) -> Order:
+        if body.model not in (None, self._plan.settings["model"]):
             raise RefusalError(422, "This server runs its own model, and loads no other.", "model")
-        options = {name: values.get(name, value) for name, value in self._config.sampling.items()}
-        plan = self._plan
-        if "measures" in values:
-            plan = self._scorer._plan(values["measures"])
-        record = Fields().record(Row("request", values))
-        job = result(self._scorer, record, Sampling.checked(**options), plan)
+        sampling = self._config.sampling
+        options: dict[str, Any] = {} if self._config.seeded else {"seed": secrets.randbits(63)}
+        sampling = replace(
+            sampling, **options | body.model_dump(include=set(vars(sampling)), exclude_none=True)
+        )
+        plan = self._plan if body.measures is None else self._plan.measuring(body.measures)
+        job = Processor(self._pipeline, plan, sampling).job(body.record(), forgiving=False)
         return Order(job, self._most_tokens)
 
-    async def _result(self, request: Request, values: dict[str, Any]) -> dict[str, Any]:
+    async def _result(self, request: Request, body: _Body) -> dict[str, Any]:
+        self.worker.submit(order := self._order(body))
+        # Once the body is read, the next message says that the client has gone.
+        gone = asyncio.ensure_future(request.receive())
+        gone.add_done_callback(lambda _: setattr(order, "dropped", True))
         try:
-            order = self._order(values)
-            self.worker.submit(order)
-            # Once the body is read, the next message says that the client has gone.
-            gone = asyncio.ensure_future(request.receive())
-            gone.add_done_callback(lambda _: order.drop())
-            try:
-                await asyncio.wait([done := asyncio.wrap_future(order.outcome)])
-                if not done.cancelled():
-                    done.exception()  # marks it as seen
-                if gone.done():
-                    raise RefusalError(_HUNG_UP, "The client hung up.")
-            finally:
-                gone.cancel()
-            return order.outcome.result()
-        except (TypeError, ValueError) as error:
-            raise RefusalError(422, str(error), _field_at_fault(str(error), values)) from None
-        except ConnectionError as error:
-            raise RefusalError(502, str(error)) from None
-        except MemoryError as error:
-            raise RefusalError(503, str(error)) from None
-        except RuntimeError:
-            raise RefusalError(500, "The model failed: see the server's log.") from None
+            await asyncio.wait([done := asyncio.wrap_future(order.outcome)])
+            error = done.cancelled() or done.exception()
+            if gone.done():
+                raise RefusalError(_HUNG_UP, "The client hung up.")
+        finally:
+            gone.cancel()
+        if isinstance(error, InputError):
+            raise RefusalError(422, str(error), _field_at_fault(error.field, body))
+        if isinstance(error, (ModelError, SamplerError, CapacityError)):
+            raise RefusalError(_STATUSES[type(error)], str(error))
+        if isinstance(error, BaseException):
+            logging.getLogger(__name__).error("A request failed.", exc_info=error)
+            raise RefusalError(500, "The model failed: see the server's log.")
+        return done.result()
 
 
-def _field_at_fault(message: str, values: dict[str, Any]) -> str:
-    """For a fault that only the model's tokenizer or the policy could find."""
-    if setting := re.match(r"The policy .*? with (\w+)=|(temperature) must", message):
-        name = setting[1] or setting[2]
-        return "paths" if name == "mode" or (name == "n_paths" and "paths" in values) else name
-    if message.startswith(("The gold", "An answer")):
-        return "gold"
-    if re.match(r"Path |The paths |The prompt with a path", message):
-        return "paths" if "paths" in values else "n_paths"
-    return next(name for name in ("question", "prompt", "messages") if name in values)
+def _field_at_fault(part: str, body: _Body) -> str:
+    """The name that this body has for a part of the input."""
+    if part in ("paths", "n_paths"):
+        return "n_paths" if isinstance(body, bodies.Ask) else "paths"
+    return {"prompt": body.prompt_fields[0], "mode": "paths"}.get(part, part)
 
 
-def create_app(scorer: Scorer, config: Config) -> FastAPI:
-    service = Service(scorer, config)
+def create_app(pipeline: Pipeline, config: Config) -> FastAPI:
+    service = Service(pipeline, config)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -162,7 +157,7 @@ def create_app(scorer: Scorer, config: Config) -> FastAPI:
 
     app = FastAPI(title="pyuqfast", version=__version__, lifespan=lifespan)
 
-    def documented(kind: type[bodies.Record]) -> dict[str, Any]:
+    def documented(kind: type[_Body]) -> dict[str, Any]:
         """The routes read their own bodies, so that a refusal comes before the reading."""
         content = {"application/json": {"schema": kind.model_json_schema()}}
         refusals = (400, 401, 408, 413, 422, 429, 500, 502, 503)
@@ -178,15 +173,15 @@ def create_app(scorer: Scorer, config: Config) -> FastAPI:
         """Sample paths, vote, and score."""
         return await service.handle(request, "ask", bodies.Ask)
 
-    @app.post("/v1/score", **documented(bodies.Score))
+    @app.post("/v1/score", **documented(bodies.Scoring))
     async def score(request: Request) -> Response:
         """Vote on the paths given, and score."""
-        return await service.handle(request, "score", bodies.Score)
+        return await service.handle(request, "score", bodies.Scoring)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
         """The port opens only once the model is loaded."""
-        return {"status": "ok", "backend": scorer.backend}
+        return {"status": "ok", "backend": pipeline.executor.backend}
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:

@@ -2,13 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from pyuqfast import _checks
 from pyuqfast.estimate import Path
-from pyuqfast.measures.catalog import FURTHER
+from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.records import json_rows
-from pyuqfast.records.record import key
+from pyuqfast.records.record import Record, key
 from pyuqfast.sampling import MAX_NEW_TOKENS, MAX_PATHS
+
+_PROMPT_FIELDS = ("question", "prompt", "messages")
+
+
+def _temperature(value: float) -> float:
+    return _checks.temperature(value, greedy=True)
 
 
 class RefusalError(Exception):
@@ -22,7 +29,7 @@ class Refusal(BaseModel):
     field: str | None
 
 
-class Record(BaseModel):
+class _Body(BaseModel):
     """Give exactly one of `question`, `prompt` and `messages`. Unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
@@ -32,24 +39,35 @@ class Record(BaseModel):
     messages: list[dict[str, Any]] | None = None
     id: str | int | float | None = None
     gold: str | int | float | bool | None = None
-    measures: list[Literal[FURTHER]] | None = None  # type: ignore[valid-type]
+    measures: list[Literal[OPTIONAL_MEASURES]] | None = None  # type: ignore[valid-type]
     model: str | None = Field(None, description="If given, it must be the server's own.")
 
+    @property
+    def prompt_fields(self) -> list[str]:
+        return [name for name in _PROMPT_FIELDS if name in self.model_fields_set]
 
-class Ask(Record):
+    def record(self) -> Record:
+        gold = None if isinstance(self.gold, str) and not self.gold.strip() else self.gold
+        prompt = getattr(self, self.prompt_fields[0])
+        return Record("request", self.id, prompt, getattr(self, "paths", None), gold)
+
+
+class Ask(_Body):
     """A record with no paths. An option that is left out has the server's value."""
 
     paths: None = Field(None, description="Paths are for /v1/score.")
     n_paths: Annotated[int, Field(ge=1, le=MAX_PATHS)] | None = None
     max_new_tokens: Annotated[int, Field(ge=1, le=MAX_NEW_TOKENS)] | None = None
-    temperature: Annotated[float, Field(ge=0, le=1e20)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=1e20), AfterValidator(_temperature)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     early_stop: bool | None = None
 
 
-class Score(Record):
+class Scoring(_Body):
     """A record with its paths."""
+
+    model_config = ConfigDict(title="Score")
 
     paths: Annotated[list[str], Field(min_length=1, max_length=MAX_PATHS)]
 
@@ -77,8 +95,8 @@ class Result(BaseModel):
     settings: dict[str, Any]
 
 
-def parse(body: bytes, kind: type[Record]) -> dict[str, Any]:
-    """The fields that were given. As in a file, their names match in any case."""
+def parse(body: bytes, kind: type[Ask | Scoring]) -> Ask | Scoring:
+    """As in a file, the fields' names match in any case."""
     try:
         values = json_rows.parse(body.decode("utf-8-sig"))
     except ValueError as error:
@@ -90,13 +108,12 @@ def parse(body: bytes, kind: type[Record]) -> dict[str, Any]:
     if kind is Ask and "paths" in values:
         raise RefusalError(422, "Send a record that has paths to /v1/score.", "paths")
     try:
-        kind.model_validate(values)
+        parsed = kind.model_validate(values)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         field = str(first["loc"][0]) if first["loc"] else "body"
         raise RefusalError(422, f"{first['msg']}.", field) from None
-    prompts = [name for name in ("question", "prompt", "messages") if name in values]
-    if len(prompts) != 1:
-        field = prompts[-1] if prompts else "question"
+    if len(parsed.prompt_fields) != 1:
+        field = ["question", *parsed.prompt_fields][-1]
         raise RefusalError(422, "Give exactly one of `question`, `prompt` and `messages`.", field)
-    return {name: value for name, value in values.items() if name in kind.model_fields}
+    return parsed

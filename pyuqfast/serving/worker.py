@@ -1,58 +1,47 @@
 """The one thread that runs the model. A request joins the batch at the next step."""
 
-import logging
 import queue
 import threading
 from collections.abc import Iterator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from typing import Any
 
-from pyuqfast.engine import Engine
-from pyuqfast.engine.tasks import Job, Task
+from pyuqfast.errors import InputError
+from pyuqfast.executors.base import Executor, Pacing, RunningJob
+from pyuqfast.requests import Job
 
 _IDLE_SECONDS = 1.0  # then the batch's keys and values are freed
 
 
 class Order:
-    """A job, and its outcome to come."""
+    """A job, and its outcome to come. Set `dropped`, and it leaves before the next step."""
 
     def __init__(self, job: Job[Any], most_tokens: int) -> None:
         self.outcome: Future[Any] = Future()
-        self._job, self._most_tokens = job, most_tokens
-        self._task: Task | None = None
-        self._dropped = False
+        self.dropped = False
+        self.job = self._run(job, most_tokens)
 
-    def drop(self) -> None:
-        """From any thread. The job leaves the batch before the next step."""
-        self._dropped = True
-        if task := self._task:
-            task.failure = CancelledError()
-
-    def run(self) -> Job[None]:
-        """It hands over its own outcome, so a short request does not wait for a long one."""
+    def _run(self, job: Job[Any], most_tokens: int) -> Job[Job[Any]]:
+        running = RunningJob(job)
+        if running.request and (tokens := running.request.most_tokens) > most_tokens:
+            limit = f"this server's limit is {most_tokens:,}: use fewer or shorter ones."
+            running.resume(
+                InputError(f"The paths could take {tokens:,} tokens, and {limit}", "paths")
+            )
+        if not self.dropped:
+            yield from running.relay()
         try:
-            while not self._dropped:
-                first, self._task = self._task is None, next(self._job)
-                if first and self._task.tokens > self._most_tokens:
-                    raise ValueError(
-                        f"The paths could take {self._task.tokens:,} tokens, and this server's "
-                        f"limit is {self._most_tokens:,}: use fewer or shorter ones."
-                    )
-                if not self._dropped:
-                    yield self._task
-            raise CancelledError
-        except StopIteration as stop:
-            self.outcome.set_result(stop.value)
+            self.outcome.set_result(running.result())
         except Exception as error:
-            self._job.close()
             self.outcome.set_exception(error)
+        return self.job
 
 
 class Worker:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
-        self._running: set[Order] = set()
+        self._running: dict[Job[Any], Order] = {}
         self._stopped = False
         self._thread = threading.Thread(target=self._work, name="pyuqfast", daemon=True)
         self._thread.start()
@@ -65,23 +54,25 @@ class Worker:
         self._thread.join()
 
     def _work(self) -> None:
+        pacing = Pacing(
+            ready=lambda: not self._orders.empty(),
+            in_order=False,
+            cancelled=lambda job: self._running[job].dropped,
+        )
         while not self._stopped and (first := self._orders.get()):
-            self._running = {first}
+            self._running = {first.job: first}
             try:
-                for _ in self._engine._run(
-                    self._jobs(first), ready=lambda: not self._orders.empty()
-                ):
-                    self._running = {o for o in self._running if not o.outcome.done()}
+                for job in self._executor.run(self._jobs(first), pacing):
+                    del self._running[job]
             except Exception as error:  # fails this batch, and the next one starts afresh
-                logging.getLogger(__name__).exception("A forward pass failed.")
-                for order in self._running:
+                for order in self._running.values():
                     if not order.outcome.done():
-                        order.outcome.set_exception(RuntimeError(error))
+                        order.outcome.set_exception(error)
 
-    def _jobs(self, order: Order | None) -> Iterator[Job[None]]:
+    def _jobs(self, order: Order | None) -> Iterator[Job[Job[Any]]]:
         while order:
-            self._running.add(order)
-            yield order.run()
+            self._running[order.job] = order
+            yield order.job
             try:
                 order = self._orders.get(timeout=_IDLE_SECONDS)
             except queue.Empty:

@@ -8,6 +8,7 @@ from transformers import T5Config
 
 from pyuqfast import Estimate, Path, Scorer, build_info
 from pyuqfast.cli.display import show
+from tests.models import tiny_tokenizer, tiny_writer
 
 QUICK = ["--n-paths", "3", "--max-new-tokens", "6", "--seed", "0", "--dtype", "float32"]
 GOOD = {"question": "Half of 8?", "paths": ["Answer: 4", "Answer: 4.0", "Answer: 5"], "gold": 4.0}
@@ -24,6 +25,16 @@ def test_info(cli):
     status, out, _ = cli("info", "--json")
     assert (status, json.loads(out)["cpu_isa"]) == (0, build_info()["cpu_isa"])
     assert "transformers" in cli("info")[1]
+
+
+def test_info_says_how_a_model_runs_and_why(cli, folder, tmp_path):
+    facts = json.loads(cli("info", "--model", folder, "--json")[1])
+    assert facts["backend"].startswith("shared")
+    assert {facts[part] for part in ("attention", "linear", "mlp", "norm", "rotary")} == {"native"}
+    for name, reason in ("cohere", "no kernel for CohereLayerNorm"), ("bloom", "plain, because"):
+        tiny_writer(tiny_tokenizer(), name).save_pretrained(tmp_path / name)
+        tiny_tokenizer().save_pretrained(tmp_path / name)
+        assert reason in cli("info", "--model", name)[1]
 
 
 def test_ask_prints_what_the_library_returns(cli, folder):

@@ -10,9 +10,17 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pyuqfast import Scorer
-from pyuqfast.method.conclude import Ballot
-from tests.models import GPT2, SMOL, plain_logprobs, plain_score, tiny_tokenizer, tiny_writer
+from pyuqfast import Ensemble, Scorer
+from pyuqfast.method.jobs import Paths
+from tests.models import (
+    GPT2,
+    SMOL,
+    count_tokens,
+    plain_logprobs,
+    plain_score,
+    tiny_tokenizer,
+    tiny_writer,
+)
 
 PROMPT = "Q: How many are left?\nA:"
 TEXT_END = r"""[ \t]*[.!?。！？\r\n]|[*_`"”)\]}$]|['’](?!\w)|</|\\[)\]]"""
@@ -168,14 +176,52 @@ def test_a_tie_goes_to_the_higher_mean_in_any_order(oracle):
 def test_a_tie_scored_in_parts_is_as_exact_as_a_whole_one(oracle):
     """As an ensemble scores it: the part's own favourite need not be the winner."""
     reasonings = [" 4 + 4 = 8. Answer:", " 1 + 1 = 2. Answer:", " Answer:", " It is 5. Answer:"]
-    scorer = oracle.scorer
-    source = scorer._source(PROMPT)
-    paths = source.given(f"{r} {a}" for r, a in zip(reasonings, "8275", strict=True))
-    ballot = Ballot(paths, PROMPT, scorer._similarity, ())
-    parts = list(scorer._engine._run(ballot.score(source, p) for p in (paths[:2], paths[2:])))
-    found = np.exp(np.concatenate([part.logprobs for part in parts]))
-    expected = [[oracle.probability(r, f" {a}") for a in "2578"] for r in reasonings]
-    assert found == close_to(np.array(expected))
+    pipeline = Ensemble([oracle.scorer] * 2)._pipeline
+    texts = [f"{r} {a}" for r, a in zip(reasonings, "8275", strict=True)]
+    reader, paths = pipeline.method.read(PROMPT, texts)
+    groups = [Paths(reader, paths[:2]), Paths(reader, paths[2:])]
+    expected = {a: np.mean([oracle.probability(r, f" {a}") for r in reasonings]) for a in "2578"}
+    assert pipeline.one(pipeline.method.estimate(groups, ())).candidates == close_to(expected)
+
+
+@pytest.mark.parametrize("oracle", ["bytes"], indirect=True)
+def test_of_very_many_tied_answers_the_best_supported_are_scored(oracle):
+    reasonings = {str(1000 + 7 * i): f" Step {i}. The answer is" for i in range(17)}
+    paths = [f"{reasoning} {answer}." for answer, reasoning in reasonings.items()]
+
+    def support(answer):
+        context, whole = (
+            oracle.tokenizer.encode(PROMPT + reasonings[answer] + s) for s in ("", f" {answer}")
+        )
+        return plain_score(oracle.model, context, whole[len(context) :])
+
+    shortlist = sorted(reasonings, key=support)[-4:]
+    means = {
+        a: np.mean([oracle.probability(r, f" {a}") for r in reasonings.values()]) for a in shortlist
+    }
+    found, backwards = (oracle.scorer.score(PROMPT, some) for some in (paths, paths[::-1]))
+    assert (found.answer, found.tied) == (max(means, key=means.get), True)
+    assert found.candidates == pytest.approx(means, rel=3e-3, abs=0)
+    assert backwards.candidates == found.candidates
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda i: 1000 + 7 * i,
+        lambda i: f"{7 * (i + 100)}/{i + 100}",
+        lambda i: f"3 {i % 2 * i}/997" if i % 2 else 3,
+    ],
+    ids=["tied answers", "spellings of one answer", "rivals that extend it"],
+)
+def test_the_work_is_linear_in_the_paths(answer):
+    model = tiny_writer(tiny_tokenizer())
+    scorer, passes, totals = Scorer(model, tiny_tokenizer(), template=None), count_tokens(model), []
+    for count in 130, 260:
+        passes.clear()
+        scorer.score(PROMPT, [f" Step {i}. The answer is {answer(i)}." for i in range(count)])
+        totals.append(sum(passes))
+    assert totals[1] < 2.4 * totals[0]
 
 
 @hub

@@ -260,7 +260,7 @@ class Contract:
         logits = peaked(4, 4200, dtype=dtype, device=device)[0]
         rows, targets = peaked(45, 4, device=device)[1], peaked(45, 4200, device=device)[1]
         offsets = [0, 1, 4, 5, 45]
-        found = impl._ragged_logprobs(logits, rows, targets, torch.tensor(offsets, device=device))
+        found = impl.ragged_logprobs(logits, rows, targets, torch.tensor(offsets, device=device))
         parts = exact_logprobs(logits[rows], targets).tensor_split(offsets[1:-1])
         assert_within_bound(found, [part.sum() for part in parts], tokens=40)
 

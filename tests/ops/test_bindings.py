@@ -18,7 +18,8 @@ CHAIN = np.arange(3)
 
 
 def attention(query, key, value, cache, output, sinks):
-    plan = _C.TilePlan(CHAIN - 1, CHAIN, CHAIN, CHAIN, 8, 0)
+    tree = _C.TokenTree()
+    plan = _C.TilePlan(tree, tree.walk(-1, CHAIN)[1:], CHAIN, 8, 0)
     _C.attention(query, key, value, cache, CHAIN, plan, output, 1.0, 0.0, sinks)
 
 
@@ -41,10 +42,14 @@ CALLS = {
     "ragged": (ragged, [(F, 3, 37), (I, 4), (F, 4), (I, 4), (I, 3), (F, 2)]),
     "draw": (lambda *t: _C.draw(*t, 0.7, 0.9), [(F, 3, 37), (I, 4), (D, 4), (I, 4)]),
     "linear": (
-        lambda x, w, b, y: _C.linear(x, [w], [b], [y]),
+        lambda x, w, b, y: _C.linear(x, [w], [b], [y], ""),
         [(F, 3, 9), (F, 5, 9), (F, 5), (F, 3, 5)],
     ),
-    "rms_norm": (lambda *t: _C.rms_norm(*t, 1e-5), [(F, 3, 9), (F, 9), (F, 3, 9)]),
+    "transposed linear": (
+        lambda x, w, y: _C.linear(x, [w.transpose(0, -1)], [None], [y], "gelu_tanh"),
+        [(F, 3, 9), (F, 9, 5), (F, 3, 5)],
+    ),
+    "norm": (lambda *t: _C.norm(*t, 1e-5, 0, True), [(F, 3, 9), (F, 9), (F, 9), (F, 3, 9)]),
     "rotate": (_C.rotate, [(F, 1, 2, 3, 8), (F, 3, 8), (F, 3, 8), (F, 1, 2, 3, 8)]),
     "attention": (
         attention,
@@ -95,17 +100,3 @@ def test_any_tensors_are_refused_or_kept_within_bounds(name, data):
         call(*copies)
     except ValueError:
         assert changed
-
-
-INDICES = st.lists(st.integers(-2, 6) | VALUES, max_size=6).map(lambda x: np.array(x, np.int64))
-
-
-@given(INDICES, INDICES, INDICES, INDICES, st.integers(-1, 33), st.integers(-1, 3) | VALUES)
-@settings(max_examples=300)
-def test_any_tree_is_refused_or_planned_inside_itself(parent, position, batch, rows, size, window):
-    try:
-        plan = _C.TilePlan(parent, np.resize(position, len(parent)), batch, rows, size, window)
-    except ValueError:
-        return
-    assert set(plan.keys) <= set(range(len(parent)))
-    assert plan.offsets[-1] == len(plan.keys)

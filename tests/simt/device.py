@@ -11,15 +11,26 @@ import tempfile
 from pathlib import Path
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 ORDER = ["entropy", "argmax", "logsumexp", "target_rows", "path_offsets", "paths", "ensembles"]
 
-capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+ELEMENTS = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64]
+
+
+class Described(ctypes.Structure):
+    """The Tensor of tensor.h."""
+
+    _fields_ = [
+        ("data", ctypes.c_void_p),
+        *((name, ctypes.c_int) for name in ("device", "element", "dims")),
+        *((name, ctypes.c_int64 * 64) for name in ("shape", "strides")),
+    ]
+
+    @classmethod
+    def of(cls, t):
+        return cls(t.data_ptr(), -1, ELEMENTS.index(t.dtype), t.dim(), tuple(t.shape), t.stride())
 
 
 class SimulatorError(Exception):
@@ -89,8 +100,8 @@ class Device:
         for name in {"entropy", "logsumexp", "paths", "ensembles"} & named.keys():
             named[name].fill_(12345.0)  # so that a result which is never written shows
         logprobs.fill_(12345.0)
-        capsules = [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
-        pointers = [capsule and capsule_pointer(capsule, b"dltensor") for capsule in capsules]
+        described = [None if tensor is None else Described.of(tensor) for tensor in tensors]
+        pointers = [one and ctypes.addressof(one) for one in described]
 
         n_paths = ctypes.c_int64(named["paths"].numel() if "paths" in named else 0)
         size = self.library.simt_workspace_size(ctypes.c_void_p(pointers[0]), n_paths)

@@ -1,0 +1,63 @@
+// The trie that holds every token in flight, so that equal prefixes are one prefix. A decode step
+// touches it once for every path, which is why it is not in Python.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <queue>
+#include <unordered_map>
+#include <vector>
+
+namespace pyuqfast::cpu {
+
+using Nodes = std::vector<int64_t>;
+
+// A node is a token after given ancestors, and its number is its slot in the KV pool. A root is a
+// negative number, and sequences under different roots share nothing. A node lives while a child or
+// a caller holds it. A number that is no living node's throws std::invalid_argument.
+class TokenTree {
+ public:
+  struct Node {
+    int32_t parent, position, token;
+    int32_t children = 0, holds = 0;
+    bool has_keys = false;    // the pool holds its keys and values
+    bool has_hidden = false;  // and its hidden row
+
+    bool is_alive() const { return children || holds; }
+  };
+
+  int64_t size() const { return static_cast<int64_t>(children_.size()); }
+  int64_t slots() const { return static_cast<int64_t>(nodes_.size()); }
+  const Node* nodes() const { return nodes_.data(); }
+  const Node& at(int64_t node) const;
+  int64_t new_root();
+
+  // `node`, and each node on the way that `tokens` lead from it. The last of them is held.
+  Nodes walk(int64_t node, const Nodes& tokens);
+  void hold(int64_t node);
+  void release(int64_t node);
+
+  // The nodes from the first token down to `node`.
+  Nodes lineage(int64_t node) const;
+  // `wanted` and their ancestors that have no keys: each once, and parents first.
+  Nodes to_forward(const Nodes& wanted) const;
+  void mark_forwarded(const Nodes& nodes, bool with_hidden);
+  void forget_forwarded();
+
+  // Renumbers the living nodes from 0, in their order. Returns the numbers that they had.
+  Nodes compact();
+
+ private:
+  static uint64_t key(int64_t parent, int64_t token) {
+    return static_cast<uint64_t>(parent) << 32 | static_cast<uint32_t>(token);
+  }
+  int64_t child(int64_t parent, int64_t token);
+
+  std::vector<Node> nodes_;
+  std::unordered_map<uint64_t, int32_t> children_;
+  // Lowest first, so that a prefix gets neighbouring slots.
+  std::priority_queue<int32_t, std::vector<int32_t>, std::greater<>> free_;
+  int32_t last_root_ = 0;
+};
+
+}  // namespace pyuqfast::cpu

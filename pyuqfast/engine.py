@@ -1,0 +1,124 @@
+"""Token ids in, log-probabilities and paths out."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyuqfast import _checks
+from pyuqfast.executors.local.executor import LocalExecutor
+from pyuqfast.requests import Job, PathStart, Query, SampleRequest, ScoreRequest, Tokens, Work
+from pyuqfast.sampling import Sampling
+
+
+class Engine:
+    """Scores and samples token ids under a decoder-only transformers model.
+
+    The model is left as it was found, and always runs as in evaluation mode.
+
+    Args:
+        backend: ``"shared"`` forwards each distinct prefix once, and ``"plain"`` makes full
+            passes. ``"auto"`` takes the first where it is exact, and warns where it is not.
+        max_batch_tokens: How many tokens' keys and values the prompts of a batch may hold. By
+            default, what fits 4 GiB on a CPU or a quarter of a GPU.
+        prefix_cache_tokens: How many prompt tokens are kept from one call to the next; 0 for none.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        backend: str = "auto",
+        max_batch_tokens: int | None = None,
+        prefix_cache_tokens: int = 2048,
+    ) -> None:
+        self._executor = LocalExecutor(model, backend, max_batch_tokens, prefix_cache_tokens)
+        self._model = self._executor.model
+
+    @property
+    def backend(self) -> str:
+        """``"shared"`` or ``"plain"``."""
+        return self._executor.backend
+
+    def score(self, prefix: Tokens, paths: Sequence[Tokens], answers: Sequence[Tokens]) -> Tensor:
+        """Return ``log p(answers[k] | prefix, paths[i])``: float32 [M, K], on the CPU.
+
+        Exactly the tokens given are scored. Paths are ragged and may be empty.
+        """
+        return self._tables([self._score_request(prefix, paths, answers)])[0]
+
+    def score_many(
+        self, requests: Iterable[tuple[Tokens, Sequence[Tokens], Sequence[Tokens]]]
+    ) -> list[Tensor]:
+        """`score` for each ``(prefix, paths, answers)``, in shared forward passes."""
+        checked = []
+        for index, request in enumerate(requests):
+            try:
+                prefix, paths, answers = request
+                checked.append(self._score_request(prefix, paths, answers))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"request {index}: {error}") from None
+        return self._tables(checked)
+
+    def sample(
+        self,
+        prefix: Tokens,
+        *,
+        n_paths: int = 16,
+        max_new_tokens: int = 256,
+        temperature: float = 0.7,
+        top_p: float = 1.0,
+        stop_token_ids: Iterable[int] | None = None,
+        seed: int | None = None,
+    ) -> list[list[int]]:
+        """Return `n_paths` continuations of `prefix`, each with the stop token that ended it.
+
+        `stop_token_ids` of None stops at the model's EOS, and ``()`` never stops early. A
+        `temperature` of 0 takes the most likely token.
+        """
+        sampling = Sampling.checked(n_paths, max_new_tokens, temperature, top_p, seed)
+        prefix = self._prefix(prefix)
+        _checks.fits(
+            "The prefix with max_new_tokens", len(prefix) + max_new_tokens, self._model.context
+        )
+        stop = self._model.eos_ids
+        if stop_token_ids is not None:
+            stop = frozenset(self._model.token_ids("stop_token_ids", stop_token_ids))
+        starts = [PathStart(seed) for seed in sampling.path_seeds(prefix)]
+        request = SampleRequest(prefix, starts, sampling.max_new_tokens, sampling, stop)
+        (paths,) = self._executor.run([_job(request)])
+        return paths
+
+    def _tables(self, requests: list[ScoreRequest]) -> list[Tensor]:
+        replies = self._executor.run(map(_job, requests))
+        return [torch.tensor(reply, dtype=torch.float32, device="cpu") for reply in replies]
+
+    def _score_request(
+        self, prefix: Tokens, paths: Sequence[Tokens], answers: Sequence[Tokens]
+    ) -> ScoreRequest:
+        prefix = self._prefix(prefix)
+        paths, answers = self._token_lists("paths", paths), self._token_lists("answers", answers)
+        if not all(answers):
+            raise ValueError("An answer is empty: give each at least one token.")
+        longest = len(prefix) + max(map(len, paths)) + max(map(len, answers))
+        _checks.fits("The prefix with a path and an answer", longest, self._model.context)
+        return ScoreRequest(prefix, paths, [[Query(answer) for answer in answers]] * len(paths))
+
+    def _prefix(self, prefix: Tokens) -> list[int]:
+        tokens = self._model.token_ids("prefix", prefix)
+        if not tokens:
+            raise ValueError("The prefix is empty: give at least one token, such as BOS.")
+        return tokens
+
+    def _token_lists(self, name: str, lists: Any) -> list[list[int]]:
+        if not isinstance(lists, Iterable):
+            raise TypeError(f"{name} must be a list of lists of token ids.")
+        checked = [self._model.token_ids(f"{name}[{i}]", tokens) for i, tokens in enumerate(lists)]
+        if not checked:
+            raise ValueError(f"There are no {name}: give at least one.")
+        return checked
+
+
+def _job(request: Work) -> Job[Any]:
+    return (yield request)

@@ -1,0 +1,1 @@
+"""The executor for a transformers model in this process."""

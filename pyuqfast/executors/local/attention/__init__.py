@@ -1,0 +1,1 @@
+"""Attention over the token tree: one plan, and the kernels that follow it."""

@@ -1,0 +1,138 @@
+"""Attention for tiles of queries: the native CPU kernel, and its twin in torch for any device.
+
+A tile's keys are the union of its queries' ancestors, so the paths in a tile read their prompt
+once. A plan is made once for each forward pass and serves every layer.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from pyuqfast import _C
+from pyuqfast.executors.local.transfer import to_device
+
+Indices = NDArray[np.int64]
+
+_TILE = 32  # a plan has one bit of a word for each query
+
+
+class Queries(NamedTuple):
+    """The tokens of a forward pass, and the `rows` among them that need a result."""
+
+    tree: _C.TokenTree
+    nodes: Sequence[int]
+    rows: Sequence[int]
+    window: int  # 0 for none
+
+    def plan(self, tile_size: int) -> _C.TilePlan:
+        return _C.TilePlan(self.tree, self.nodes, self.rows, tile_size, self.window)
+
+
+class Layer(NamedTuple):
+    pool: Tensor
+    scale: float
+    softcap: float  # 0 for none
+    sinks: Tensor | None
+
+
+def _new_output(query: Tensor, value: Tensor, *, complete: bool) -> Tensor:
+    shape = (1, query.shape[2], query.shape[1], value.shape[3])
+    return query.new_empty(shape) if complete else query.new_zeros(shape)
+
+
+class NativeTiles:
+    def __init__(self, queries: Queries, query: Tensor, key_heads: int) -> None:
+        # A task is a tile and a key head. Smaller tiles pay only while threads would stand idle.
+        size, threads = _TILE, torch.get_num_threads()
+        while size > 8:
+            tasks = math.ceil(len(queries.rows) / size) * key_heads
+            if tasks >= 4 * threads or tasks % threads == 0:
+                break
+            size //= 2
+        self._plan, self._slots = queries.plan(size), np.array(queries.nodes)
+        self._complete = len(queries.rows) == len(queries.nodes)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        cache, scale, softcap, sinks = layer
+        query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value))
+        output = _new_output(query, value, complete=self._complete)
+        _C.attention(
+            query, key, value, cache, self._slots, self._plan, output, scale, softcap, sinks
+        )
+        return output
+
+
+def _merge_tiles(plan: _C.TilePlan) -> tuple[Indices, NDArray[np.uint32]]:
+    """Join neighbouring tiles until gathering each tile's keys costs little more than the cache.
+
+    Returns the keys [tiles, keys] and who sees them [tiles, words, keys]. Padding is seen by none.
+    """
+    offsets, keys, seen_by = plan.offsets, plan.keys, plan.seen_by
+    count, words = len(offsets) - 1, 1
+    allowance = max(2 * len(np.unique(keys)), 8192)
+    while True:
+        starts = range(0, count, words)
+        unions = [np.unique(keys[offsets[t] : offsets[min(t + words, count)]]) for t in starts]
+        longest = -(-max(map(len, unions)) // 16) * 16  # the fused kernel wants aligned masks
+        if len(unions) == 1 or len(unions) * longest <= allowance:
+            break
+        words = min(2 * words, count)
+
+    # Padding repeats a real key: an unwritten slot may hold NaN, which no mask removes.
+    merged = np.stack([np.pad(union, (0, longest - len(union)), "edge") for union in unions])
+    masks = np.zeros((len(unions), words, longest), dtype=np.uint32)
+    for tile in range(count):
+        part = slice(offsets[tile], offsets[tile + 1])
+        places = np.searchsorted(unions[tile // words], keys[part])
+        masks[tile // words, tile % words, places] = seen_by[part]
+    return merged, masks
+
+
+class TorchTiles:
+    """All tiles go through one call of torch's fused attention."""
+
+    def __init__(self, queries: Queries, query: Tensor, key_heads: int) -> None:
+        device, rows = query.device, np.array(queries.rows)
+        self._slots, self._rows = to_device(queries.nodes, device), to_device(rows, device)
+        keys, masks = _merge_tiles(queries.plan(_TILE))
+        tiles, words, _ = masks.shape
+        size = min(words * _TILE, len(rows))
+        # Spare places in the last tile repeat the last query, so that every softmax has a key.
+        places = np.minimum(np.arange(tiles * size), len(rows) - 1)
+        self._keys = to_device(keys, device)
+        self._queries = to_device(rows[places].reshape(tiles, size), device)
+        word = to_device(places // _TILE, device)
+        bit = to_device(places % _TILE, device, np.int32)
+        seen_by = to_device(masks.view(np.int32), device, np.int32).flatten(0, 1)
+        hidden = ((seen_by[word] >> bit[:, None]) & 1) == 0
+        bias = query.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)
+        # Grouped heads become further queries of their key head.
+        self._bias = bias.view(tiles, 1, size, -1).repeat(1, 1, query.shape[1] // key_heads, 1)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        cache, scale, softcap, sinks = layer
+        cache.index_copy_(2, self._slots, torch.cat((key, value), dim=-1))
+        output = _new_output(query, value, complete=False)
+        (tiles, size), heads, key_heads = self._queries.shape, query.shape[1], key.shape[1]
+        gathered = cache[0][:, self._keys].transpose(0, 1)
+        keys, values = gathered.split((key.shape[3], value.shape[3]), dim=-1)
+        queries = query[0][:, self._queries].transpose(0, 1)
+        queries = queries.reshape(tiles, key_heads, -1, query.shape[3])
+        if softcap or sinks is not None:  # the fused kernel has neither
+            scores = (queries @ keys.mT).float() * scale
+            scores = (softcap * (scores / softcap).tanh() if softcap else scores) + self._bias
+            total = scores.logsumexp(-1, keepdim=True)
+            if sinks is not None:
+                total = total.logaddexp(sinks.repeat_interleave(size).view(key_heads, -1, 1))
+            result = (scores - total).exp().to(values.dtype) @ values
+        else:
+            result = scaled_dot_product_attention(queries, keys, values, self._bias, scale=scale)
+        result = result.reshape(tiles, heads, size, -1).transpose(1, 2).flatten(0, 1)
+        output[0].index_copy_(0, self._rows, result[: len(self._rows)])
+        return output

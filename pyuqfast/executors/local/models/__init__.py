@@ -1,0 +1,1 @@
+"""What we know of a transformers model, and the views through which we run it."""

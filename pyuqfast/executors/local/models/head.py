@@ -1,0 +1,81 @@
+"""A model's head as data, so that it can run apart from the trunk."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyuqfast.executors.local.models import layers
+from pyuqfast.executors.local.models.info import ModelInfo
+from pyuqfast.executors.local.models.view import is_hooked, view_of
+from pyuqfast.executors.local.transfer import to_device
+
+
+class Tap:
+    """Replaces the output layer's ``forward``, and keeps the hidden rows that reach it."""
+
+    stand_in: Tensor | None = None  # for the logits; by default there are none
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        self._hidden = hidden
+        return hidden[..., :0] if self.stand_in is None else self.stand_in
+
+    def take(self) -> Tensor:
+        return vars(self).pop("_hidden")
+
+
+@dataclass(frozen=True)
+class Head:
+    """``cap * tanh(scale * (hidden @ weight.T + bias) / cap)``, or without the cap if that is 0."""
+
+    weight: Tensor
+    bias: Tensor | None
+    scale: float
+    cap: float
+    tap: Tap
+    native: bool
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        if self.native:
+            return self.finish(layers.Linears([self.weight], [self.bias]).one(hidden))
+        return self.finish(nn.functional.linear(hidden, self.weight, self.bias))
+
+    def finish(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits.mul_(self.scale)
+        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
+
+    def __str__(self) -> str:
+        size = " x ".join(f"{n:,}" for n in self.weight.shape)
+        bias = "no bias" if self.bias is None else "a bias"
+        return f"a weight of {size}, {bias}, scale {self.scale:g}, cap {self.cap or 'none'}"
+
+
+def detach(view: Any, *, native: bool) -> Head | None:
+    """Make the view stop at its hidden rows. None if a hook or an adapter needs the logits."""
+    layer = view.get_output_embeddings()
+    if type(layer) is not nn.Linear or "forward" in vars(layer):
+        return None
+    path = next(name for name, module in view.named_modules() if module is layer).split(".")
+    around = (functools.reduce(getattr, path[:n], view) for n in range(len(path) + 1))
+    if any(map(is_hooked, around)):
+        return None
+    config = view.config.get_text_config()
+    scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", 0) or 1)
+    cap = getattr(config, "final_logit_softcapping", None) or 0.0
+    tap = vars(layer)["forward"] = Tap()
+    return Head(layer.weight, layer.bias, scale, cap, tap, native and layers.is_plain(layer))
+
+
+def is_data(model: ModelInfo) -> bool:
+    """Whether the model does to a ramp of logits what its `Head` says, and nothing else."""
+    view = view_of(model.module)
+    if (head := detach(view, native=False)) is None:
+        return False
+    ramp = torch.linspace(-300, 300, len(head.weight)).to(head.weight)[None, None]
+    head.tap.stand_in = ramp.clone()
+    with model.inference():
+        logits = view(input_ids=to_device([[0]], model.device), use_cache=False).logits
+    expected, tolerance = head.finish(ramp).float(), 4 * torch.finfo(ramp.dtype).eps + 1e-6
+    return logits.shape == ramp.shape and torch.allclose(logits.float(), expected, tolerance)

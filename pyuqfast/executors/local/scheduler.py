@@ -1,0 +1,289 @@
+"""Runs one call's jobs in shared forward passes, and refills the batch as they finish."""
+
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent import futures
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from pyuqfast import requests
+from pyuqfast.errors import CapacityError, ModelError
+from pyuqfast.executors.base import Pacing, RunningJob
+from pyuqfast.executors.local import tasks
+from pyuqfast.executors.local.backend import Backend
+from pyuqfast.executors.local.models.fingerprint import Fingerprint
+from pyuqfast.executors.local.models.info import ModelInfo
+from pyuqfast.executors.local.readout import LOGPROB, Readout
+from pyuqfast.executors.local.store import Lease, Store
+from pyuqfast.executors.remote import OpenAISampler
+from pyuqfast.requests import Job
+
+_T = TypeVar("_T")
+
+# More paths than this in a step make it no more efficient, and only delay the results.
+_CPU_PATHS = 128
+_GPU_PATHS = 1024
+_MOST_JOBS = 1024  # results wait their turn, so a slow job must not let the rest pile up
+_FIRST_TYPICAL_PATH = 64  # tokens; the paths that finish then say what is typical
+_LEAST_CACHED_PROMPT = 48  # a shorter one is forwarded in the time that a fingerprint takes
+_LEAST_PASS_TOKENS = 8
+
+
+class _Entry(RunningJob):
+    """A job and its place in the batch."""
+
+    work: requests.Work
+    task: tasks.Task
+    lease: Lease
+    prompt: int  # the last node of the prefix that it joined with
+    readings: tasks.Readings | None
+    suspect = False  # it has read NaN, perhaps through no fault of its own
+
+
+class Scheduler:
+    """A job joins if the batch should have room for it, and a job alone is never refused.
+
+    If paths then grow past `max_tokens`, the newest job is preempted: it gives up its nodes, keeps
+    what it has drawn, and joins again later.
+    """
+
+    def __init__(
+        self,
+        model: ModelInfo,
+        backend: Backend,
+        store: Store,
+        max_tokens: int,
+        sampler: OpenAISampler | None,
+        pacing: Pacing,
+    ) -> None:
+        self._model, self._backend, self._store = model, backend, store
+        self._sampler, self._pacing = sampler, pacing
+        self._max_tokens, self._full_size = max_tokens, (max_tokens, backend.pass_tokens)
+        self._width = _CPU_PATHS if model.device.type == "cpu" else _GPU_PATHS
+        self._typical_path: float = _FIRST_TYPICAL_PATH
+        self._queue: deque[_Entry] = deque()  # every job whose result is not yet handed over
+        self._waiting: list[_Entry] = []
+        self._active: list[_Entry] = []
+        self._last_prompt: list[Lease] = []  # outlives its job, so the next finds their preamble
+        self._root, self._uses_cache = store.tree.new_root(), False
+
+    def run(self, jobs: Iterable[Job[_T]]) -> Iterator[_T]:
+        source = _until_failure(jobs)
+        try:
+            while self._fill(source):
+                with self._store.locked():
+                    busy = self._step()
+                if not busy:
+                    awaited = [
+                        entry.task.awaited[0] for entry in self._active if entry.task.awaited
+                    ]
+                    futures.wait(awaited, 0.02, futures.FIRST_COMPLETED)
+                if not self._pacing.in_order:
+                    self._queue = deque(sorted(self._queue, key=lambda entry: bool(entry.request)))
+                while self._queue and not self._queue[0].request:
+                    yield self._queue.popleft().result()
+        finally:
+            for entry in self._active + self._waiting:
+                entry.task.close()
+            self._store.end_call([entry.lease for entry in self._active] + self._last_prompt)
+
+    # Who is in the batch
+
+    def _fill(self, source: Iterator[Job[Any]]) -> bool:
+        """Admit jobs, those that wait and then new ones. Return whether any job is left."""
+        pacing, passed, new_tokens = self._pacing, 0, 0
+        for entry in [e for e in self._active + self._waiting if pacing.cancelled(e.job)]:
+            with self._store.locked():
+                self._reply(entry, futures.CancelledError())
+        held = sum(not entry.request for entry in self._queue)
+        while new_tokens < self._width * tasks.TOKENS_PER_PATH:
+            if pacing.in_order and self._paths(up_to=np.inf) >= self._width:
+                break
+            if passed == len(self._waiting):
+                room = len(self._queue) < _MOST_JOBS and held < pacing.most_held
+                if (self._queue and not (room and pacing.ready())) or not self._take(source):
+                    break
+                continue
+            entry = self._waiting[passed]
+            # Much larger jobs do not count against this one, or one of them would shut it out.
+            if self._paths(up_to=2 * entry.task.paths) >= self._width:
+                passed += 1
+                continue
+            with self._store.locked():
+                if not self._admit(entry):
+                    break
+            new_tokens += entry.lease.size
+        return bool(self._queue)
+
+    def _paths(self, up_to: float) -> int:
+        return sum(entry.task.paths for entry in self._active if entry.task.paths <= up_to)
+
+    def _take(self, source: Iterator[Job[Any]]) -> bool:
+        if (job := next(source, None)) is None:
+            return False
+        self._queue.append(entry := _Entry(job))
+        if entry.request:
+            self._new_task(entry)
+            self._waiting.append(entry)
+        return True
+
+    def _admit(self, entry: _Entry) -> bool:
+        store, prefix = self._store, entry.work.prefix
+        if store.capacity and not self._uses_cache and len(prefix) >= _LEAST_CACHED_PROMPT:
+            self._root, self._uses_cache = store.root_for(Fingerprint.of(self._model.module)), True
+        entry.lease = store.lease(store.tree.new_root() if entry.suspect else self._root)
+        entry.readings = {} if self._backend.incremental else None
+        entry.prompt = entry.lease.extend(entry.lease.root, prefix)
+        batch = [*self._active, entry]
+        expected = sum(e.lease.size + e.task.growth(self._typical_path) for e in batch)
+        if self._active and expected + entry.task.known_tokens() > self._max_tokens:
+            store.release(entry.lease)
+            return False
+        entry.task.begin(entry.lease, entry.prompt, entry.readings)
+        self._waiting.remove(entry)
+        self._active.append(entry)
+        at_most = len(store.tree) + sum(e.task.growth(np.inf) for e in batch)
+        store.pool.expected_slots = int(min(at_most, self._max_tokens + len(store.cached)))
+        return True
+
+    def _preempt(self, entries: list[_Entry]) -> None:
+        for entry in entries:
+            self._store.release(entry.lease)
+            self._active.remove(entry)
+        self._waiting[:0] = entries
+
+    def _drop_shared_nodes(self) -> None:
+        self._store.forget()
+        self._root, self._uses_cache = self._store.tree.new_root(), False
+        while self._last_prompt:
+            self._store.release(self._last_prompt.pop())
+
+    # A step
+
+    def _step(self) -> bool:
+        """Return whether the model had work."""
+        while len(self._active) > 1 and sum(e.lease.size for e in self._active) > self._max_tokens:
+            self._preempt(self._active[-1:])
+        batch = [entry for entry in self._active if entry.suspect][:1] or list(self._active)
+        readout, ends = Readout(), []
+        for entry in batch:
+            entry.task.request(readout, self._width)
+            ends.append(len(readout))
+        try:
+            with self._model.inference():
+                values = readout.run(self._backend)
+        except (MemoryError, RuntimeError) as error:
+            # torch's CPU allocator raises a plain RuntimeError.
+            known = isinstance(error, (MemoryError, torch.OutOfMemoryError))
+            if not (known or "allocate memory" in str(error)):
+                raise
+            values = None  # the traceback holds the pass's tensors, so shrink after it has gone
+        if values is None:
+            self._shrink()
+            return True
+        undefined = np.isnan(values[:, LOGPROB])
+        any_undefined, suspects = undefined.any(), []
+        for entry, start, end in zip(batch, [0, *ends], ends, strict=False):
+            if any_undefined and undefined[start:end].any():
+                suspects.append(entry)
+            else:
+                entry.suspect = False
+                self._reply(entry, entry.task.advance(values[start:end]))
+        if suspects:
+            self._isolate(suspects)
+        return len(readout) > 0
+
+    def _isolate(self, entries: list[_Entry]) -> None:
+        """One job's NaN reaches the others in its pass, since a masked value is multiplied by 0.
+
+        So a job that reads NaN takes that step again, alone and on nodes of its own.
+        """
+        self._drop_shared_nodes()
+        if entries[0].suspect:
+            cause = "The model gave NaN or infinite logits: check its weights, or try float32."
+            return self._reply(entries[0], ModelError(cause))
+        for entry in entries:
+            entry.suspect = True
+        return self._preempt(entries)
+
+    def _shrink(self) -> None:
+        """Memory ran out: start the batch again with half the room."""
+        used = sum(e.lease.size + e.task.growth(self._typical_path) for e in self._active)
+        self._max_tokens, batch = int(min(self._max_tokens, used)) // 2, list(self._active)
+        hopeless = len(batch) == 1 and self._backend.pass_tokens <= _LEAST_PASS_TOKENS
+        self._backend.pass_tokens = max(self._backend.pass_tokens // 2, _LEAST_PASS_TOKENS)
+        self._preempt(batch)
+        self._drop_shared_nodes()
+        self._store.compact()
+        if hopeless:  # it alone is to blame, so the rest go on at full size
+            self._max_tokens, self._backend.pass_tokens = self._full_size
+            cause = "This prompt does not fit in memory even alone: use fewer or shorter paths."
+            return self._reply(batch[0], CapacityError(cause))
+        advice = "Memory ran out, so the batch is made smaller. Set max_batch_tokens to avoid this."
+        return warnings.warn(advice, RuntimeWarning, stacklevel=1)
+
+    # Between a job and its tasks
+
+    def _reply(self, entry: _Entry, reply: Any) -> None:
+        if isinstance(reply, requests.Pause):
+            entry.resume(reply)
+            if isinstance(entry.request, requests.Resume):
+                assert isinstance(entry.task, tasks.SampleTask)
+                return self._reply(entry, entry.task.resume(entry.request))
+        elif reply is None:
+            return None
+        else:
+            if isinstance(entry.task, tasks.SampleTask) and isinstance(reply, list):
+                self._note_lengths(entry.work, reply)
+            entry.resume(reply)
+        entry.task.close()
+        if entry.request:
+            self._new_task(entry)
+        if entry not in self._active:
+            return None if entry.request else self._waiting.remove(entry)
+        if entry.request:
+            prefix = entry.lease.extend(entry.lease.root, entry.work.prefix)
+            return entry.task.begin(entry.lease, prefix, entry.readings)
+        return self._retire(entry)
+
+    def _note_lengths(self, work: Any, paths: list[list[int]]) -> None:
+        if not work.starts[0].stem:  # whole paths, and not endings that were forced
+            self._typical_path += (sum(map(len, paths)) / len(paths) - self._typical_path) / 4
+
+    def _new_task(self, entry: _Entry) -> None:
+        match work := entry.request:
+            case requests.SampleRequest():
+                entry.task = tasks.SampleTask(work)
+            case requests.ScoreRequest():
+                entry.task = tasks.ScoreTask(work)
+            case requests.TokenStatsRequest():
+                entry.task = tasks.TokenStatsTask(work)
+            case _:
+                assert self._sampler
+                entry.task = tasks.CompletionTask(work, self._sampler)
+        entry.work = work
+
+    def _retire(self, entry: _Entry) -> None:
+        self._store.remember(entry.lease, entry.prompt)
+        self._last_prompt.append(self._store.lease(entry.lease.root))
+        self._last_prompt[-1].extend(entry.prompt, ())
+        for lease in [entry.lease, *self._last_prompt[:-1]]:
+            self._store.release(lease)
+        del self._last_prompt[:-1]
+        self._active.remove(entry)
+
+
+def _until_failure(jobs: Iterable[Job[_T]]) -> Iterator[Job[_T]]:
+    """A failure of the input becomes a last job, which raises it after the others' results."""
+
+    def failing(error: Exception) -> Job[_T]:
+        yield from ()
+        raise error
+
+    try:
+        yield from jobs
+    except Exception as error:
+        yield failing(error)

@@ -1,0 +1,117 @@
+"""What outlives a call: one token tree, one KV pool, and the prompts that stay cached in them."""
+
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from pyuqfast._C import TokenTree
+from pyuqfast.executors.local.models.fingerprint import Fingerprint
+from pyuqfast.executors.local.pool import KVPool
+
+_IDLE_BYTES = 128 << 20  # of free slots, which an idle pool may keep for the next call
+
+
+class Lease:
+    """Keeps the nodes that one job touches alive until the job ends."""
+
+    def __init__(self, tree: TokenTree, root: int) -> None:
+        self.tree, self.root = tree, root
+        self.size = 0  # the nodes that it has added to the tree
+        self.held: list[int] = []
+
+    def walk(self, node: int, tokens: Sequence[int]) -> list[int]:
+        """Return `node`, and each node on the way that `tokens` lead from it."""
+        before, nodes = len(self.tree), self.tree.walk(node, tokens)
+        self.size += len(self.tree) - before
+        self.held.append(nodes[-1])
+        return nodes
+
+    def extend(self, node: int, tokens: Sequence[int]) -> int:
+        return self.walk(node, tokens)[-1]
+
+    def step(self, nodes: list[int], tokens: list[int]) -> list[int]:
+        """Extend each node by its token."""
+        before, children = len(self.tree), self.tree.step(nodes, tokens)
+        self.size += len(self.tree) - before
+        self.held += children
+        return children
+
+
+class Store:
+    """The prefix cache is up to `capacity` nodes that are held after their jobs have ended.
+
+    They all lie under one root, and were computed by the model with one fingerprint.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.tree = capacity, TokenTree()
+        self.pool = KVPool(self.tree)
+        self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._root, self._fingerprint = self.tree.new_root(), Fingerprint([], 0)
+        self._abandoned: deque[Lease] = deque()
+        self._lock, self._turnstile = threading.Lock(), threading.Lock()
+        self._leases: set[Lease] = set()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held for a step. The turnstile keeps a thread from taking step after step."""
+        with self._turnstile:
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def root_for(self, fingerprint: Fingerprint) -> int:
+        if fingerprint != self._fingerprint:
+            self.forget()
+            self._fingerprint = fingerprint
+        return self._root
+
+    def lease(self, root: int) -> Lease:
+        self._leases.add(lease := Lease(self.tree, root))
+        return lease
+
+    def release(self, lease: Lease) -> None:
+        self.tree.release(lease.held)
+        lease.held.clear()
+        self._leases.discard(lease)
+
+    def remember(self, lease: Lease, prompt: int) -> None:
+        """Cache the prompt that ends at this node."""
+        if lease.root != self._root:
+            return
+        nodes = self.tree.lineage(prompt)[: self.capacity]
+        self.tree.hold([node for node in nodes if node not in self.cached])
+        for node in reversed(nodes):  # so that a node is always evicted before its ancestors
+            self.cached.pop(node, None)
+            self.cached[node] = None
+        self._evict(self.capacity)
+
+    def forget(self) -> None:
+        """Share nothing that has been computed so far with any later job."""
+        self._evict(0)
+        self._root = self.tree.new_root()
+
+    def _evict(self, keep: int) -> None:
+        self.tree.release([self.cached.popitem(False)[0] for _ in range(len(self.cached) - keep)])
+
+    def end_call(self, leases: list[Lease]) -> None:
+        """The garbage collector may call this during a step, so it never waits for the lock."""
+        self._abandoned += leases
+        if self._lock.acquire(blocking=False):
+            try:
+                while self._abandoned:
+                    self.release(self._abandoned.pop())
+                if (self.tree.slots - len(self.tree)) * self.pool.slot_bytes > _IDLE_BYTES:
+                    self.compact()
+            finally:
+                self._lock.release()
+
+    def compact(self) -> None:
+        """Shrink the tree and the pool to the cached nodes, unless a job is in flight."""
+        if not self._leases:
+            renamed = {old: new for new, old in enumerate(self.tree.compact())}
+            self.cached = OrderedDict.fromkeys(map(renamed.__getitem__, self.cached))
+            self.pool.keep_only(list(renamed))

@@ -1,0 +1,89 @@
+"""The method's steps in their order, for one model or an ensemble of them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from pyuqfast.answers.similarity import Similarity
+from pyuqfast.estimate import Estimate
+from pyuqfast.measures.catalog import need
+from pyuqfast.measures.table import table_measures
+from pyuqfast.measures.texts import measures_of
+from pyuqfast.measures.tokens import token_measures
+from pyuqfast.method import score
+from pyuqfast.method.conclude import conclude
+from pyuqfast.method.read import Member, PathReader, Reasoning
+from pyuqfast.method.render import Prompt
+from pyuqfast.method.sample import sample
+from pyuqfast.method.vote import MOST_TIED_CANDIDATES, Ballot, Spelling
+from pyuqfast.requests import Job, UseMember
+from pyuqfast.sampling import Sampling
+
+_T = TypeVar("_T")
+
+
+class Paths(NamedTuple):
+    """One member's paths for a prompt."""
+
+    reader: PathReader
+    paths: list[Reasoning]
+
+
+@dataclass(frozen=True)
+class Method:
+    members: Sequence[Member]
+    similarity: Similarity
+    is_ensemble: bool = False
+
+    def sample(
+        self, prompt: Prompt, sampling: Sampling, measures: Sequence[str]
+    ) -> Job[list[Paths]]:
+        groups, stats_follow = [], need("tokens", measures) and not self.is_ensemble
+        for number, member in enumerate(self.members):
+            reader, own = PathReader(member, prompt), replace(sampling, seed=sampling.seed + number)
+            paths = yield from self._on(number, sample(reader, own, stats_follow=stats_follow))
+            groups.append(Paths(reader, paths))
+        return groups
+
+    def read(self, prompt: Prompt, texts: Iterable[str]) -> Paths:
+        reader = PathReader(self.members[0], prompt)
+        return Paths(reader, reader.given(texts))
+
+    def estimate(
+        self, groups: Sequence[Paths], measures: Sequence[str], named: Spelling | None = None
+    ) -> Job[Estimate]:
+        """Vote, have each member score the candidates after its own paths, and conclude."""
+        paths = [path for group in groups for path in group.paths]
+        question = groups[0].reader.prompt.question
+        ballot = Ballot(paths, question, self.similarity, named)
+        if not ballot.candidates:
+            return conclude(paths, ballot, np.empty(0), {})
+        if len(ballot.contenders) > MOST_TIED_CANDIDATES:
+            support = Counter[str]()
+            for number, group in enumerate(groups):
+                support.update((yield from self._on(number, score.own_support(*group, ballot))))
+            ballot.shortlist(support)
+
+        parts, readings = [], []
+        for number, (reader, own) in enumerate(groups):
+            # First, since a given path that is forwarded for the table alone keeps no logits.
+            if need("tokens", measures):
+                readings += yield from self._on(number, score.token_readings(reader, own))
+            filling = score.Table(reader, ballot).fill(own, has_all_paths=len(groups) == 1)
+            parts.append((yield from self._on(number, filling)))
+        table = np.concatenate(parts)
+
+        found = token_measures(readings) if readings else {}
+        if need("table", measures):
+            found |= table_measures(table)
+        if need("texts", measures):
+            found |= measures_of([path.answer for path in paths], self.similarity, question)
+        return conclude(paths, ballot, table, {name: found[name] for name in measures})
+
+    def _on(self, member: int, job: Job[_T]) -> Job[_T]:
+        if self.is_ensemble:
+            yield UseMember(member)
+        return (yield from job)

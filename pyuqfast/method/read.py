@@ -1,0 +1,142 @@
+"""Reads each path's answer, and cuts the path where that answer begins."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pyuqfast import _checks
+from pyuqfast.answers.extract import Extractor, Found
+from pyuqfast.errors import checking
+from pyuqfast.method.render import Prompt, Prompter, check_text
+from pyuqfast.method.vocabulary import Vocabulary, common_length
+from pyuqfast.requests import Completion, Tokens
+from pyuqfast.sampling import MAX_PATHS
+
+_PROMPT_TAIL = 16  # a path may retokenise the end of the prompt, but not this far back
+
+
+@dataclass(frozen=True)
+class Member:
+    """What the method knows of one model. A `Scorer` has one, and an `Ensemble` several."""
+
+    prompter: Prompter
+    extractor: Extractor
+    vocabulary: Vocabulary
+    context: int | None  # the most tokens in a sequence
+    samples_outside: bool  # a server writes its paths
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """A path, cut where its answer begins."""
+
+    text: str
+    status: str
+    found: Found | None
+    context: list[int]  # the tail of the prompt, and the path's tokens that lie before the cut
+    rest: str  # the text between those tokens and the cut
+    gap: str  # the space, if any, that goes between the cut and an answer
+    drawn: list[int] | None  # like `context`, but to the path's end; None if it was not sampled
+
+    @property
+    def answer(self) -> str | None:
+        return self.found.answer if self.found else None
+
+    @property
+    def spelling(self) -> str:
+        return self.text[self.found.start : self.found.end].lstrip() if self.found else ""
+
+
+class PathReader:
+    """For one prompt, whose tokens are `prefix` and then `tail`."""
+
+    def __init__(self, member: Member, prompt: Prompt) -> None:
+        self.member, self._words = member, member.vocabulary
+        with checking("prompt"):
+            self.prompt = member.prompter.render(prompt)
+            tokens = self.prompt.tokens
+            _checks.fits("The prompt", len(tokens), member.context)
+            self._words.check(tokens)
+        self.prefix, self.tail = tokens[:-_PROMPT_TAIL], tokens[-_PROMPT_TAIL:]
+        # Some chat templates open the block themselves.
+        self._thinking = self.prompt.text.rstrip().endswith("<think>")
+
+    @checking("paths")
+    def given(self, texts: Iterable[str]) -> list[Reasoning]:
+        if isinstance(texts, (str, bytes, dict)) or not isinstance(texts, Iterable):
+            raise TypeError(f"paths must be a list of strings, not {type(texts).__name__}.")
+        texts = list(texts)
+        if not texts:
+            raise ValueError("There are no paths: give at least one.")
+        if len(texts) > MAX_PATHS:
+            raise ValueError(f"There are {len(texts):,} paths; the limit is {MAX_PATHS:,}.")
+        for i, text in enumerate(texts):
+            self.member.prompter.refuse_far_too_long(f"Path {i}", check_text(f"Path {i}", text))
+        return [self._written(text, guess=True) for text in texts]
+
+    def completed(self, completion: Completion) -> Reasoning:
+        """A path that an outside server wrote."""
+        found = self.find(text := check_text("A sampled path", completion.text))
+        if found and completion.cut_off and not found.complete_at:  # "1" may have been "18"
+            return self.cut(self.with_cue(text[: found.start]), "no_answer", None)
+        return self._written(text[: found.complete_at if found else None], guess=False)
+
+    def _written(self, text: str, *, guess: bool) -> Reasoning:
+        found = self.find(text, guess=guess)
+        status = "no_answer" if found is None else "ok" if found.cued else "uncued"
+        return self.cut(text if found else self.with_cue(text), status, found)
+
+    def find(self, text: str, *, guess: bool = False) -> Found | None:
+        return self.member.extractor.find(text, thinking=self._thinking, guess=guess)
+
+    def is_over(self, text: str) -> bool:
+        """Whether the path has a complete answer, or has gone on to another question."""
+        found = self.find(text)
+        if found and found.complete_at:
+            return True
+        return self.member.extractor.own_part(text, thinking=self._thinking)[1] < len(text)
+
+    def with_cue(self, text: str) -> str:
+        return self.member.extractor.with_cue(text, thinking=self._thinking)
+
+    def spaced(self, text: str) -> str:
+        """`text`, after the space that must part it from the prompt."""
+        return text if text[:1].isspace() else self.prompt.joiner + text
+
+    def continued(self, tokens: Tokens, text: str, drawn: Tokens) -> tuple[list[int], str]:
+        drawn = drawn[:-1] if drawn[-1] in self._words.stop else drawn
+        return [*tokens, *drawn], text + self._words.text_after(tokens, drawn)
+
+    def _split(self, text: str, tokens: list[int]) -> tuple[list[int], str]:
+        """As many of `tokens` as lie inside the prompt and `text`, and the text that is left.
+
+        Sampled tokens are kept as they were drawn, so that their keys and values are reused.
+        """
+        anchor = common_length([tokens, self.tail])
+        before = self.tail[:anchor]
+        whole = self._words.text_after(before, self.tail[anchor:]) + text
+        count, rest = self._words.cut(before, tokens[anchor:], whole)
+        return tokens[: anchor + count], rest
+
+    def tokens_for(self, text: str, tokens: list[int]) -> list[int]:
+        context, rest = self._split(text, tokens)
+        keep, more = self._words.join(context, rest)
+        return context[:keep] + more
+
+    def cut(
+        self, text: str, status: str, found: Found | None, tokens: list[int] | None = None
+    ) -> Reasoning:
+        """`tokens` are those that the text was sampled as, if it was."""
+        lead = self.spaced(text).removesuffix(text) if tokens is None else ""
+        reasoning = lead + text[: found.start if found else None]
+        gap = "" if text.endswith("{") else " "
+        if found:
+            spelled = text[found.start : found.end]
+            gap = spelled[: len(spelled) - len(spelled.lstrip())]
+        if reasoning == lead:
+            reasoning, gap = "", lead + gap
+        if tokens is None:
+            context, rest = self.tokens_for(reasoning, self.tail), ""
+        else:
+            context, rest = self._split(reasoning, tokens)
+        _checks.fits("The prompt with a path", len(self.prefix) + len(context), self.member.context)
+        return Reasoning(text, status, found, context, rest, gap, tokens)

@@ -1,0 +1,224 @@
+"""The path-by-candidate table: the probability that the answer is `a` and ends there.
+
+A spelling's event is that its tokens come next, followed by an ending. A candidate's probability is
+the sum over its spellings, less the part that a longer spelling claims: "3 1/2" comes off "3".
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyuqfast import _checks
+from pyuqfast.answers.endings import ends
+from pyuqfast.method.read import PathReader, Reasoning
+from pyuqfast.method.vocabulary import common_length
+from pyuqfast.method.vote import Ballot, Spelling
+from pyuqfast.requests import Job, Query, ScoreRequest, TokenReading, TokenStatsRequest
+
+_MOST_SPELLINGS = 64  # the most used are scored under every path, and another only under its own
+
+# Whether "18," ends the number takes one more token to tell. That look is skipped where it could
+# change a result by less than these shares.
+_FINE = math.log(1e-5)  # of a likely winner's probability under that path
+_COARSE = math.log(1e-3)  # of another candidate's mean
+_CLOSE = math.log(0.99)  # a contender this near the best may still win
+
+
+@dataclass(eq=False)
+class _Event:
+    spelling: Spelling
+    tokens: list[int]
+    parent: "_Event | None" = None  # the longest other event that contains this one
+    terms: list[float] = field(default_factory=list)  # the log-probabilities of its endings
+    # Separators not yet looked past: the log-probability of reaching each, and the tokens to it.
+    open_ends: list[tuple[float, list[int]]] = field(default_factory=list)
+    precise: bool = False  # it is a term of a difference, which magnifies errors
+
+    @property
+    def logprob(self) -> float:
+        return float(np.logaddexp.reduce(self.terms))
+
+    @property
+    def at_most(self) -> float:
+        return float(np.logaddexp.reduce(self.terms + [reached for reached, _ in self.open_ends]))
+
+
+def _totals(events: list[_Event]) -> dict[str, float]:
+    """For each answer, about the log of its probabilities' sum over the paths."""
+    totals: dict[str, float] = defaultdict(lambda: -math.inf)
+    for event in events:
+        answer = event.spelling.answer
+        totals[answer] = float(np.logaddexp(totals[answer], event.at_most))
+    return totals
+
+
+def _forked(
+    reader: PathReader, context: Sequence[int], rest: str, continuations: Sequence[str]
+) -> tuple[list[int], list[list[int]]]:
+    """The tokens up to the last that all the continuations share, and each one's tokens from there.
+
+    Were each to fork where it likes, their probabilities could add up to more than 1.
+    """
+    words = reader.member.vocabulary
+    joins = [words.join(context, rest + text) for text in continuations]
+    keep, more = words.join(context, rest) if rest else (len(context), [])
+    reasoning = [*context[:keep], *more]
+    sequences = [[*context[:keep], *more] for keep, more in joins]
+    fork = common_length([reasoning, *(sequence[:-1] for sequence in sequences)])
+    longest = len(reader.prefix) + max(map(len, sequences)) + 1
+    _checks.fits("The prompt with a path and an answer", longest, reader.member.context)
+    return reasoning[:fork], [sequence[fork:] for sequence in sequences]
+
+
+def own_support(
+    reader: PathReader, paths: Sequence[Reasoning], ballot: Ballot
+) -> Job[dict[str, float]]:
+    """For each answer: its spellings' probabilities, summed over only the paths that gave it."""
+    own = sorted((p.context, p.rest, p.gap, s) for p in paths if (s := ballot.spelling_of(p)))
+    forks = [_forked(reader, context, rest, [gap + s.text]) for context, rest, gap, s in own]
+    queries = [[Query(tokens)] for _, (tokens,) in forks]
+    logprobs = yield ScoreRequest(reader.prefix, [context for context, _ in forks], queries)
+    support: dict[str, float] = defaultdict(float)
+    for (*_, spelling), (logprob,) in zip(own, logprobs, strict=True):
+        support[spelling.answer] += math.exp(logprob)
+    return support
+
+
+def token_readings(reader: PathReader, paths: Sequence[Reasoning]) -> Job[list[list[TokenReading]]]:
+    """At each token of each path's whole text."""
+    contexts, texts = [], []
+    for path in paths:
+        text = reader.spaced(path.text) if path.drawn is None else path.text
+        tokens = reader.tokens_for(text, path.drawn or reader.tail)
+        _checks.fits(
+            "The prompt with a path", len(reader.prefix) + len(tokens), reader.member.context
+        )
+        start = common_length([tokens, reader.tail])
+        contexts.append(tokens[:start])
+        texts.append(tokens[start:])
+    return (yield TokenStatsRequest(reader.prefix, contexts, texts))
+
+
+class Table:
+    """Scores the ballot's candidates under one member's paths."""
+
+    def __init__(self, reader: PathReader, ballot: Ballot) -> None:
+        self._reader, self._vocabulary, self._ballot = reader, reader.member.vocabulary, ballot
+        self._candidates = ballot.candidates
+        own = [s for s in ballot.spellings if s.answer in self._candidates]
+        rivals = (s for s in ballot.spellings if any(map(s.extends, own[:_MOST_SPELLINGS])))
+        needed = list(dict.fromkeys([*own, *rivals]))
+        self._common, self._rare = sorted(needed[:_MOST_SPELLINGS]), set(needed[_MOST_SPELLINGS:])
+
+    def fill(self, paths: Sequence[Reasoning], *, has_all_paths: bool) -> Job[NDArray[np.float64]]:
+        """Return the log-probabilities, [M, K]."""
+        # Equal paths are scored once, and in one order, so that their order cannot show.
+        keys = [
+            (tuple(p.context), p.rest, p.gap, tuple(self._rare & {self._ballot.spelling_of(p)}))
+            for p in paths
+        ]
+        forks = {key: self._events(*key) for key in sorted(set(keys))}
+        contexts = [context for context, _ in forks.values()]
+        events = [some for _, some in forks.values()]
+        yield from self._score_spellings(contexts, events)
+        everything = [event for some in events for event in some]
+        likely = self._ballot.contenders
+        # Only likely winners need the fine look past separators. The totals can name them, unless
+        # another member has some of the paths, or a longer spelling is still to be subtracted.
+        if len(likely) > 1 and has_all_paths and not any(event.precise for event in everything):
+            yield from self._look_past_separators(everything, len(forks), fine=())
+            totals = _totals(everything)
+            best = max(totals[answer] for answer in likely)
+            likely = [answer for answer in likely if totals[answer] >= best + _CLOSE]
+        yield from self._look_past_separators(everything, len(forks), fine=likely)
+        rows = {key: self._row(some) for key, (_, some) in forks.items()}
+        return np.array([rows[key] for key in keys])
+
+    def _events(
+        self, context: Sequence[int], rest: str, gap: str, rare: Sequence[Spelling]
+    ) -> tuple[list[int], list[_Event]]:
+        spellings = [*self._common, *rare]
+        shared, sequences = _forked(self._reader, context, rest, [gap + s.text for s in spellings])
+        by_tokens: dict[tuple[int, ...], _Event] = {}
+        for spelling, sequence in zip(spellings, sequences, strict=True):
+            by_tokens.setdefault(tuple(sequence), _Event(spelling, sequence))
+        for event in by_tokens.values():
+            around = [other for other in by_tokens.values() if self._contains(other, event)]
+            event.parent = max(around, key=lambda other: len(other.spelling.text), default=None)
+            if event.parent:
+                event.precise = event.parent.precise = True
+        needed = [e for e in by_tokens.values() if self._counts(e) or self._counts(e.parent)]
+        return shared, needed
+
+    def _counts(self, event: _Event | None) -> bool:
+        return event is not None and event.spelling.answer in self._candidates
+
+    def _contains(self, outer: _Event, inner: _Event) -> bool:
+        """Whether `inner` is `outer` and then an ending, as "3 1/2" is "3" and a space."""
+        *stem, last = outer.tokens
+        if outer is inner or inner.tokens[: len(stem)] != stem or len(inner.tokens) == len(stem):
+            return False
+        piece = self._vocabulary.pieces[last]
+        first, *more = (self._vocabulary.pieces[token] for token in inner.tokens[len(stem) :])
+        following = first.removeprefix(piece) + "".join(more)
+        same_start = inner.tokens[len(stem)] == last or (first != piece and first.startswith(piece))
+        return same_start and ends(outer.spelling.kind, following)
+
+    def _other_endings(self, event: _Event) -> list[tuple[list[int], bool]]:
+        *stem, last = event.tokens
+        others = self._vocabulary.other_endings(event.spelling.kind, last)
+        return [(stem + tokens, is_open) for tokens, is_open in others]
+
+    def _score_spellings(self, contexts: list[list[int]], events: list[list[_Event]]) -> Job[None]:
+        queries: list[list[Query]] = [[] for _ in contexts]
+        for asked, some in zip(queries, events, strict=True):
+            for event in some:
+                asked.append(Query(event.tokens, self._vocabulary.endings(event.spelling.kind)))
+                asked += [Query(tokens) for tokens, _ in self._other_endings(event)]
+        results = yield ScoreRequest(self._reader.prefix, contexts, queries)
+
+        for context, some, values in zip(contexts, events, map(iter, results), strict=True):
+            for event in some:
+                event.terms.append(next(values))
+                for tokens, is_open in self._other_endings(event):
+                    if is_open:
+                        event.open_ends.append((next(values), context + tokens))
+                    else:
+                        event.terms.append(next(values))
+
+    def _look_past_separators(
+        self, events: list[_Event], paths: int, fine: Sequence[str]
+    ) -> Job[None]:
+        """The largest open ends go first. The rest are judged again by what those have added."""
+        while True:
+            totals, due = _totals(events), []
+            for event in events:
+                if event.precise:
+                    least = -math.inf
+                elif event.spelling.answer in fine:
+                    least = _FINE + event.at_most
+                else:
+                    least = _COARSE + totals[event.spelling.answer] - math.log(paths)
+                due += [(event, *end) for end in event.open_ends if end[0] > least]
+                event.open_ends = [end for end in event.open_ends if end[0] <= least]
+            if not due:
+                return
+            ending = [Query((), self._vocabulary.endings("number", after="."))]
+            contexts = [tokens for _, _, tokens in due]
+            results = yield ScoreRequest(self._reader.prefix, contexts, [ending] * len(due))
+            for (event, reached, _), (ended,) in zip(due, results, strict=True):
+                event.terms.append(reached + ended)
+
+    def _row(self, events: list[_Event]) -> list[float]:
+        row = dict.fromkeys(self._candidates, -math.inf)
+        for event in filter(self._counts, events):
+            own = event.logprob
+            claimed = sum(math.exp(e.logprob - own) for e in events if e.parent is event)
+            if claimed < 1:
+                answer = event.spelling.answer
+                row[answer] = float(np.logaddexp(row[answer], own + math.log1p(-claimed)))
+        return [min(logprob, 0.0) for logprob in row.values()]

@@ -1,0 +1,74 @@
+"""The vote on a prompt's paths, which may come from several models."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pyuqfast.answers.endings import ends
+from pyuqfast.answers.similarity import Similarity
+from pyuqfast.answers.statement import as_statement, read_statement
+from pyuqfast.answers.voting import representatives, tally
+from pyuqfast.method.read import Reasoning
+from pyuqfast.method.render import check_text
+
+# A candidate costs a few tokens under every path, so their number is bounded.
+LEADING_CANDIDATES = 4
+MOST_TIED_CANDIDATES = 16
+
+
+class Spelling(NamedTuple):
+    text: str
+    answer: str
+    kind: str
+
+    @classmethod
+    def named(cls, answer: object, answer_type: str) -> "Spelling":
+        """An answer that the user names."""
+        statement = check_text("answer", as_statement(answer))
+        reading = read_statement(statement, answer_type)
+        if reading is None or reading.answer is None:
+            raise ValueError(f"{answer!r} is not an answer of the type {answer_type!r}.")
+        text = statement[reading.start : reading.end] if isinstance(answer, str) else reading.answer
+        return cls(text, reading.answer, reading.kind)
+
+    def extends(self, other: "Spelling") -> bool:
+        return self.text.startswith(other.text) and ends(other.kind, self.text[len(other.text) :])
+
+
+class Ballot:
+    """A `named` answer takes the place of the winner."""
+
+    def __init__(
+        self,
+        paths: Sequence[Reasoning],
+        question: str,
+        similarity: Similarity,
+        named: Spelling | None,
+    ) -> None:
+        used = [Spelling(p.spelling, p.found.answer, p.found.kind) for p in paths if p.found]
+        used += [named] if named else []
+        same = representatives([s.answer for s in used if s.kind == "text"], similarity, question)
+        if named:  # it represents all that mean the same
+            leader = same.get(named.answer)
+            same = {a: named.answer if first == leader else first for a, first in same.items()}
+        self._same = same
+        used += [spelling._replace(text=spelling.answer) for spelling in used]
+        uses = Counter(s._replace(answer=same.get(s.answer, s.answer)) for s in used)
+        self.spellings = sorted(uses, key=lambda spelling: (-uses[spelling], spelling))
+        self.answers = [path.answer and same.get(path.answer, path.answer) for path in paths]
+
+        counts = self.counts = tally(self.answers).counts
+        most = max(counts.values(), default=0)
+        # Those that may become the answer, and those that are scored under every path.
+        self.contenders = [named.answer] if named else [a for a in counts if counts[a] == most]
+        self.candidates = list(dict.fromkeys(self.contenders + list(counts)[:LEADING_CANDIDATES]))
+
+    def spelling_of(self, path: Reasoning) -> Spelling | None:
+        if (found := path.found) is None:
+            return None
+        return Spelling(path.spelling, self._same.get(found.answer, found.answer), found.kind)
+
+    def shortlist(self, support: Mapping[str, float]) -> None:
+        """Of too many tied answers, keep those with the most support."""
+        ranked = sorted(self.contenders, key=lambda answer: (-support[answer], answer))
+        self.contenders = self.candidates = ranked[:LEADING_CANDIDATES]

@@ -1,0 +1,19 @@
+import warnings
+
+import pytest
+
+from pyuqfast import Engine
+
+
+@pytest.fixture(params=["native", "torch", pytest.param("cuda", marks=pytest.mark.cuda)])
+def make_engine(request):
+    """Builds engines that run the CPU's kernels, the GPU's route on the CPU, or on a GPU."""
+
+    def make(model, **options):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*plain backend")
+            engine = Engine(model.cuda() if request.param == "cuda" else model, **options)
+        engine._executor.native = request.param == "native"
+        return engine
+
+    return make

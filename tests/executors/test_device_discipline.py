@@ -1,0 +1,90 @@
+"""The GPU route, on torch's meta device: it too refuses CPU operands and cannot be read cheaply."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from pyuqfast import _C, Engine
+from pyuqfast.engine import _job
+from pyuqfast.executors.local.attention import tiles
+from pyuqfast.requests import Query, ScoreRequest
+from tests.models import count_tokens, ids, tiny
+
+aten = torch.ops.aten
+DATA_DEPENDENT = {aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default}
+
+
+class Watch(TorchDispatchMode):
+    """Counts waits for the device, and fails on an operation that mixes it with the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits = 0
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        tensors = [t for t in tree_leaves((arguments, keywords)) if isinstance(t, torch.Tensor)]
+        devices = {t.device.type for t in tensors if t.dim()}
+        assert len(devices) <= 1, f"{op} mixes devices"
+        assert op not in DATA_DEPENDENT or not tensors[0].is_meta, f"{op} waits for the device"
+        to_host = keywords.get("device") == torch.device("cpu")
+        if to_host and tensors and tensors[0].is_meta:
+            self.waits += 1
+            return torch.arange(tensors[0].numel()).remainder(200).add(3).to(tensors[0].dtype)
+        return op(*arguments, **keywords)
+
+
+@pytest.fixture(params=["llama", "gemma2"])
+def on_meta(request):
+    model = tiny(request.param, "eager")
+    engine = Engine(model, backend="shared")
+    return engine, count_tokens(model.to("meta"))
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.9])
+def test_a_decode_step_waits_once(on_meta, top_p):
+    engine, passes = on_meta
+    with Watch() as watch:
+        engine.sample(*ids(9), max_new_tokens=4, top_p=top_p, stop_token_ids=())
+    assert (watch.waits, len(passes)) == (4, 4)
+
+
+def test_scoring_waits_once_however_many_passes_it_takes(on_meta, monkeypatch):
+    monkeypatch.setattr("pyuqfast.executors.local.shared._GPU_PASS_TOKENS", 40)
+    engine, passes = on_meta
+    queries = [Query([3, 4]), Query([5], bytes(np.arange(257) < 9))]
+    with Watch() as watch:
+        next(engine._executor.run([_job(ScoreRequest(*ids(9), ids(30, 40, 20), [queries] * 3))]))
+    assert (watch.waits, len(passes)) == (1, 3)
+
+
+def test_attention_is_one_fused_call_for_each_layer():
+    engine = Engine(tiny())
+    engine._executor.native = False
+    flash = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
+    with flash, torch.profiler.profile() as profile:
+        engine.score_many((prefix, ids(30, 40), [[3]]) for prefix in ids(50, 9, 70))
+    assert sum(e.name == "aten::scaled_dot_product_attention" for e in profile.events()) == 2
+
+
+def test_gathered_keys_grow_as_prompt_plus_paths():
+    tree = _C.TokenTree()
+    tips = tree.step(tree.walk(-1, range(8000))[-1:] * 512, range(512))
+    plan = _C.TilePlan(tree, tips, range(512), 32, 0)
+    assert tiles._merge_tiles(plan)[0].size <= 2 * 8512
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_on_a_gpu_a_step_waits_once_and_attention_is_fused(dtype):
+    engine = Engine(tiny().to("cuda", dtype), backend="shared")
+    fused = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with fused, pytest.warns(UserWarning, match="synchronizing") as warnings:
+            engine.sample(*ids(9), max_new_tokens=5, top_p=0.9, stop_token_ids=())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(w.message) for w in warnings) == 5
