@@ -58,7 +58,7 @@ def test_paths_that_outgrow_the_batch_take_turns_and_come_out_the_same():
     passes = count_tokens(model)
     assert list(tight.run(sampling_job(prefix, 2, 150) for prefix in prefixes)) == expected
     assert passes[0] == 4 * 10
-    assert tight.store.tree.slots <= 700 + 8
+    assert tight.store.tree.slots <= 700 + 8 + 10  # one step, and a prompt that is tried
     assert sum(passes) < 1.5 * 4 * 310
 
 

@@ -65,7 +65,7 @@ def test_prompts_share_a_pass_and_their_preamble(make_engine):
 
 
 def test_memory_grows_as_prompt_plus_paths(make_engine, peak_slots):
-    engine = make_engine(tiny())
+    engine = make_engine(tiny(), prefix_cache_tokens=0)
     engine.sample(ids(400)[0], n_paths=64, max_new_tokens=5, stop_token_ids=())
     assert max(peak_slots) <= 400 + 64 * 5
 

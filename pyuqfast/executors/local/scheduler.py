@@ -145,8 +145,9 @@ class Scheduler:
         entry.task.begin(entry.lease, entry.prompt, entry.readings)
         self._waiting.remove(entry)
         self._active.append(entry)
-        at_most = len(store.tree) + sum(e.task.growth(np.inf) for e in batch)
-        store.pool.expected_slots = int(min(at_most, self._max_tokens + len(store.cached)))
+        at_most = len(store.tree) - len(store.cached) + sum(e.task.growth(np.inf) for e in batch)
+        cache = store.capacity if self._uses_cache else len(store.cached)
+        store.pool.expected_slots = int(min(at_most, self._max_tokens)) + cache
         return True
 
     def _preempt(self, entries: list[_Entry]) -> None:
@@ -204,10 +205,11 @@ class Scheduler:
         self._drop_shared_nodes()
         if entries[0].suspect:
             cause = "The model gave NaN or infinite logits: check its weights, or try float32."
-            return self._reply(entries[0], ModelError(cause))
-        for entry in entries:
-            entry.suspect = True
-        return self._preempt(entries)
+            self._reply(entries[0], ModelError(cause))
+        else:
+            for entry in entries:
+                entry.suspect = True
+            self._preempt(entries)
 
     def _shrink(self) -> None:
         """Memory ran out: start the batch again with half the room."""
@@ -221,33 +223,36 @@ class Scheduler:
         if hopeless:  # it alone is to blame, so the rest go on at full size
             self._max_tokens, self._backend.pass_tokens = self._full_size
             cause = "This prompt does not fit in memory even alone: use fewer or shorter paths."
-            return self._reply(batch[0], CapacityError(cause))
-        advice = "Memory ran out, so the batch is made smaller. Set max_batch_tokens to avoid this."
-        return warnings.warn(advice, RuntimeWarning, stacklevel=1)
+            self._reply(batch[0], CapacityError(cause))
+        else:
+            advice = "so the batch is made smaller. Set max_batch_tokens to avoid this."
+            warnings.warn(f"Memory ran out, {advice}", RuntimeWarning, stacklevel=1)
 
     # Between a job and its tasks
 
     def _reply(self, entry: _Entry, reply: Any) -> None:
-        if isinstance(reply, requests.Pause):
-            entry.resume(reply)
-            if isinstance(entry.request, requests.Resume):
-                assert isinstance(entry.task, tasks.SampleTask)
-                return self._reply(entry, entry.task.resume(entry.request))
-        elif reply is None:
-            return None
-        else:
-            if isinstance(entry.task, tasks.SampleTask) and isinstance(reply, list):
+        """Hand the job a task's reply or an error, if there is one, and take up its next request."""
+        task = entry.task
+        if isinstance(task, tasks.SampleTask):
+            if isinstance(reply, requests.Pause):
+                entry.resume(reply)
+                reply = task.resume(entry.request) if entry.request else reply
+            if isinstance(reply, list):
                 self._note_lengths(entry.work, reply)
+        if reply is None:
+            return
+        task.close()
+        if entry.request:
             entry.resume(reply)
-        entry.task.close()
         if entry.request:
             self._new_task(entry)
-        if entry not in self._active:
-            return None if entry.request else self._waiting.remove(entry)
-        if entry.request:
-            prefix = entry.lease.extend(entry.lease.root, entry.work.prefix)
-            return entry.task.begin(entry.lease, prefix, entry.readings)
-        return self._retire(entry)
+            if entry in self._active:
+                prefix = entry.lease.extend(entry.lease.root, entry.work.prefix)
+                entry.task.begin(entry.lease, prefix, entry.readings)
+        elif entry in self._active:
+            self._retire(entry)
+        else:
+            self._waiting.remove(entry)
 
     def _note_lengths(self, work: Any, paths: list[list[int]]) -> None:
         if not work.starts[0].stem:  # whole paths, and not endings that were forced
