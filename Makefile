@@ -5,7 +5,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-360M-Instruct
 NATIVE := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench wheels gpu-check test-emulated test-sanitized test-peers clean
+.PHONY: demo test lint format bench wheels gpu-check gpu-proofs test-emulated test-sanitized test-peers clean
 
 demo: $(VENV)/.built  ## Answer an easy question and a hard one
 	$(BIN)/pyuqfast ask --model $(DEMO_MODEL) --n-paths 8 --seed 0 \
@@ -37,6 +37,10 @@ wheels: $(VENV)/.dev  ## Build the CPU and CUDA wheels, and run each outside the
 
 gpu-check:  ## On a GPU, offline, with what $(PYTHON) already has: tests, sanitizers, benchmarks
 	.ci/gpu_check $(PYTHON)
+
+gpu-proofs: $(VENV)/.dev  ## Without a GPU: every kernel's registers, and the cost of a decode step
+	$(BIN)/python -m tests.gpu.compile_ahead
+	$(BIN)/python -m benchmarks.decode_step
 
 # The 16-lane and bfloat16 dot-product code, on a processor that has only AVX2.
 test-emulated: $(VENV)/.dev

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import measure, report
+from benchmarks import measure, report, shapes
 from benchmarks.workloads import FULL
 from pyuqfast import loading
 
@@ -16,7 +16,11 @@ ROWS = pytest.StashKey[list[report.Row]]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("pyuqfast").addoption
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    add(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help=f"a name, a folder, or one of {list(shapes.SHAPES)}",
+    )
     add("--device", default="cpu")
     add("--dtype", help="of the model, for every contender; default: the device's fastest")
     add("--shrink", type=int, default=1, help="divide the lengths in SCORE and SAMPLE by this")
@@ -41,7 +45,10 @@ def device(pytestconfig):
 @pytest.fixture(scope="session")
 def loaded(pytestconfig, device):
     """The model and its tokenizer."""
-    return loading.load(pytestconfig.option.model, device, pytestconfig.option.dtype, None)
+    name, dtype = pytestconfig.option.model, pytestconfig.option.dtype
+    if name in shapes.SHAPES:
+        return shapes.random_model(name, device, getattr(torch, dtype or "bfloat16")), None
+    return loading.load(name, device, dtype, None)
 
 
 @pytest.fixture(scope="session")

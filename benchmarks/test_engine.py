@@ -23,7 +23,7 @@ RNG = random.Random(0)
 
 def ours(model, name):
     engine = Engine(model, backend="shared")
-    engine._executor.native = name != TORCH_ONLY
+    engine._executor.route = "torch" if name == TORCH_ONLY else None
 
     def sample(prompt, paths, tokens, temperature):
         options = {"temperature": temperature, "stop_token_ids": ()}
@@ -32,13 +32,16 @@ def ours(model, name):
     def score(request):
         return engine.score(request[0], request[1], [request[2]])[:, 0].tolist()
 
-    return SimpleNamespace(score=score, sample=sample, rounds=3)
+    # On a GPU, the first rounds capture the graphs and check them.
+    return SimpleNamespace(
+        score=score, sample=sample, rounds=3 if model.device.type == "cpu" else 5
+    )
 
 
 @pytest.fixture(scope="module")
 def contender(request, loaded, pytestconfig, device):
     name, model, options = request.param, loaded[0], pytestconfig.option
-    if name in (TORCH_ONLY, ATTENTION_ONLY) and device.type != "cpu":
+    if name == ATTENTION_ONLY and device.type != "cpu":
         pytest.skip("the native layers are for the CPU")
     if name == "transformers":
         score, sample = partial(rivals.full_passes, model), partial(rivals.generate, model)
@@ -48,7 +51,7 @@ def contender(request, loaded, pytestconfig, device):
     elif name not in VLLM:
         with pytest.MonkeyPatch.context() as patch:
             if name == ATTENTION_ONLY:
-                patch.setattr(layers, "use_native", lambda *_: {})
+                patch.setattr(layers, "use_kernels", lambda *_: {})
             yield name, ours(model, name)
     elif not options.vllm_python:
         pytest.skip("give --vllm-python")

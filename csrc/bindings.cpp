@@ -5,15 +5,16 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "arguments.h"
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
 #include "cpu/tile_plan.h"
 #include "cuda/launcher.h"
-#include "logprob_arguments.h"
 #include "tensor.h"
 
 namespace py = pybind11;
@@ -130,19 +131,14 @@ void logprobs(const Argument& logits, const Argument& targets, const Argument& l
 }
 
 void draw(const Argument& logits, const Argument& rows, const Argument& uniforms,
-          const Argument& tokens, double temperature, double top_p) {
-  require(logits.on_cpu(), "logits must be on the CPU");
-  if (temperature != 0) require_temperature(temperature);
-  require(top_p > 0 && top_p <= 1, "top_p is outside (0, 1]");
-  const int64_t count = rows.count();
-  const cpu::DrawCall call = {logits.as_logits(),
-                              temperature,
-                              top_p,
-                              count,
-                              rows.array<int64_t>(count, logits, "rows"),
-                              uniforms.array<double>(count, logits, "uniforms"),
-                              tokens.array<int64_t>(count, logits, "tokens")};
-  require_indices(call.rows, count, call.logits.rows, "a row is out of range");
+          const Argument& tokens, double temperature, double top_p, int64_t top_k,
+          [[maybe_unused]] uintptr_t stream) {
+  const DrawCall call = draw_call(logits, rows, uniforms, tokens, temperature, top_p, top_k);
+#ifdef PYUQFAST_CUDA_ARCHITECTURES
+  if (!logits.on_cpu()) return cuda::draw(call, logits.device, stream);
+#endif
+  require(logits.on_cpu(), "logits are on a device that this build has no kernel for");
+  require_indices(call.rows, call.count, call.logits.rows, "a row is out of range");
   py::gil_scoped_release unlocked;
   kernels().draw(call);
 }
@@ -200,11 +196,21 @@ void norm(const Argument& input, const Argument& weight, Optional bias, const Ar
 }
 
 cpu::TilePlan plan_tiles(const cpu::TokenTree& tree, const cpu::Nodes& batch,
-                         const cpu::Nodes& rows, int tile_size, int64_t window) {
+                         const cpu::Nodes& rows, int tile_size, int64_t window, bool by_prompt) {
   require(tile_size >= 1 && tile_size <= cpu::TilePlan::kMaxTileSize, "tile_size is out of range");
   for (const int64_t node : batch) tree.at(node);
   require_indices(rows.data(), rows.size(), batch.size(), "a row is out of range");
-  return cpu::plan_tiles(tree, batch.data(), rows, tile_size, window);
+  return cpu::plan_tiles(tree, batch.data(), rows, tile_size, window, by_prompt);
+}
+
+py::array_t<int32_t> divided_plan(const cpu::TokenTree& tree, const cpu::Nodes& batch,
+                                  int tile_size, int64_t window, int pieces) {
+  require(pieces >= 1, "pieces must be positive");
+  cpu::Nodes rows(batch.size());
+  std::iota(rows.begin(), rows.end(), 0);
+  const auto words =
+      cpu::divide_work(plan_tiles(tree, batch, rows, tile_size, window, true), pieces);
+  return py::array_t<int32_t>(words.size(), words.data());
 }
 
 // One field of each of some nodes.
@@ -365,9 +371,13 @@ PYBIND11_MODULE(_C, m) {
   m.def("rotate", &rotate);
   bind_tree(m);
   py::class_<cpu::TilePlan>(m, "TilePlan")
-      .def(py::init(&plan_tiles))
+      .def(py::init([](const cpu::TokenTree& tree, const cpu::Nodes& batch, const cpu::Nodes& rows,
+                       int tile_size, int64_t window) {
+        return plan_tiles(tree, batch, rows, tile_size, window, false);
+      }))
       .def_property_readonly("offsets", copy_of(&cpu::TilePlan::offsets))
       .def_property_readonly("keys", copy_of(&cpu::TilePlan::keys))
       .def_property_readonly("seen_by", copy_of(&cpu::TilePlan::seen_by));
+  m.def("divided_plan", &divided_plan);
   m.def("attention", &attention);
 }

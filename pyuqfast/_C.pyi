@@ -34,6 +34,8 @@ def draw(
     tokens: Tensor,
     temperature: float,
     top_p: float,
+    top_k: int,
+    stream: int,
     /,
 ) -> None: ...
 def linear(
@@ -85,10 +87,13 @@ class TilePlan:
     @property
     def offsets(self) -> _Indices: ...
     @property
-    def keys(self) -> _Indices: ...
+    def keys(self) -> NDArray[np.int32]: ...
     @property
     def seen_by(self) -> NDArray[np.uint32]: ...
 
+def divided_plan(
+    tree: TokenTree, batch: _Ints, tile: int, window: int, pieces: int, /
+) -> NDArray[np.int32]: ...
 def attention(
     query: Tensor,
     key: Tensor,

@@ -21,7 +21,7 @@ class Engine:
         backend: ``"shared"`` forwards each distinct prefix once, and ``"plain"`` makes full
             passes. ``"auto"`` takes the first where it is exact, and warns where it is not.
         max_batch_tokens: How many tokens' keys and values the prompts of a batch may hold. By
-            default, what fits 4 GiB on a CPU or a quarter of a GPU.
+            default, what fits 4 GiB on a CPU or 70% of a GPU's free memory.
         prefix_cache_tokens: How many prompt tokens are kept from one call to the next; 0 for none.
     """
 

@@ -1,10 +1,14 @@
+import os
 import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.ops.contract", "tests.models")
+if not torch.cuda.is_available():  # Triton reads this as it is imported
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("tests.ops.contract", "tests.executors.draws", "tests.models")
 
 settings.register_profile(
     "seeded",

@@ -88,7 +88,7 @@ class AttentionTask {
   // Slots lie scattered, where the processor's own prefetcher does not find them.
   struct NextSlots {
     const AttentionTask* task;
-    const int64_t *next, *end;
+    const int32_t *next, *end;
     int64_t per_tile;
 
     PYUQFAST_INLINE void on_word() {}

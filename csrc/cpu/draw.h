@@ -1,5 +1,5 @@
-// Draws tokens with temperature and top-p, by inverting the cumulative distribution. Nothing is
-// sorted, and the logits are read once.
+// Draws tokens with temperature, top-k and top-p, by inverting the cumulative distribution. Nothing
+// is sorted, and the logits are read once.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -23,14 +23,22 @@ inline double mass(const Vec* weights, int64_t runs, float least) {
   return total;
 }
 
-// The smallest weight in the nucleus. Positive floats sort as their bits do, so bisect on those.
-inline float nucleus_edge(const Vec* weights, int64_t runs, double wanted) {
-  uint32_t enough = 0, too_few = 0x40000000;  // 0 and 2
+// The largest weight, from `least` up, that `is_enough` accepts as the smallest to keep. Positive
+// floats sort as their bits do, so bisect on those.
+template <class IsEnough>
+float least_kept(float least, IsEnough is_enough) {
+  uint32_t enough = read<uint32_t>(&least), too_few = 0x40000000;  // 2
   while (too_few - enough > 1) {
     const uint32_t middle = enough + (too_few - enough) / 2;
-    (mass(weights, runs, read<float>(&middle)) >= wanted ? enough : too_few) = middle;
+    (is_enough(read<float>(&middle)) ? enough : too_few) = middle;
   }
   return read<float>(&enough);
+}
+
+inline int64_t count_from(const Vec* weights, int64_t vectors, float least) {
+  Vec counts = {};
+  for (int64_t i = 0; i < vectors; ++i) counts += weights[i] < least ? Vec{} : splat(1);
+  return static_cast<int64_t>(sum_of(counts));
 }
 
 // The token at which the running total of the kept weights passes `quantile`.
@@ -74,8 +82,13 @@ int64_t draw_token(const DrawCall& call, const T* row, double uniform) {
   double total = mass(weights, runs, 0);
   if (!(total > 0)) return -1;
   float least = 0;
+  if (call.top_k) {
+    least = least_kept(0, [&](float x) { return count_from(weights, vectors, x) >= call.top_k; });
+    total = mass(weights, runs, least);
+  }
   if (call.top_p < 1) {
-    least = nucleus_edge(weights, runs, call.top_p * total);
+    least =
+        least_kept(least, [&](float x) { return mass(weights, runs, x) >= call.top_p * total; });
     total = mass(weights, runs, least);
   }
   return invert(weights, runs, least, greedy ? 0 : uniform * total);

@@ -1,21 +1,11 @@
 // The CPU kernels' arguments, and the choice between their builds. Strides count elements.
 #pragma once
 
+#include "core/draw.h"
 #include "core/logprobs.h"
 #include "core/types.h"
 
 namespace pyuqfast::cpu {
-
-// tokens[i] is drawn from row rows[i] at quantile uniforms[i]; -1 if the row is undefined.
-struct DrawCall {
-  Logits logits;
-  double temperature;  // 0 takes the most likely token
-  double top_p;
-  int64_t count;
-  const int64_t* rows;
-  const double* uniforms;
-  int64_t* tokens;
-};
 
 enum class Activation { kNone, kSilu, kGeluTanh };
 
@@ -85,7 +75,8 @@ struct AttentionCall {
   const float* sinks;  // one logit for each query head, or null
 
   int64_t queries, tile_size;
-  const int64_t *rows, *offsets, *keys;
+  const int64_t *rows, *offsets;
+  const int32_t* keys;
   const uint32_t* seen_by;
 };
 

@@ -1,49 +1,145 @@
 #include "cpu/tile_plan.h"
 
 #include <algorithm>
+#include <stdexcept>
+
+#include "core/types.h"
 
 namespace pyuqfast::cpu {
+namespace {
+
+constexpr int64_t kLeastPieceKeys = 64;
+
+// Builds a plan one tile at a time.
+class Planner {
+ public:
+  Planner(const TokenTree& tree, TilePlan& plan, int64_t window)
+      : nodes_(tree.nodes()), plan_(plan), window_(window), place_(tree.slots(), -1) {}
+
+  int queries() const { return static_cast<int>(branches_.size()); }
+
+  // Lists the node, and those of its ancestors that the tile lacks. Unless `whatever_it_shares`, it
+  // may decline.
+  bool add(int32_t node, bool whatever_it_shares) {
+    auto& keys = plan_.keys;
+    const int64_t first = static_cast<int64_t>(keys.size()), tile_first = plan_.offsets.back();
+    int32_t above = node;
+    for (; above >= 0 && place_[above] < tile_first; above = nodes_[above].parent) {
+      place_[above] = static_cast<int32_t>(keys.size());
+      keys.push_back(above);
+    }
+    const int64_t end = static_cast<int64_t>(keys.size()), position = nodes_[node].position;
+    const bool shares_little = 4 * (position + 1 - (end - first)) < end - first;
+    if (!whatever_it_shares && shares_little && first - tile_first >= kLeastPieceKeys) {
+      for (int64_t i = first; i < end; ++i) place_[keys[i]] = -1;
+      keys.resize(first);
+      return false;
+    }
+    std::reverse(keys.begin() + first, keys.end());
+    branches_.push_back({first, end, above < 0 ? -1 : place_of(above), position});
+    return true;
+  }
+
+  void close_tile() {
+    auto& seen_by = plan_.seen_by;
+    seen_by.resize(plan_.keys.size());
+    // A key is seen by whoever sees the next key of its branch, or a branch that forks from it.
+    for (int q = queries() - 1; q >= 0; --q) {
+      const Branch& branch = branches_[q];
+      uint32_t below = 1u << q;
+      for (int64_t i = branch.end - 1; i >= branch.first; --i) below = seen_by[i] |= below;
+      if (branch.fork >= 0) seen_by[branch.fork] |= below;
+    }
+    if (window_ > 0) apply_window();
+    plan_.offsets.push_back(static_cast<int64_t>(plan_.keys.size()));
+    plan_.starts.push_back(plan_.starts.back() + queries());
+    branches_.clear();
+  }
+
+ private:
+  struct Branch {
+    int64_t first, end;  // the keys that one query brought
+    int64_t fork;        // the key that they follow, or -1
+    int64_t position;    // of the query
+  };
+
+  // `place_` holds where a key lay before its branch was reversed.
+  int64_t place_of(int32_t node) const {
+    const auto branch = std::find_if(branches_.begin(), branches_.end(),
+                                     [&](const Branch& b) { return place_[node] < b.end; });
+    return branch->end - 1 - (place_[node] - branch->first);
+  }
+
+  void apply_window() {
+    int64_t kept = plan_.offsets.back(), farthest = 0;
+    for (const Branch& branch : branches_) farthest = std::max(farthest, branch.position);
+    for (const Branch& branch : branches_) {
+      for (int64_t i = branch.first; i < branch.end; ++i) {
+        const int64_t position = branch.position - (branch.end - 1 - i);
+        uint32_t mask = plan_.seen_by[i];
+        for (int q = 0; farthest - position >= window_ && q < queries(); ++q) {
+          if (branches_[q].position - position >= window_) mask &= ~(1u << q);
+        }
+        place_[plan_.keys[i]] = -1;  // the next tile may start below its old place
+        plan_.keys[kept] = plan_.keys[i];
+        plan_.seen_by[kept] = mask;
+        kept += mask != 0;
+      }
+    }
+    plan_.keys.resize(kept);
+    plan_.seen_by.resize(kept);
+  }
+
+  const TokenTree::Node* nodes_;
+  TilePlan& plan_;
+  const int64_t window_;
+  std::vector<int32_t> place_;  // of each node among the keys; it is in this tile if that is too
+  std::vector<Branch> branches_;
+};
+
+}  // namespace
 
 TilePlan plan_tiles(const TokenTree& tree, const int64_t* batch, std::vector<int64_t> rows,
-                    int tile_size, int64_t window) {
-  TilePlan plan{tile_size, 0, std::move(rows), {0}, {}, {}};
-  std::vector<uint32_t> seen_by(tree.slots(), 0);
-  std::vector<bool> listed(tree.slots(), false);
-  const TokenTree::Node* nodes = tree.nodes();
-  std::vector<int64_t> keys;
-  for (size_t first = 0; first < plan.rows.size(); first += tile_size) {
-    const int queries = static_cast<int>(std::min<size_t>(tile_size, plan.rows.size() - first));
-    const auto query_slot = [&](int q) { return batch[plan.rows[first + q]]; };
-
-    keys.clear();
-    for (int q = 0; q < queries; ++q) {
-      const size_t branch = keys.size();
-      for (int64_t slot = query_slot(q); slot >= 0 && !listed[slot]; slot = nodes[slot].parent) {
-        listed[slot] = true;
-        keys.push_back(slot);
-      }
-      std::reverse(keys.begin() + branch, keys.end());
-      seen_by[query_slot(q)] |= 1u << q;
-    }
-    for (auto key = keys.rbegin(); key != keys.rend(); ++key) {
-      if (nodes[*key].parent >= 0) seen_by[nodes[*key].parent] |= seen_by[*key];
-    }
-
-    for (const int64_t key : keys) {
-      uint32_t mask = seen_by[key];
-      for (int q = 0; window > 0 && q < queries; ++q) {
-        if (nodes[query_slot(q)].position - nodes[key].position >= window) mask &= ~(1u << q);
-      }
-      seen_by[key] = 0;
-      listed[key] = false;
-      if (mask == 0) continue;
-      plan.keys.push_back(key);
-      plan.seen_by.push_back(mask);
-      plan.slots = std::max(plan.slots, key + 1);
-    }
-    plan.offsets.push_back(static_cast<int64_t>(plan.keys.size()));
+                    int tile_size, int64_t window, bool by_prompt) {
+  TilePlan plan{tile_size, tree.slots(), std::move(rows), {0}, {0}, {}, {}};
+  plan.keys.reserve(tree.size());
+  plan.seen_by.reserve(tree.size());
+  Planner planner(tree, plan, window);
+  for (const int64_t row : plan.rows) {
+    // Half of int32's range, since `divide_work` takes two words for a key.
+    if (plan.keys.size() + tree.slots() > INT32_MAX / 2) throw std::bad_alloc();
+    const int32_t node = static_cast<int32_t>(batch[row]);
+    while (planner.queries() == tile_size || !planner.add(node, !by_prompt)) planner.close_tile();
   }
+  if (planner.queries()) planner.close_tile();
   return plan;
+}
+
+std::vector<int32_t> divide_work(const TilePlan& plan, int64_t pieces) {
+  const int64_t keys = static_cast<int64_t>(plan.keys.size());
+  const int64_t size = round_up(ceil_div(keys + 1, pieces), kLeastPieceKeys);
+  std::vector<int64_t> work, merges;
+  int64_t partials = 0;
+  for (size_t tile = 0; tile + 1 < plan.starts.size(); ++tile) {
+    const int64_t start = plan.starts[tile], queries = plan.starts[tile + 1] - start;
+    const int64_t first = plan.offsets[tile], end = plan.offsets[tile + 1];
+    const int64_t parts = 2 * (end - first) > 3 * size ? ceil_div(end - first, size) : 1;
+    if (parts > 1) merges.insert(merges.end(), {start, queries, partials, parts});
+    for (int64_t part = 0; part < parts; ++part) {
+      const int64_t until = part + 1 == parts ? end : first + (part + 1) * size;
+      work.insert(work.end(),
+                  {start, queries, first + part * size, until, parts > 1 ? partials++ : -1});
+    }
+  }
+  std::vector<int32_t> words = {static_cast<int32_t>(work.size() / 5),
+                                static_cast<int32_t>(merges.size() / 4),
+                                static_cast<int32_t>(keys)};
+  words.reserve(words.size() + work.size() + merges.size() + 2 * keys);
+  words.insert(words.end(), work.begin(), work.end());
+  words.insert(words.end(), merges.begin(), merges.end());
+  words.insert(words.end(), plan.keys.begin(), plan.keys.end());
+  words.insert(words.end(), plan.seen_by.begin(), plan.seen_by.end());
+  return words;
 }
 
 }  // namespace pyuqfast::cpu

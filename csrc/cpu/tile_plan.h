@@ -8,21 +8,28 @@
 
 namespace pyuqfast::cpu {
 
-// A tile is `tile_size` consecutive queries.
+// A tile is up to `tile_size` consecutive queries.
 struct TilePlan {
   static constexpr int kMaxTileSize = 32;
 
   int tile_size;
   int64_t slots;                  // every key is below this
   std::vector<int64_t> rows;      // each query's place in the batch
-  std::vector<int64_t> offsets;   // tile t has keys [offsets[t], offsets[t + 1])
-  std::vector<int64_t> keys;      // slots, ancestors first
+  std::vector<int64_t> starts;    // tile t has queries [starts[t], starts[t + 1])
+  std::vector<int64_t> offsets;   // and keys [offsets[t], offsets[t + 1])
+  std::vector<int32_t> keys;      // slots, ancestors first
   std::vector<uint32_t> seen_by;  // for each key, bit q is set if the tile's query q attends to it
 };
 
 // `batch[rows[q]]` is the node of query q, which attends to itself and its ancestors. With a
-// `window`, a query sees that many tokens only.
+// `window`, it sees that many tokens only. All tiles but the last are full, unless `by_prompt`:
+// then a tile also ends before a query that shares little with it.
 TilePlan plan_tiles(const TokenTree& tree, const int64_t* batch, std::vector<int64_t> rows,
-                    int tile_size, int64_t window);
+                    int tile_size, int64_t window, bool by_prompt);
+
+// The plan as one array for a GPU, cut into about `pieces` pieces of work or more. Its layout is in
+// pyuqfast/executors/local/gpu/attention_kernel.py. At most 2 * `pieces` of them are parts of a
+// tile.
+std::vector<int32_t> divide_work(const TilePlan& plan, int64_t pieces);
 
 }  // namespace pyuqfast::cpu

@@ -15,17 +15,26 @@ const TokenTree::Node& TokenTree::at(int64_t node) const {
 int64_t TokenTree::new_root() { return last_root_ = last_root_ == INT32_MIN ? -1 : last_root_ - 1; }
 
 int64_t TokenTree::child(int64_t parent, int64_t token) {
+  const int32_t first = parent < 0 ? -1 : nodes_[parent].first_child;
+  if (first >= 0 && nodes_[first].token == static_cast<int32_t>(token)) return first;
+  if (parent < 0 || nodes_[parent].children > (first >= 0)) {
+    const auto entry = other_children_.find(key(parent, token));
+    if (entry != other_children_.end()) return entry->second;
+  }
   if (free_.empty()) {
     nodes_.push_back({});
     free_.push(static_cast<int32_t>(slots() - 1));
   }
-  const auto [entry, is_new] = children_.try_emplace(key(parent, token), free_.top());
-  if (!is_new) return entry->second;
+  const int32_t node = free_.top(), position = parent < 0 ? 0 : nodes_[parent].position + 1;
+  if (parent >= 0 && first < 0) {
+    nodes_[parent].first_child = node;
+  } else {
+    other_children_[key(parent, token)] = node;
+  }
   free_.pop();
-  const int32_t position = parent < 0 ? 0 : nodes_[parent].position + 1;
-  nodes_[entry->second] = {static_cast<int32_t>(parent), position, static_cast<int32_t>(token)};
+  nodes_[node] = {static_cast<int32_t>(parent), position, static_cast<int32_t>(token)};
   if (parent >= 0) ++nodes_[parent].children;
-  return entry->second;
+  return node;
 }
 
 Nodes TokenTree::walk(int64_t node, const Nodes& tokens) {
@@ -44,8 +53,13 @@ void TokenTree::release(int64_t node) {
   --nodes_[node].holds;
   while (node >= 0 && !nodes_[node].is_alive()) {
     free_.push(static_cast<int32_t>(node));
-    children_.erase(key(nodes_[node].parent, nodes_[node].token));
-    if ((node = nodes_[node].parent) >= 0) --nodes_[node].children;
+    const int64_t parent = nodes_[node].parent;
+    if (parent >= 0 && nodes_[parent].first_child == node) {
+      nodes_[parent].first_child = -1;
+    } else {
+      other_children_.erase(key(parent, nodes_[node].token));
+    }
+    if ((node = parent) >= 0) --nodes_[node].children;
   }
 }
 
@@ -91,8 +105,10 @@ Nodes TokenTree::compact() {
   TokenTree small;
   for (const int64_t old : kept) {
     Node& node = small.nodes_.emplace_back(nodes_[old]);
+    const bool is_first = node.parent >= 0 && nodes_[node.parent].first_child == old;
     if (node.parent >= 0) node.parent = static_cast<int32_t>(renamed[node.parent]);
-    small.children_[key(node.parent, node.token)] = static_cast<int32_t>(renamed[old]);
+    if (node.first_child >= 0) node.first_child = static_cast<int32_t>(renamed[node.first_child]);
+    if (!is_first) small.other_children_[key(node.parent, node.token)] = renamed[old];
   }
   small.last_root_ = last_root_;
   *this = std::move(small);

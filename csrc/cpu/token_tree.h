@@ -20,13 +20,14 @@ class TokenTree {
   struct Node {
     int32_t parent, position, token;
     int32_t children = 0, holds = 0;
-    bool has_keys = false;    // the pool holds its keys and values
-    bool has_hidden = false;  // and its hidden row
+    int32_t first_child = -1;  // most nodes have one, which then needs no entry in the map
+    bool has_keys = false;     // the pool holds its keys and values
+    bool has_hidden = false;   // and its hidden row
 
     bool is_alive() const { return children || holds; }
   };
 
-  int64_t size() const { return static_cast<int64_t>(children_.size()); }
+  int64_t size() const { return slots() - static_cast<int64_t>(free_.size()); }
   int64_t slots() const { return static_cast<int64_t>(nodes_.size()); }
   const Node* nodes() const { return nodes_.data(); }
   const Node& at(int64_t node) const;
@@ -54,7 +55,7 @@ class TokenTree {
   int64_t child(int64_t parent, int64_t token);
 
   std::vector<Node> nodes_;
-  std::unordered_map<uint64_t, int32_t> children_;
+  std::unordered_map<uint64_t, int32_t> other_children_;
   // Lowest first, so that a prefix gets neighbouring slots.
   std::priority_queue<int32_t, std::vector<int32_t>, std::greater<>> free_;
   int32_t last_root_ = 0;

@@ -1,6 +1,7 @@
 // The CUDA kernels, as plain C++ sees them.
 #pragma once
 
+#include "core/draw.h"
 #include "core/logprobs.h"
 
 namespace pyuqfast::cuda {
@@ -11,5 +12,8 @@ int64_t workspace_size(const Logits& logits, int64_t n_paths);
 // Enqueues the call on `stream`. It neither allocates nor waits, so a CUDA graph can capture it.
 // The caller has made `device` torch's current one, and restores the previous one.
 void logprobs(const LogprobCall& call, double* workspace, int device, uintptr_t stream);
+
+// In the same manner. A row that is out of range gives -1.
+void draw(const DrawCall& call, int device, uintptr_t stream);
 
 }  // namespace pyuqfast::cuda

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "cuda/draw.cuh"
 #include "cuda/finish.cuh"
 #include "cuda/slice.cuh"
 
@@ -65,6 +66,18 @@ template <class Launch>
 void run_plan(const LogprobCall& call, double* workspace, Launch launch) {
   with_dtype(call.logits.dtype,
              [&](auto type) { run_plan_of<decltype(type)>(call, workspace, launch); });
+}
+
+template <class Launch>
+void run_plan(const DrawCall& call, Launch launch) {
+  if (call.count > INT32_MAX) throw std::invalid_argument("too many draws for one CUDA grid");
+  if (call.count == 0) return;
+  // By V alone, so that a draw does not depend on its batch.
+  const int64_t wanted = round_up(ceil_div(call.logits.vocab, 2 * kDrawLoads), kWarp);
+  const int threads = static_cast<int>(std::clamp<int64_t>(wanted, 2 * kWarp, kDrawThreads));
+  with_dtype(call.logits.dtype, [&](auto type) {
+    launch(draw_tokens<decltype(type)>, dim3(static_cast<unsigned>(call.count)), threads, call);
+  });
 }
 
 }  // namespace pyuqfast::cuda

@@ -7,13 +7,13 @@ from pyuqfast import Engine
 
 @pytest.fixture(params=["native", "torch", pytest.param("cuda", marks=pytest.mark.cuda)])
 def make_engine(request):
-    """Builds engines that run the CPU's kernels, the GPU's route on the CPU, or on a GPU."""
+    """Builds engines that run the CPU's kernels, torch's on the CPU, or on a GPU."""
 
     def make(model, **options):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*plain backend")
             engine = Engine(model.cuda() if request.param == "cuda" else model, **options)
-        engine._executor.native = request.param == "native"
+        engine._executor.route = "torch" if request.param == "torch" else None
         return engine
 
     return make

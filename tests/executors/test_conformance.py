@@ -41,7 +41,7 @@ class Case:
             warnings.filterwarnings("ignore", ".*plain backend")
             model = self.model.cuda() if route == "cuda" else self.model
             self.local = LocalExecutor(model, "plain" if route == "plain" else "auto")
-        self.local.native = route != "torch"
+        self.local.route = "torch" if route == "torch" else None
 
     def run(self, job):
         if self.route != "ensemble":

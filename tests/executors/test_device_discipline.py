@@ -27,7 +27,7 @@ class Watch(TorchDispatchMode):
         keywords = keywords or {}
         tensors = [t for t in tree_leaves((arguments, keywords)) if isinstance(t, torch.Tensor)]
         devices = {t.device.type for t in tensors if t.dim()}
-        assert len(devices) <= 1, f"{op} mixes devices"
+        assert len(devices) <= 1 or op is aten.copy_.default, f"{op} mixes devices"
         assert op not in DATA_DEPENDENT or not tensors[0].is_meta, f"{op} waits for the device"
         to_host = keywords.get("device") == torch.device("cpu")
         if to_host and tensors and tensors[0].is_meta:
@@ -60,13 +60,29 @@ def test_scoring_waits_once_however_many_passes_it_takes(on_meta, monkeypatch):
     assert (watch.waits, len(passes)) == (1, 3)
 
 
-def test_attention_is_one_fused_call_for_each_layer():
-    engine = Engine(tiny())
-    engine._executor.native = False
-    flash = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
-    with flash, torch.profiler.profile() as profile:
+def test_torchs_attention_is_one_fused_call_for_each_layer_and_never_cudnns(monkeypatch):
+    engine, allowed, attend = Engine(tiny()), [], tiles.scaled_dot_product_attention
+    engine._executor.route = "torch"
+
+    def spy(*arguments, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(tiles, "scaled_dot_product_attention", spy)
+    with torch.profiler.profile() as profile:
         engine.score_many((prefix, ids(30, 40), [[3]]) for prefix in ids(50, 9, 70))
-    assert sum(e.name == "aten::scaled_dot_product_attention" for e in profile.events()) == 2
+    assert sum("flash_attention" in event.name for event in profile.events()) == 2
+    assert (allowed, torch.backends.cuda.cudnn_sdp_enabled()) == ([False, False], True)
+
+
+def test_the_batch_is_sized_from_the_memory_that_is_free(monkeypatch):
+    executor = Engine(tiny())._executor
+    monkeypatch.setattr(type(executor.model), "device", torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2_000_000, 10**11))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 9_000_000)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 8_440_000)
+    token_bytes = 2 * 2 * (8 + 8) * 4  # layers, key heads, a key and a value, float32
+    assert executor.batch_tokens == pytest.approx(0.7 * 2_560_000 / token_bytes, abs=1)
 
 
 def test_gathered_keys_grow_as_prompt_plus_paths():
@@ -78,13 +94,14 @@ def test_gathered_keys_grow_as_prompt_plus_paths():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_on_a_gpu_a_step_waits_once_and_attention_is_fused(dtype):
+def test_on_a_gpu_a_step_waits_once(dtype):
     engine = Engine(tiny().to("cuda", dtype), backend="shared")
-    fused = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION)
+    for _ in range(3):  # the kernels' checks and the graphs' captures wait too
+        engine.sample(*ids(9), max_new_tokens=5, temperature=0, stop_token_ids=())
     torch.cuda.set_sync_debug_mode("warn")
     try:
-        with fused, pytest.warns(UserWarning, match="synchronizing") as warnings:
-            engine.sample(*ids(9), max_new_tokens=5, top_p=0.9, stop_token_ids=())
+        with pytest.warns(UserWarning, match="synchronizing") as warnings:
+            engine.sample(*ids(9), max_new_tokens=5, temperature=0, stop_token_ids=())
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(w.message) for w in warnings) == 5

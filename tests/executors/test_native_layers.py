@@ -98,6 +98,34 @@ def test_norm_and_rotation_match_float64(dtype, size):
     assert torch.equal(turned.transpose(1, 2), torch.cat((output, x[..., :1]), -1))
 
 
+def random_tree(tokens, forking, window):
+    """The tree, its nodes with parents first, and which of them sees which."""
+    rng = np.random.default_rng(tokens)
+    tree, slots = _C.TokenTree(), []
+    clutter = tree.step([-1] * (2 * tokens), range(-2 * tokens, 0))  # freed to scatter the slots
+    tree.release(rng.permutation(clutter)[:tokens].tolist())
+    visible = torch.eye(tokens, dtype=torch.bool)
+    for i in range(tokens):
+        above = rng.integers(-1, i) if rng.random() < forking else i - 1
+        slots += tree.step([slots[above] if above >= 0 else -1], [i])
+        visible[i] |= visible[above] & bool(above >= 0)
+    if window:
+        position = torch.tensor(tree.positions(slots))
+        visible &= position[:, None] - position < window
+    return tree, slots, visible
+
+
+def dense_attention(query, key, value, visible, scale, softcap, sinks):
+    keys, values = (
+        x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value)
+    )
+    scores = scale * query.double() @ keys.mT
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    sinks = torch.tensor(-torch.inf) if sinks is None else sinks.view(-1, 1, 1)
+    scores = scores.masked_fill(~visible, -torch.inf), sinks.expand(*scores.shape[:3], 1)
+    return (torch.cat(scores, -1).softmax(-1)[..., :-1] @ values).transpose(1, 2)
+
+
 @pytest.mark.parametrize(
     ("kind", "device"),
     [
@@ -120,29 +148,12 @@ def test_norm_and_rotation_match_float64(dtype, size):
 def test_tree_attention_matches_a_dense_mask(
     kind, device, tokens, forking, heads, sizes, window, softcap, sinks, dtype
 ):
-    rng = np.random.default_rng(tokens)
     torch.manual_seed(tokens)
-    tree, slots = _C.TokenTree(), []
-    clutter = tree.step([-1] * (2 * tokens), range(-2 * tokens, 0))  # freed to scatter the slots
-    tree.release(rng.permutation(clutter)[:tokens].tolist())
-    visible = torch.eye(tokens, dtype=torch.bool)
-    for i in range(tokens):
-        above = rng.integers(-1, i) if rng.random() < forking else i - 1
-        slots += tree.step([slots[above] if above >= 0 else -1], [i])
-        visible[i] |= visible[above] & bool(above >= 0)
-    if window:
-        position = torch.tensor(tree.positions(slots))
-        visible &= position[:, None] - position < window
-
+    tree, slots, visible = random_tree(tokens, forking, window)
     query = randn(1, heads[0], tokens, sizes[0], dtype=dtype)
     key, value = (randn(1, heads[1], tokens, size, dtype=dtype) for size in sizes)
-    sink = torch.randn(heads[0]) if sinks else torch.full([heads[0]], -torch.inf)
-    keys, values = (x.double().repeat_interleave(heads[0] // heads[1], 1) for x in (key, value))
-    scores = 0.3 * query.double() @ keys.mT
-    scores = softcap * (scores / softcap).tanh() if softcap else scores
-    scores = scores.masked_fill(~visible, -torch.inf)
-    scores = torch.cat((scores, sink.view(1, -1, 1, 1).expand(1, -1, tokens, 1)), -1)
-    expected = (scores.softmax(-1)[..., :-1] @ values).transpose(1, 2)
+    sink = torch.randn(heads[0]) if sinks else None
+    expected = dense_attention(query, key, value, visible, 0.3, softcap, sink)
 
     # In two passes, so that the second reads the cache. Unwritten slots hold NaN.
     cache = torch.full((1, heads[1], tree.slots, sum(sizes)), torch.nan, dtype=dtype, device=device)
@@ -162,6 +173,8 @@ def test_the_native_layers_are_the_ones_that_run(name, monkeypatch):
     for kernel in "linear", "norm", "rotate", "attention":
         real = getattr(_C, kernel)
         monkeypatch.setattr(_C, kernel, lambda *a, k=kernel, f=real: calls.append(k) or f(*a))
+    engine.score(*ids(5), [[]], [[3]])  # a new rotation kernel is first checked
+    calls.clear()
     engine.score(*ids(5), [[]], [[3]])
     assert calls.count("linear") == 2 * 4 + 1  # q, k and v at once; so too the gate and its partner
     assert (calls.count("rotate"), calls.count("attention")) == (0 if name == "gpt2" else 4, 2)
@@ -183,7 +196,7 @@ X, LONGS = torch.zeros(2, 4), torch.zeros(2).long()
         lambda: _C.norm(X.T, torch.zeros(2), None, X, 0.1, 0, False),
         lambda: _C.norm(X.to("meta"), X[0], None, X, 0.1, 0, False),
         lambda: _C.rotate(X[None, None], X[:1], X[:1], X[None, None]),
-        lambda: _C.draw(X, LONGS + 2, LONGS.double(), LONGS, 1.0, 1.0),
+        lambda: _C.draw(X, LONGS + 2, LONGS.double(), LONGS, 1.0, 1.0, 0, 0),
         lambda: _C.logprobs(X, LONGS, torch.zeros(1), 1.0, -100),
         lambda: _C.logprobs(X, LONGS, torch.zeros(2), 1.0, -100, target_rows=LONGS - 1),
         lambda: _C.TilePlan(_C.TokenTree(), [0], [0], 32, 0),

@@ -2,54 +2,21 @@ import math
 from collections import Counter
 
 import pytest
-import torch
 
 from pyuqfast import Engine
 from pyuqfast.executors.local import sampler
+from tests.executors.draws import DrawContract, drawer
 from tests.models import ids, plain_logprobs, tiny
-from tests.ops.contract import every_dtype, peaked
 
 (PREFIX,) = ids(9)
 
 
-@pytest.fixture(params=["native", "torch", pytest.param("cuda", marks=pytest.mark.cuda)])
-def draw(request):
-    function = sampler.draw_in_torch if request.param == "torch" else sampler.draw
-    device = "cuda" if request.param == "cuda" else "cpu"
-
-    def run(row, uniforms, temperature=1.0, top_p=1.0):
-        uniforms = torch.as_tensor(uniforms, dtype=torch.float64, device=device)
-        rows = torch.ones(len(uniforms), dtype=torch.int64, device=device)
-        logits = torch.stack([torch.zeros_like(row), row]).to(device)
-        return function(logits, rows, uniforms, temperature, top_p).cpu()
-
-    return run
-
-
 @pytest.mark.isa
-@every_dtype
-@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (3, 1), (3, 0.8), (0.5, 0.3)])
-def test_a_draw_is_the_token_at_its_quantile(draw, dtype, temperature, top_p):
-    row = peaked(3001, dtype=dtype)[0]
-    weights = (row.double() / temperature).softmax(-1)
-    mass_above = torch.stack([weights[weights > weight].sum() for weight in weights])
-    weights[mass_above >= top_p] = 0
-    running = weights.cumsum(0) / weights.sum()
-    uniforms = torch.linspace(0, 1 - 2**-53, 201, dtype=torch.float64)
-    tokens = draw(row, uniforms, temperature, top_p)
-    assert (weights[tokens] > 0).all()
-    assert (running[tokens] >= uniforms - 1e-5).all()
-    assert (running[tokens] - weights[tokens] / weights.sum() <= uniforms + 1e-5).all()
-
-
-@pytest.mark.isa
-def test_extreme_rows(draw):
-    row = torch.tensor([-math.inf, 1, 5, 5, -math.inf])
-    assert draw(row, [0, 1 - 2**-53]).tolist() == [1, 3]
-    assert draw(row, [0.9], temperature=0).tolist() == [2]
-    assert draw(row, [0, 0.9], top_p=1e-9).tolist() == [2, 3]
-    for undefined in [1, math.nan], [1, math.inf], [-math.inf, -math.inf]:
-        assert draw(torch.tensor(undefined), [0.5]).tolist() == [-1]
+class TestDraw(DrawContract):
+    @pytest.fixture(params=["native", "torch", pytest.param("cuda", marks=pytest.mark.cuda)])
+    def draw(self, request):
+        function = sampler.draw_in_torch if request.param == "torch" else sampler.draw_natively
+        return drawer(function, "cuda" if request.param == "cuda" else "cpu")
 
 
 def test_tokens_follow_the_models_distribution(make_engine):

@@ -20,13 +20,13 @@ def sampling_job(prefix, paths, limit, stop=()):
     )
 
 
-@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("route", ["native", "torch"])
 @pytest.mark.parametrize("mode", ["ask", "score"])
-def test_a_prompt_that_gives_nan_fails_alone_and_leaves_nothing_behind(native, mode):
+def test_a_prompt_that_gives_nan_fails_alone_and_leaves_nothing_behind(route, mode):
     tokenizer = tiny_tokenizer()
     model = tiny_writer(tokenizer)
     scorer = Scorer(model, tokenizer, template="A long preamble, " * 6 + "{question}")
-    scorer._pipeline.executor.native = native
+    scorer._pipeline.executor.route = route
     prompts = ["Why ~?", *(f"Is it {i}?" for i in range(12)), "Or ~?"]
 
     def results(prompts):

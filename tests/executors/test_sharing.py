@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from pyuqfast import Engine
-from pyuqfast.executors.local import shared, store
+from pyuqfast.executors.local import pool, shared
 from pyuqfast.executors.local.models import info as model_info
 from pyuqfast.executors.local.pool import KVPool
 from tests.models import count_tokens, ids, plain_table, tiny
@@ -82,7 +82,7 @@ def test_many_prompts_stay_under_the_token_budget(make_engine, peak_slots):
 def test_passes_and_logits_are_bounded(make_engine, monkeypatch):
     monkeypatch.setattr(shared, "_CPU_PASS_TOKENS", 17)
     monkeypatch.setattr(shared, "_GPU_PASS_TOKENS", 17)
-    monkeypatch.setattr(model_info, "_LOGITS_BYTES", 2 * 4 * 257)
+    monkeypatch.setattr(model_info.ModelInfo, "max_logit_rows", 2)
     model = tiny("gemma2", "eager")
     engine, passes, rows = make_engine(model), count_tokens(model), []
     model.lm_head.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
@@ -128,7 +128,8 @@ def test_the_oldest_preamble_is_dropped(make_engine):
 
 
 def test_an_idle_pool_shrinks_to_its_cache_and_keeps_it(make_engine, monkeypatch):
-    monkeypatch.setattr(store, "_IDLE_BYTES", 0)
+    monkeypatch.setattr(pool, "_CPU_IDLE_BYTES", 0)
+    monkeypatch.setattr(pool, "_GPU_IDLE_SHARE", 0)
     model = tiny()
     engine, passes = make_engine(model, prefix_cache_tokens=100), count_tokens(model)
     engine.score_many((prefix, PATHS, ANSWERS) for prefix in [*ids(70, 80, seed=3), PREFIX])

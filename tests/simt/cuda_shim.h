@@ -60,6 +60,12 @@ inline float __uint_as_float(unsigned bits) {
   return value;
 }
 
+inline unsigned __float_as_uint(float value) {
+  unsigned bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
 inline uint16_t __ushort_as_half(uint16_t bits) { return bits; }
 
 inline float __half2float(uint16_t bits) {

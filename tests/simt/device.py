@@ -91,7 +91,24 @@ class Device:
         self.seeds = itertools.count()
         self.library = ctypes.CDLL(str(build(mutation)))
         self.library.simt_workspace_size.restype = ctypes.c_int64
-        self.library.simt_logprobs.restype = ctypes.c_char_p
+        self.library.simt_logprobs.restype = self.library.simt_draw.restype = ctypes.c_char_p
+
+    def allow(self, tensors):
+        """The next launch may touch only these, and has a schedule of its own."""
+        given = [t for t in tensors if t is not None and t.numel()]
+        ranges = torch.tensor(sorted({extent for tensor in given for extent in extents(tensor)}))
+        self.library.simt_prepare(
+            ctypes.c_uint64(next(self.seeds)),
+            ctypes.c_void_p(ranges.data_ptr()),
+            ctypes.c_int64(len(ranges)),
+        )
+
+    def draw(self, logits, rows, uniforms, tokens, temperature, top_p, top_k, stream):
+        """Takes the arguments of `_C.draw`."""
+        self.allow(tensors := [logits, rows, uniforms, tokens.fill_(-12345)])
+        options = ctypes.c_double(temperature), ctypes.c_double(top_p), ctypes.c_int64(top_k)
+        if error := self.library.simt_draw((Described * 4)(*map(Described.of, tensors)), *options):
+            raise SimulatorError(error.decode())
 
     def logprobs(self, logits, targets, logprobs, temperature, ignore_index, *stats, **named):
         """Takes the arguments of `_C.logprobs`."""
@@ -106,13 +123,7 @@ class Device:
         n_paths = ctypes.c_int64(named["paths"].numel() if "paths" in named else 0)
         size = self.library.simt_workspace_size(ctypes.c_void_p(pointers[0]), n_paths)
         workspace = torch.full((size,), math.pi, dtype=torch.float64)
-        given = [t for t in [*tensors, workspace] if t is not None and t.numel()]
-        ranges = torch.tensor(sorted({extent for tensor in given for extent in extents(tensor)}))
-        self.library.simt_prepare(
-            ctypes.c_uint64(next(self.seeds)),
-            ctypes.c_void_p(ranges.data_ptr()),
-            ctypes.c_int64(len(ranges)),
-        )
+        self.allow([*tensors, workspace])
         error = self.library.simt_logprobs(
             (ctypes.c_void_p * len(pointers))(*pointers),
             ctypes.c_double(temperature),

@@ -1,8 +1,8 @@
 // The kernels and launch plan that nvcc compiles, behind a C interface for ctypes.
 #include "cuda_shim.h"
 // The shim comes first.
+#include "arguments.h"
 #include "cuda/plan.cuh"
-#include "logprob_arguments.h"
 
 using namespace pyuqfast;
 
@@ -13,12 +13,11 @@ EXPORT int64_t simt_workspace_size(const Tensor* logits, int64_t n_paths) {
 }
 
 // Returns null, or what went wrong.
-EXPORT const char* simt_logprobs(const LogprobTensors* tensors, double temperature,
-                                 int64_t ignore_index, double* workspace) {
+template <class Plan>
+static const char* simulate(Plan plan) {
   static std::string message;
   try {
-    const LogprobCall call = logprob_call(*tensors, temperature, ignore_index);
-    cuda::run_plan(call, workspace, [](auto kernel, dim3 grid, int threads, auto... arguments) {
+    plan([](auto kernel, dim3 grid, int threads, auto... arguments) {
       const auto body = [=] { kernel(arguments...); };
       const auto run = [](const void* closure) { (*static_cast<decltype(&body)>(closure))(); };
       simt::launch(grid, threads, run, &body, sizeof body);
@@ -28,4 +27,17 @@ EXPORT const char* simt_logprobs(const LogprobTensors* tensors, double temperatu
     message = error.what();
     return message.c_str();
   }
+}
+
+EXPORT const char* simt_logprobs(const LogprobTensors* tensors, double temperature,
+                                 int64_t ignore_index, double* workspace) {
+  return simulate([&](auto launch) {
+    cuda::run_plan(logprob_call(*tensors, temperature, ignore_index), workspace, launch);
+  });
+}
+
+EXPORT const char* simt_draw(const Tensor* t, double temperature, double top_p, int64_t top_k) {
+  return simulate([&](auto launch) {
+    cuda::run_plan(draw_call(t[0], t[1], t[2], t[3], temperature, top_p, top_k), launch);
+  });
 }

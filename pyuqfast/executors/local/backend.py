@@ -1,9 +1,21 @@
 """What a step asks of a backend."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
+from numpy.typing import NDArray
 from torch import Tensor
+
+Arrays = list[NDArray[Any]]
+
+
+class Chunk(NamedTuple):
+    """Some rows of logits, named before they are computed."""
+
+    keys: Sequence[Hashable]
+    # Returns the logits [rows, V], and the given arrays on the device. Those travel with the
+    # model's inputs, so that a step has one transfer to the device.
+    compute: Callable[[Arrays], tuple[Tensor, list[Tensor]]]
 
 
 class Backend(Protocol):
@@ -15,5 +27,5 @@ class Backend(Protocol):
     def row_keys(self, nodes: list[int], ends: list[int]) -> Sequence[Hashable]:
         """Name the logits after each node, in the sequence that stops at its end."""
 
-    def logits(self, keys: list[Any]) -> Iterator[tuple[Sequence[Hashable], Tensor]]:
-        """Yield each of these distinct keys once, some at a time, with their logits [rows, V]."""
+    def chunks(self, keys: list[Any]) -> Iterator[Chunk]:
+        """Each of these distinct keys is in one chunk. Compute a chunk before taking the next."""

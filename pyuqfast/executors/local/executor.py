@@ -15,6 +15,7 @@ from pyuqfast.executors.local.attention.interface import UnsupportedModelError
 from pyuqfast.executors.local.models.fingerprint import digest
 from pyuqfast.executors.local.models.info import ModelInfo
 from pyuqfast.executors.local.plain import PlainBackend
+from pyuqfast.executors.local.runner import Findings, best_route
 from pyuqfast.executors.local.scheduler import Scheduler
 from pyuqfast.executors.local.shared import SharedBackend
 from pyuqfast.executors.local.store import Store
@@ -24,6 +25,7 @@ from pyuqfast.requests import Job
 _T = TypeVar("_T")
 
 _CPU_BATCH_BYTES = 4 << 30
+_GPU_BATCH_SHARE = 0.7  # of the free memory. The rest is for hidden rows, activations and logits.
 _MOST_BATCH_TOKENS = 1 << 18
 
 
@@ -44,7 +46,7 @@ class LocalExecutor:
         self.max_batch_tokens, self.sampler = max_batch_tokens, sampler
         self.cache_tokens = _checks.whole_number("prefix_cache_tokens", prefix_cache_tokens, 0)
         self.model = ModelInfo(model)
-        self.native = True  # tests and the ablation turn it off to run torch's route on a CPU
+        self.route: str | None = None  # tests and the ablation name one; see `best_route`
         self._stores: dict[int, Store] = {}
         self._findings, self._why_plain = None, "it was asked for"
         try:
@@ -75,7 +77,8 @@ class LocalExecutor:
             return self.max_batch_tokens or _MOST_BATCH_TOKENS
         budget, model = _CPU_BATCH_BYTES, self.model
         if model.device.type == "cuda":
-            budget = torch.cuda.get_device_properties(model.device).total_memory // 4
+            own = sum(layer.nbytes for layer in self.store.pool.layers.values())
+            budget = int(_GPU_BATCH_SHARE * (_free_bytes(model.device) + own))
         return min(budget // (self._findings.slot_size * model.dtype.itemsize), _MOST_BATCH_TOKENS)
 
     def describe(self) -> dict[str, Any]:
@@ -86,25 +89,27 @@ class LocalExecutor:
         """Which backend and which kernels the model gets, and why."""
         if not self._findings:
             return {"backend": f"plain, because {self._why_plain}"}
-        backend = SharedBackend(self.model, Store(0), self._findings, native=self.native)
+        runner = self._shared_backend(Store(0), self._findings).runner
         own_head = "the model's own, because it is hooked or is not a scaled, capped linear layer"
-        torch_layers = "torch's, because the native ones are for 16 and 32 bits on a CPU"
-        return {
-            "backend": "shared, because a trial run matched plain forward passes",
-            "head": str(backend.head or own_head),
-            **(backend.native_layers or {"layers": torch_layers}),
-        }
+        backend = "shared, because a trial run matched plain forward passes"
+        return {"backend": backend, "head": str(runner.head or own_head), **runner.parts}
+
+    def _shared_backend(self, store: Store, findings: Findings) -> SharedBackend:
+        return SharedBackend(self.model, store, findings, self.route or best_route(self.model))
 
     def run(self, jobs: Iterable[Job[_T]], pacing: Pacing | None = None) -> Iterator[_T]:
         store, model = self.store, self.model
-        backend = (
-            SharedBackend(model, store, self._findings, native=self.native)
-            if self._findings
-            else PlainBackend(model, store.tree)
-        )
+        found = self._findings
+        backend = self._shared_backend(store, found) if found else PlainBackend(model, store.tree)
         limits = self.batch_tokens, self.sampler, pacing or Pacing()
         try:
             yield from Scheduler(model, backend, store, *limits).run(jobs)
         except KeyboardInterrupt:  # it may have struck in the middle of a change to the tree
             self._stores.clear()
             raise
+
+
+def _free_bytes(device: torch.device) -> int:
+    """What the driver has left, and what torch's allocator holds and does not use."""
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused

@@ -1,14 +1,17 @@
 """The plain backend: full, unpadded forward passes, for models that the shared one cannot run."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from torch import Tensor
 
 from pyuqfast._C import TokenTree
+from pyuqfast.executors.local.backend import Arrays, Chunk
 from pyuqfast.executors.local.models.info import ModelInfo
 from pyuqfast.executors.local.models.view import view_of
-from pyuqfast.executors.local.transfer import to_device
+from pyuqfast.executors.local.transfer import upload
 
 _PASS_TOKENS = 4096
 
@@ -27,14 +30,16 @@ class PlainBackend:
     def row_keys(self, nodes: list[int], ends: list[int]) -> list[_Key]:
         return list(zip(nodes, ends if self._by_length else nodes, strict=True))
 
-    def logits(self, keys: list[_Key]) -> Iterator[tuple[Sequence[_Key], Tensor]]:
+    def chunks(self, keys: list[_Key]) -> Iterator[Chunk]:
         # Only sequences of one length share a pass: padding could reach a window or a recurrence.
         for length, sequences in self._sequences(keys).items():
             first = min(self._tree.positions([node for _, part in sequences for node, _ in part]))
             made = length - first if self._model.keeps_logits else length
             size = max(1, min(self.pass_tokens // length, self._model.max_logit_rows // made))
             for start in range(0, len(sequences), size):
-                yield self._forward(sequences[start : start + size], length - first)
+                some = sequences[start : start + size]
+                rows = [row for _, served in some for row in served]
+                yield Chunk(rows, functools.partial(self._forward, some, length - first))
 
     def _sequences(self, rows: Sequence[_Key]) -> dict[int, list[tuple[int, list[_Key]]]]:
         """By length: the last node of each sequence to forward, and the rows that it serves."""
@@ -51,16 +56,15 @@ class PlainBackend:
         return sequences
 
     def _forward(
-        self, sequences: list[tuple[int, list[_Key]]], tail: int
-    ) -> tuple[list[_Key], Tensor]:
-        tree, device = self._tree, self._model.device
-        tokens = [tree.tokens(tree.lineage(end)) for end, _ in sequences]
+        self, sequences: list[tuple[int, list[_Key]]], tail: int, extras: Arrays
+    ) -> tuple[Tensor, list[Tensor]]:
+        tokens = np.array([self._tree.tokens(self._tree.lineage(end)) for end, _ in sequences])
+        which = [i for i, (_, served) in enumerate(sequences) for _ in served]
+        positions = self._tree.positions([node for _, served in sequences for node, _ in served])
+        places = np.array([which, np.array(positions) - tokens.shape[1]])
+        inputs, (rows, from_end), *uploaded = upload([tokens, places, *extras], self._model.device)
         options = {"logits_to_keep": tail} if self._model.keeps_logits else {}
         # A new view for each pass, since dynamic RoPE remembers the longest sequence so far.
-        output = view_of(self._model.module)(
-            input_ids=to_device(tokens, device), use_cache=False, return_dict=True, **options
-        )
-        rows = [row for _, served in sequences for row in served]
-        which = [i for i, (_, served) in enumerate(sequences) for _ in served]
-        from_end = [p - len(tokens[0]) for p in tree.positions([node for node, _ in rows])]
-        return rows, output.logits[to_device(which, device), to_device(from_end, device)]
+        view = view_of(self._model.module)
+        output = view(input_ids=inputs, use_cache=False, return_dict=True, **options)
+        return output.logits[rows, from_end], uploaded

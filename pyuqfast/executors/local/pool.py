@@ -1,5 +1,7 @@
 """The KV pool: for each node of the tree, a slot in every layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,11 +10,16 @@ from pyuqfast.executors.local.transfer import to_device
 
 HIDDEN_ROWS = -1  # the trunk's output is kept like one more layer
 
+# The free slots that an idle pool may keep. On a GPU, shrinking also costs the captured graphs.
+_CPU_IDLE_BYTES = 128 << 20
+_GPU_IDLE_SHARE = 1 / 16
+
 
 class KVPool:
     def __init__(self, tree: TokenTree) -> None:
         self.layers: dict[int, Tensor] = {}  # each [1, heads, slots, key size + value size]
         self.expected_slots = 0  # allocated at once, since growing copies the pool
+        self.graphs: dict[int, Any] = {}  # by bucket; they hold the addresses of `layers`
         self._tree = tree
 
     @property
@@ -27,17 +34,42 @@ class KVPool:
             old = None  # the model was cast or moved
             self._tree.forget_forwarded()
         if old is None or old.shape[2] < needed:
+            self.graphs.clear()
             slots = 0 if old is None else old.shape[2]
             new = like.new_empty((1, heads, max(needed, self.expected_slots, slots * 3 // 2), size))
             if old is not None:
-                new[:, :, :slots] = old
+                new[:, :, :slots] = _in_use(old)
             self.layers[number] = new
         return self.layers[number]
+
+    def grow(self) -> None:
+        """Grow every layer now, and not in the middle of a pass."""
+        for number, tensor in self.layers.items():
+            if tensor.shape[2] < self._tree.slots:
+                self.layer(number, tensor.shape[1], tensor.shape[3], tensor)
+
+    def is_too_large_to_idle(self) -> bool:
+        if (tensor := next(iter(self.layers.values()), None)) is None:
+            return False
+        if not tensor.is_cuda:  # slots that were never written take no memory
+            return (self._tree.slots - len(self._tree)) * self.slot_bytes > _CPU_IDLE_BYTES
+        most = _GPU_IDLE_SHARE * torch.cuda.get_device_properties(tensor.device).total_memory
+        return (tensor.shape[2] - len(self._tree)) * self.slot_bytes > most
 
     @torch.inference_mode()
     def keep_only(self, slots: list[int]) -> None:
         """These slots become the first and only ones."""
         old, self.layers, self.expected_slots = self.layers, {}, 0
+        self.graphs.clear()
         while slots and old:
             number, tensor = old.popitem()
-            self.layers[number] = tensor.index_select(2, to_device(slots, tensor.device))
+            self.layers[number] = _in_use(tensor).index_select(2, to_device(slots, tensor.device))
+            if tensor.is_cuda and not old:  # the next call may run on another stream
+                torch.cuda.current_stream(tensor.device).synchronize()
+
+
+def _in_use(tensor: Tensor) -> Tensor:
+    """It is about to be freed, perhaps on another stream than the one that allocated it."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    return tensor

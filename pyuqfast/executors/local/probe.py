@@ -11,7 +11,8 @@ from pyuqfast.executors.local.backend import Backend
 from pyuqfast.executors.local.models import head
 from pyuqfast.executors.local.models.info import ModelInfo
 from pyuqfast.executors.local.plain import PlainBackend
-from pyuqfast.executors.local.shared import Findings, SharedBackend
+from pyuqfast.executors.local.runner import Findings, best_route
+from pyuqfast.executors.local.shared import SharedBackend
 from pyuqfast.executors.local.store import Store
 
 # The largest typical difference between the backends, as a share of the spread of the logits.
@@ -25,13 +26,14 @@ def examine(model: ModelInfo) -> Findings:
     tree, findings = TokenTree(), Findings()
     expected = _probe(PlainBackend(model, tree), tree, model)
     try:
-        store = Store(0)
-        trial = SharedBackend(model, store, findings, native=True)
+        # On a GPU this judges the model alone. Triton's kernels have checks of their own.
+        store, route = Store(0), "native" if best_route(model) == "native" else "torch"
+        trial = SharedBackend(model, store, findings, route)
         _probe(trial, store.tree, model, steps=1)
-        _check_windows(model, trial.attention.windows)
-        findings.depth, findings.head_is_data = len(trial.attention.windows), head.is_data(model)
-        findings.slot_size = store.pool.slot_bytes // model.dtype.itemsize
-        found = _probe(SharedBackend(model, store, findings, native=True), store.tree, model)
+        findings.shapes = trial.runner.attention.shapes
+        _check_windows(model, [shape.window for shape in findings.shapes])
+        findings.head_is_data = head.is_data(model)
+        found = _probe(SharedBackend(model, store, findings, route), store.tree, model)
         # Logits far from 0, such as GPT-2's, are coarse in 16 bits.
         rounding = torch.finfo(model.dtype).eps / 2 * expected.abs().median()
         difference = ((found - expected).std(-1) - rounding).clamp(min=0)
@@ -86,7 +88,7 @@ def _probe(backend: Backend, tree: TokenTree, model: ModelInfo, steps: int = 2) 
         for _ in range(steps):
             tips = [grow(tip, 2) for tip in tips]
             rows = list(backend.row_keys(tips, tips))
-            parts = backend.logits(list(dict.fromkeys(rows)))
+            parts = ((c.keys, c.compute([])[0]) for c in backend.chunks(list(dict.fromkeys(rows))))
             found = {row: x for part, values in parts for row, x in zip(part, values, strict=True)}
             logits += [found[row] for row in rows]
         return torch.stack(logits).float().nan_to_num(neginf=0.0)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +13,9 @@ from torch import Tensor
 
 from pyuqfast import ops
 from pyuqfast.executors.local import sampler
-from pyuqfast.executors.local.backend import Backend
-from pyuqfast.executors.local.transfer import to_device
+from pyuqfast.executors.local.backend import Arrays, Backend
+from pyuqfast.executors.local.gpu.checks import draws_natively
+from pyuqfast.executors.local.transfer import download, to_device
 from pyuqfast.requests import TokenSet
 
 Values = NDArray[np.float64]  # [reads, 4], with these columns:
@@ -22,7 +23,9 @@ LOGPROB, ENTROPY, LIKELIEST, DRAWN = range(4)
 _Rows = NDArray[np.int64]
 _Columns = dict[int, Tensor]
 
-_SET_ROWS = 16  # masked copies of this many rows stay in the processor's cache
+# Rows whose masked copies are made at once. On a CPU they should stay in the cache.
+_CPU_SET_ROWS = 16
+_GPU_SET_ROWS = 128
 
 
 def _picked(logits: Tensor, rows: Tensor, tokens: Tensor, with_stats: bool) -> _Columns:
@@ -34,15 +37,20 @@ def _picked(logits: Tensor, rows: Tensor, tokens: Tensor, with_stats: bool) -> _
     return columns
 
 
+# A kind of read first names the arrays that it needs on the device, and is then called with them.
+
+
 @dataclass(frozen=True)
 class Pick:
     """The log-probability of the token that is a read's argument."""
 
     with_stats: bool = False
 
-    def __call__(self, logits: Tensor, rows: _Rows, tokens: Values) -> _Columns:
-        places, targets = to_device([rows, tokens], logits.device)
-        return _picked(logits, places, targets, self.with_stats)
+    def arrays(self, rows: _Rows, tokens: Values) -> Arrays:
+        return [rows, tokens.astype(np.int64)]
+
+    def __call__(self, logits: Tensor, rows: Tensor, tokens: Tensor) -> _Columns:
+        return _picked(logits, rows, tokens, self.with_stats)
 
 
 @dataclass(frozen=True)
@@ -51,9 +59,12 @@ class Mass:
 
     tokens: TokenSet
 
-    def __call__(self, logits: Tensor, rows: _Rows, _: Values) -> _Columns:
+    def arrays(self, rows: _Rows, _: Values) -> Arrays:
+        return [rows]
+
+    def __call__(self, logits: Tensor, rows: Tensor) -> _Columns:
         sums = []
-        for some in to_device(rows, logits.device).split(_SET_ROWS):
+        for some in rows.split(_CPU_SET_ROWS if logits.is_cpu else _GPU_SET_ROWS):
             split = logits.index_select(0, some)[:, None] + _biases(self.tokens, logits.device)
             sums.append(ops.token_stats(split, some.new_empty((len(some), 2, 0))).logsumexp)
         inside, outside = torch.cat(sums).unbind(1)
@@ -76,21 +87,26 @@ class Draw:
 
     temperature: float
     top_p: float
+    top_k: int = 0
     with_stats: bool = False
     barred: tuple[int, ...] = ()
 
-    def __call__(self, logits: Tensor, rows: _Rows, quantiles: Values) -> _Columns:
-        device, source = logits.device, logits
-        places = source_rows = to_device(rows, device)
-        if self.barred:  # on a copy, since other reads may share these rows
-            distinct, source_rows = (
-                to_device(x, device) for x in np.unique(rows, return_inverse=True)
-            )
-            source = logits.index_select(0, distinct)
-            source.index_fill_(1, to_device(self.barred, device), -math.inf)
-        uniforms = to_device(quantiles, device, np.float32 if logits.is_mps else np.float64)
-        tokens = sampler.draw(source, source_rows, uniforms, self.temperature, self.top_p)
-        stats = _picked(logits, places, tokens.clamp(min=0), True) if self.with_stats else {}
+    def arrays(self, rows: _Rows, quantiles: Values) -> Arrays:
+        barring = (
+            [np.array(self.barred), *np.unique(rows, return_inverse=True)] if self.barred else []
+        )
+        return [rows, quantiles, *barring]
+
+    def __call__(
+        self, logits: Tensor, rows: Tensor, quantiles: Tensor, *barring: Tensor
+    ) -> _Columns:
+        source, source_rows = logits, rows
+        if barring:  # on a copy, since other reads may share these rows
+            barred, distinct, source_rows = barring
+            source = logits.index_select(0, distinct).index_fill_(1, barred, -math.inf)
+        draw = sampler.draw_natively if draws_natively(logits) else sampler.draw_in_torch
+        tokens = draw(source, source_rows, quantiles, self.temperature, self.top_p, self.top_k)
+        stats = _picked(logits, rows, tokens.clamp(min=0), True) if self.with_stats else {}
         return stats | {DRAWN: tokens}
 
 
@@ -124,21 +140,28 @@ class Readout:
         """Where the logits are undefined, LOGPROB is NaN."""
         keys = backend.row_keys(self._nodes, self._ends)
         numbers = dict(zip(dict.fromkeys(keys), itertools.count()))
-        number_of_read = np.fromiter(map(numbers.__getitem__, keys), np.int64, len(keys))
+
+        def numbered(some: Sequence[Hashable]) -> _Rows:
+            return np.fromiter(map(numbers.__getitem__, some), np.int64, len(some))
+
+        number_of_read = numbered(keys)
         kinds, arguments = np.array(self._kind), np.array(self._arguments, dtype=np.float64)
         places, results = [], []
-        for some, logits in backend.logits(list(numbers)):
-            logits = logits.float() if logits.dtype == torch.float64 else logits
+        for chunk in backend.chunks(list(numbers)):
             row_of_key = np.full(len(numbers), -1)
-            row_of_key[[numbers[key] for key in some]] = np.arange(len(some))
-            rows = row_of_key[number_of_read]
+            row_of_key[numbered(chunk.keys)] = np.arange(len(chunk.keys))
+            rows, due = row_of_key[number_of_read], []
             for kind, number in self._kinds.items():
-                reads = np.flatnonzero((kinds == number) & (rows >= 0))
-                columns = kind(logits, rows[reads], arguments[reads]) if len(reads) else {}
+                if len(reads := np.flatnonzero((kinds == number) & (rows >= 0))):
+                    due.append((kind, reads, kind.arrays(rows[reads], arguments[reads])))
+            logits, tensors = chunk.compute([array for *_, arrays in due for array in arrays])
+            logits = logits.float() if logits.dtype == torch.float64 else logits
+            for kind, reads, arrays in due:
+                columns, tensors = kind(logits, *tensors[: len(arrays)]), tensors[len(arrays) :]
                 places += [4 * reads + column for column in columns]
                 results += [x.float() for x in columns.values()]  # exact for token ids below 2^24
         values = np.zeros((len(self), 4))
         if results:
-            values.flat[np.concatenate(places)] = torch.cat(results).cpu().numpy()
+            values.flat[np.concatenate(places)] = download(torch.cat(results))
         values[values[:, DRAWN] < 0, LOGPROB] = math.nan
         return values

@@ -1,37 +1,46 @@
 """Draws tokens from logits by inverting the cumulative distribution at a given quantile.
 
 The quantiles come from the host, one stream for each path, so a draw depends on nothing else in
-its batch and torch's own generator is left alone.
+its batch and torch's own generator is left alone. csrc/core/draw.h says which tokens are kept.
 """
 
 import torch
 from torch import Tensor
 
 from pyuqfast import _C
+from pyuqfast.executors.local.gpu.operators import operator
 
 
-def draw(
-    logits: Tensor, rows: Tensor, uniforms: Tensor, temperature: float, top_p: float
+@operator(
+    "_draw(Tensor logits, Tensor rows, Tensor uniforms, Tensor(a!) tokens, float temperature,"
+    " float top_p, int top_k) -> ()"
+)
+def _launch(logits: Tensor, *arguments: object) -> None:
+    # torch's dispatcher has not made the tensors' device the current one.
+    with torch.cuda.device_of(logits):
+        stream = torch.cuda.current_stream().cuda_stream if logits.is_cuda else 0
+        _C.draw(logits, *arguments, stream)  # type: ignore[arg-type, call-arg]
+
+
+def draw_natively(
+    logits: Tensor, rows: Tensor, uniforms: Tensor, temperature: float, top_p: float, top_k: int
 ) -> Tensor:
-    """Draw token i from ``logits[rows[i]]`` at quantile ``uniforms[i]``; -1 if it is undefined.
-
-    The nucleus is the fewest most likely tokens that hold `top_p`, and all that tie with them.
-    """
-    if not logits.is_cpu:
-        return draw_in_torch(logits, rows, uniforms, temperature, top_p)
+    """Draw token i from ``logits[rows[i]]`` at quantile ``uniforms[i]``; -1 if it is undefined."""
     tokens = torch.empty_like(rows)
-    _C.draw(logits, rows, uniforms, tokens, temperature, top_p)
+    _launch(logits, rows, uniforms, tokens, temperature, top_p, top_k)
     return tokens
 
 
 def draw_in_torch(
-    logits: Tensor, rows: Tensor, uniforms: Tensor, temperature: float, top_p: float
+    logits: Tensor, rows: Tensor, uniforms: Tensor, temperature: float, top_p: float, top_k: int
 ) -> Tensor:
-    """The twin of the native `draw`, for any device. It never waits for the device."""
+    """The twin of `draw_natively`, for any device. It never waits for the device."""
     logits = logits[rows].float()
     top, tokens = logits.max(-1, keepdim=True)
     if temperature > 0:
         weights = ((logits - top) / temperature).exp()
+        if 0 < top_k < logits.shape[-1]:
+            weights = weights.masked_fill(logits < logits.topk(top_k).values[:, -1:], 0.0)
         # A float32 running sum would swallow the long tail of a large vocabulary.
         wide = torch.float32 if logits.is_mps else torch.float64
         if top_p < 1:

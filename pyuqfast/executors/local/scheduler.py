@@ -231,7 +231,7 @@ class Scheduler:
     # Between a job and its tasks
 
     def _reply(self, entry: _Entry, reply: Any) -> None:
-        """Hand the job a task's reply or an error, if there is one, and take up its next request."""
+        """Hand the job a task's reply or an error, if any, and take up its next request."""
         task = entry.task
         if isinstance(task, tasks.SampleTask):
             if isinstance(reply, requests.Pause):

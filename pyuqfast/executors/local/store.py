@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pyuqfast._C import TokenTree
+from pyuqfast.executors.local.gpu.graphs import Graphs
 from pyuqfast.executors.local.models.fingerprint import Fingerprint
 from pyuqfast.executors.local.pool import KVPool
-
-_IDLE_BYTES = 128 << 20  # of free slots, which an idle pool may keep for the next call
 
 
 class Lease:
@@ -47,6 +46,7 @@ class Store:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.tree = capacity, TokenTree()
         self.pool = KVPool(self.tree)
+        self.graphs: Graphs | None = None
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._root, self._fingerprint = self.tree.new_root(), Fingerprint([], 0)
         self._abandoned: deque[Lease] = deque()
@@ -104,7 +104,7 @@ class Store:
             try:
                 while self._abandoned:
                     self.release(self._abandoned.pop())
-                if (self.tree.slots - len(self.tree)) * self.pool.slot_bytes > _IDLE_BYTES:
+                if self.pool.is_too_large_to_idle():
                     self.compact()
             finally:
                 self._lock.release()

@@ -8,7 +8,17 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from pyuqfast.executors.local.readout import LOGPROB, Draw, Mass, Pick, Readout, Values
+from pyuqfast.executors.local.readout import (
+    DRAWN,
+    ENTROPY,
+    LIKELIEST,
+    LOGPROB,
+    Draw,
+    Mass,
+    Pick,
+    Readout,
+    Values,
+)
 from pyuqfast.executors.local.store import Lease
 from pyuqfast.executors.remote import OpenAISampler
 from pyuqfast.requests import (
@@ -27,6 +37,10 @@ Readings = dict[tuple[int, int], TokenReading]  # by node and next token
 
 TOKENS_PER_PATH = 32  # a step of n paths' width takes on n times so many given tokens
 _LEAST_GROWTH = 16  # tokens that a path is expected to add, however long it already is
+
+
+def _reading(row: list[float]) -> TokenReading:
+    return TokenReading(row[LOGPROB], row[ENTROPY], int(row[LIKELIEST]))
 
 
 class Task(ABC):
@@ -76,7 +90,7 @@ class SampleTask(Task):
         self._lease, self._readings = lease, readings if self._request.stats_follow else None
         sampling, with_stats = self._request.sampling, self._readings is not None
         self._draws = [  # by whether a path may stop
-            Draw(sampling.temperature, sampling.top_p, with_stats, barred)
+            Draw(sampling.temperature, sampling.top_p, 0, with_stats, barred)
             for barred in (tuple(sorted(self._request.stop)), ())
         ]
         for path in self._growing:
@@ -97,24 +111,26 @@ class SampleTask(Task):
                 self._stepping += some
 
     def advance(self, values: Values) -> object:
-        request, paused, ended, going = self._request, {}, [], []
-        for path, (logprob, entropy, likeliest, drawn) in zip(
-            self._stepping, values.tolist(), strict=True
-        ):
-            path.drawn.append(token := int(drawn))
-            if self._readings is not None:
-                self._readings[path.tip, token] = TokenReading(logprob, entropy, int(likeliest))
-            if token in request.stop or len(path.drawn) == request.limit:
-                ended.append(path.number)
-                continue
-            going.append(path)
-            path.may_stop = path.may_stop or not request.blank[token]
-            if path.watched or (request.pause_after and request.pause_after[token]):
-                paused[path.number], path.watched = path.drawn, False
-        tips = self._lease.step([path.tip for path in going], [path.drawn[-1] for path in going])
-        for path, tip in zip(going, tips, strict=True):
+        """This runs for every path in every step, so its loops are kept short."""
+        request, paths, tokens = (
+            self._request,
+            self._stepping,
+            values[:, DRAWN].astype(int).tolist(),
+        )
+        tips, paused, ended = [path.tip for path in paths], {}, []
+        if self._readings is not None:
+            self._readings.update(zip(zip(tips, tokens), map(_reading, values.tolist())))  # noqa: B905
+        stop, limit, pause_after = request.stop, request.limit, request.pause_after
+        for path, token, tip in zip(paths, tokens, self._lease.step(tips, tokens), strict=True):
+            path.drawn.append(token)
             path.tip, path.quantile = tip, path.stream.random()
-        reply = self.resume(Resume(ended, ()))
+            if token in stop or len(path.drawn) == limit:
+                ended.append(path.number)
+            elif path.watched or (pause_after and pause_after[token]):
+                paused[path.number], path.watched = path.drawn, False
+            if not path.may_stop:
+                path.may_stop = not request.blank[token]
+        reply = self.resume(Resume(ended, ())) if ended else None
         return Pause(paused) if paused else reply
 
     def resume(self, orders: Resume) -> list[list[int]] | None:
@@ -199,8 +215,7 @@ class TokenStatsTask(_GivenTokensTask):
         return list(map(self._readings.get, steps))
 
     def _reply(self, asked: list[Any], rows: Iterator[list[float]]) -> list[TokenReading]:
-        fresh = (TokenReading(row[0], row[1], int(row[2])) for row in rows)
-        return [known or next(fresh) for known in asked]
+        return [known or _reading(next(rows)) for known in asked]
 
 
 class CompletionTask(Task):

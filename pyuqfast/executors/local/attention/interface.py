@@ -1,6 +1,6 @@
 """The attention function that the shared backend puts in its view of the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from pyuqfast.executors.local.attention.tiles import Layer, NativeTiles, Queries, TorchTiles
+from pyuqfast.executors.local.attention.triton_tiles import AttentionShape, TritonPlans
 from pyuqfast.executors.local.store import Store
 
 NAME = "pyuqfast_tree"
@@ -29,19 +30,29 @@ class TreeAttention:
     Layers are told apart by the order of their calls within a forward pass.
     """
 
-    def __init__(self, store: Store, *, native: bool, softcap: bool) -> None:
-        self.windows: list[int] = []  # of the layers that ran in this pass; 0 for none
-        self._tree, self._pool = store.tree, store.pool
+    def __init__(self, store: Store, native: bool, softcap: bool) -> None:
+        self.shapes: list[AttentionShape] = []  # of the layers that have run in this pass
+        self._tree, self._pool, self._softcap = store.tree, store.pool, softcap
         self._tiles_type = NativeTiles if native else TorchTiles
-        self._softcap = softcap
-        self._tiles: dict[tuple[int, bool], NativeTiles | TorchTiles] = {}
 
     def begin(self, nodes: Sequence[int], read_rows: Sequence[int], last_layer: int) -> None:
         """Prepare a pass over `nodes`. In `last_layer`, only `read_rows` need a result."""
-        self._nodes, self._read_rows = nodes, read_rows
-        self._last_layer = last_layer if len(read_rows) < len(nodes) else -1
-        self._tiles.clear()
-        self.windows.clear()
+        made: dict[tuple[AttentionShape, bool], NativeTiles | TorchTiles] = {}
+
+        def tiles(shape: AttentionShape, query: Tensor) -> NativeTiles | TorchTiles:
+            sparse = len(self.shapes) == last_layer and len(read_rows) < len(nodes)
+            if (shape, sparse) not in made:
+                rows = read_rows if sparse else range(len(nodes))
+                queries = Queries(self._tree, nodes, rows, shape.window)
+                made[shape, sparse] = self._tiles_type(queries, query, shape.key_heads)
+            return made[shape, sparse]
+
+        self._tiles: Callable[[AttentionShape, Tensor], Any] = tiles
+        self.shapes = []
+
+    def begin_planned(self, plans: TritonPlans, slots: Tensor, words: Tensor) -> None:
+        """Prepare a pass whose plans are already on the device."""
+        self._tiles, self.shapes = lambda shape, _: plans.tiles(shape, slots, words), []
 
     def __call__(
         self,
@@ -61,21 +72,17 @@ class TreeAttention:
                 raise UnsupportedModelError(f"its attention takes `{name}`")
         if is_causal is False:
             raise UnsupportedModelError("its attention is not causal")
-        layer, window = len(self.windows), sliding_window or 0
-        self.windows.append(window)
-        last = layer == self._last_layer
-        tiles = self._tiles.get((window, last))
-        if tiles is None:
-            rows = self._read_rows if last else range(len(self._nodes))
-            tiles = self._tiles_type(
-                Queries(self._tree, self._nodes, rows, window), query, key.shape[1]
-            )
-            self._tiles[window, last] = tiles
-        cache = self._pool.layer(layer, key.shape[1], key.shape[3] + value.shape[3], key)
-        scale = query.shape[3] ** -0.5 if scaling is None else scaling
-        sinks = None if s_aux is None else s_aux.to(torch.float32).flatten()
+        (_, heads, _, key_size), (_, key_heads, _, value_size) = query.shape, value.shape
         cap = softcap if softcap and self._softcap else 0.0
-        return tiles.attend(query, key, value, Layer(cache, scale, cap, sinks))
+        shape = AttentionShape(
+            heads, key_heads, key_size, value_size, sliding_window or 0, cap, s_aux is not None
+        )
+        tiles = self._tiles(shape, query)
+        pool = self._pool.layer(len(self.shapes), key_heads, key_size + value_size, key)
+        self.shapes.append(shape)
+        scale = key_size**-0.5 if scaling is None else scaling
+        sinks = None if s_aux is None else s_aux.to(torch.float32).flatten()
+        return tiles.attend(query, key, value, Layer(pool, scale, cap, sinks))
 
 
 def _attend(

@@ -5,6 +5,7 @@ once. A plan is made once for each forward pass and serves every layer.
 """
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,14 +13,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from pyuqfast import _C
 from pyuqfast.executors.local.transfer import to_device
 
-Indices = NDArray[np.int64]
-
 _TILE = 32  # a plan has one bit of a word for each query
+# Not cuDNN, torch's first choice on an H100, which plans again for every new shape.
+_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+_CHOOSING = threading.Lock()  # the choice is global, and two threads would restore it wrongly
 
 
 class Queries(NamedTuple):
@@ -68,7 +71,7 @@ class NativeTiles:
         return output
 
 
-def _merge_tiles(plan: _C.TilePlan) -> tuple[Indices, NDArray[np.uint32]]:
+def _merge_tiles(plan: _C.TilePlan) -> tuple[NDArray[np.int32], NDArray[np.uint32]]:
     """Join neighbouring tiles until gathering each tile's keys costs little more than the cache.
 
     Returns the keys [tiles, keys] and who sees them [tiles, words, keys]. Padding is seen by none.
@@ -132,7 +135,10 @@ class TorchTiles:
                 total = total.logaddexp(sinks.repeat_interleave(size).view(key_heads, -1, 1))
             result = (scores - total).exp().to(values.dtype) @ values
         else:
-            result = scaled_dot_product_attention(queries, keys, values, self._bias, scale=scale)
+            with _CHOOSING, sdpa_kernel(_BACKENDS):
+                result = scaled_dot_product_attention(
+                    queries, keys, values, self._bias, scale=scale
+                )
         result = result.reshape(tiles, heads, size, -1).transpose(1, 2).flatten(0, 1)
         output[0].index_copy_(0, self._rows, result[: len(self._rows)])
         return output

@@ -28,26 +28,41 @@ class Fingerprint:
 
     @classmethod
     def of(cls, model: nn.Module) -> "Fingerprint":
-        settings: list[Any] = []
-        tensors: dict[int, Tensor] = {}
-        configs: dict[int, PreTrainedConfig] = {}
-        for module in model.modules():
-            settings.append(type(module))
-            for name in vars(module).keys() - _MODULE_FIELDS:
-                value = vars(module)[name]
-                if isinstance(value, PreTrainedConfig):
-                    configs[id(value)] = value
-                settings.append(_snapshot(value))
-            for tensor in (*module._parameters.values(), *module._buffers.values()):  # noqa: SLF001
-                if tensor is not None:
-                    tensors[id(tensor)] = tensor
-        settings += [_snapshot(vars(config)) for config in configs.values()]
-        for tensor in tensors.values():
-            version = 0 if tensor.is_inference() else tensor._version  # noqa: SLF001
-            settings.append((id(tensor), version, tensor.dtype, tensor.device))
-        plain = [t for t in tensors.values() if type(t) in (Tensor, nn.Parameter) and t.numel()]
+        settings, tensors = _survey(model)
+        plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter) and t.numel()]
         sums = [_bit_sums(tensor).to(plain[0].device) for tensor in plain if not tensor.is_meta]
         return cls(settings, zlib.crc32(torch.cat(sums).cpu().numpy().data) if sums else 0)
+
+
+def settings_of(model: nn.Module) -> list[Any]:
+    """All of a fingerprint but the weights' contents: what a CUDA graph depends on."""
+    return _survey(model)[0]
+
+
+def _survey(model: nn.Module) -> tuple[list[Any], list[Tensor]]:
+    settings: list[Any] = []
+    tensors: dict[int, Tensor] = {}
+    configs: dict[int, PreTrainedConfig] = {}
+    for module in model.modules():
+        settings.append(type(module))
+        for name in vars(module).keys() - _MODULE_FIELDS:
+            value = vars(module)[name]
+            if isinstance(value, PreTrainedConfig):
+                configs[id(value)] = value
+            settings.append(_snapshot(value))
+        for tensor in (*module._parameters.values(), *module._buffers.values()):  # noqa: SLF001
+            if tensor is not None:
+                tensors[id(tensor)] = tensor
+    settings += [_snapshot(vars(config)) for config in configs.values()]
+    for tensor in tensors.values():
+        version = 0 if tensor.is_inference() else tensor._version  # noqa: SLF001
+        settings.append((id(tensor), version, tensor.dtype, tensor.device, _address(tensor)))
+    return settings, list(tensors.values())
+
+
+def _address(tensor: Tensor) -> object:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return plain and (tensor.data_ptr(), tensor.shape, tensor.stride())
 
 
 def _snapshot(value: Any, depth: int = 3) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyuqfast.executors.local.models import layers
+from pyuqfast.executors.local.models import linear
 from pyuqfast.executors.local.models.info import ModelInfo
 from pyuqfast.executors.local.models.view import is_hooked, view_of
 from pyuqfast.executors.local.transfer import to_device
@@ -39,7 +39,7 @@ class Head:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         if self.native:
-            return self.finish(layers.Linears([self.weight], [self.bias]).one(hidden))
+            return self.finish(linear.Linears([self.weight], [self.bias]).one(hidden))
         return self.finish(nn.functional.linear(hidden, self.weight, self.bias))
 
     def finish(self, logits: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def detach(view: Any, *, native: bool) -> Head | None:
     scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", 0) or 1)
     cap = getattr(config, "final_logit_softcapping", None) or 0.0
     tap = vars(layer)["forward"] = Tap()
-    return Head(layer.weight, layer.bias, scale, cap, tap, native and layers.is_plain(layer))
+    return Head(layer.weight, layer.bias, scale, cap, tap, native and linear.is_plain(layer))
 
 
 def is_data(model: ModelInfo) -> bool:

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-_LOGITS_BYTES = 256 << 20
+_CPU_LOGITS_BYTES = 256 << 20
+_GPU_LOGITS_BYTES = 1 << 30  # the head's weight is read again for each such chunk
 
 
 class ModelInfo:
@@ -54,7 +55,8 @@ class ModelInfo:
 
     @property
     def max_logit_rows(self) -> int:
-        return max(1, _LOGITS_BYTES // (4 * self.vocab_size))
+        budget = _CPU_LOGITS_BYTES if self.device.type == "cpu" else _GPU_LOGITS_BYTES
+        return max(1, budget // (4 * self.vocab_size))
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -94,8 +96,10 @@ class ModelInfo:
     @contextmanager
     def inference(self) -> Iterator[None]:
         """No gradients, and no autocast of the caller's. Never hold it across a ``yield``."""
-        kind = self.device.type if torch.amp.is_autocast_available(self.device.type) else "cpu"
-        with torch.inference_mode(), torch.autocast(kind, enabled=False):
+        device = self.device
+        kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
+        current = torch.cuda.device(device if kind == "cuda" else -1)  # where Triton launches
+        with torch.inference_mode(), torch.autocast(kind, enabled=False), current:
             yield
 
     def token_ids(self, name: str, tokens: Any) -> list[int]:

@@ -1,8 +1,9 @@
-// From the tensors of a log-probability op to a checked LogprobCall.
+// From tensors to checked calls, for the kernels that run on a CPU and on a GPU.
 #pragma once
 
 #include <string>
 
+#include "core/draw.h"
 #include "core/logprobs.h"
 #include "tensor.h"
 
@@ -70,6 +71,22 @@ inline void require_targets_in_range(const LogprobCall& call) {
                                 " is out of range for a vocabulary of " +
                                 std::to_string(call.logits.vocab) + ".");
   }
+}
+
+inline DrawCall draw_call(const Tensor& logits, const Tensor& rows, const Tensor& uniforms,
+                          const Tensor& tokens, double temperature, double top_p, int64_t top_k) {
+  if (temperature != 0) require_temperature(temperature);
+  require(top_p > 0 && top_p <= 1, "top_p is outside (0, 1]");
+  require(top_k >= 0, "top_k is negative");
+  const int64_t count = rows.count();
+  return {logits.as_logits(),
+          temperature,
+          top_p,
+          top_k,
+          count,
+          rows.array<int64_t>(count, logits, "rows"),
+          uniforms.array<double>(count, logits, "uniforms"),
+          tokens.array<int64_t>(count, logits, "tokens")};
 }
 
 }  // namespace pyuqfast

@@ -1,0 +1,1 @@
+"""The route on a CUDA GPU: Triton kernels, CUDA graphs, and the checks that admit them."""

@@ -1,0 +1,99 @@
+"""Compiles the Triton kernels for GPUs that are not here, and reports registers and spills.
+
+    python -m tests.gpu.compile_ahead [--quick]
+
+The launches are the product's own, so each kernel gets the blocks and the alignment hints that it
+gets on a GPU. The exit status is 1 if one spills much, or needs more shared memory than a GPU has.
+"""
+
+import itertools
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from pyuqfast.executors.local.attention.tiles import Layer
+from pyuqfast.executors.local.attention.triton_tiles import AttentionShape, TritonPlans
+from pyuqfast.executors.local.gpu import attention_kernel, layer_kernels
+
+SHARED_BYTES = 99 << 10  # the least that a block may have since Ampere
+MOST_SPILLED_BYTES = 96  # ptxas may spill a few registers by choice, to fit one more block
+SHAPES = {
+    "Llama-3-8B": AttentionShape(32, 8, 128, 128, 0, 0.0, False),
+    "SmolLM2-1.7B": AttentionShape(32, 32, 64, 64, 0, 0.0, False),
+    "Gemma 2 9B": AttentionShape(16, 8, 256, 256, 4096, 50.0, False),
+    "gpt-oss": AttentionShape(64, 8, 64, 64, 128, 0.0, True),
+    "Qwen2.5-7B": AttentionShape(28, 4, 128, 128, 0, 0.0, False),
+    "Phi-3": AttentionShape(32, 32, 96, 96, 0, 0.0, False),
+}
+
+
+def launches(shape, dtype, *, every_kernel):
+    """The kernels that one layer launches, each with its arguments."""
+    found = []
+    JITFunction.run = lambda kernel, *arguments, grid, warmup, **options: found.append(
+        (kernel, arguments, options)
+    )
+    query = torch.empty(1, 16, shape.heads, shape.key_size, dtype=dtype).transpose(1, 2)
+    key = query[:, : shape.key_heads]
+    pool = torch.empty(1, shape.key_heads, 64, 2 * shape.key_size, dtype=dtype)
+    layer = Layer(pool, 0.1, shape.softcap, torch.empty(shape.heads) if shape.has_sinks else None)
+    slots, words = torch.empty(16, dtype=torch.int64), torch.empty(9, dtype=torch.int32)
+    TritonPlans([shape], pool.device).tiles(shape, slots, words).attend(query, key, key, layer)
+    rows = torch.empty(16, 4096, dtype=dtype)
+    hidden = rows[None, None]
+    attention_kernel.store(hidden, hidden[..., :0], hidden, slots)
+    layer_kernels.norm(rows, rows[0], None, rows, 1e-5, 0.0, False)
+    layer_kernels.rotate(query, query[0, 0], query[0, 0], query)
+    layer_kernels.gate(rows, rows, rows, "silu")
+    return found if every_kernel else found[1:2]
+
+
+def compiled(kernel, arguments, options, architecture):
+    backend = make_backend(target := GPUTarget("cuda", architecture, 32))
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    parsed, signature, constants, hints = kernel._pack_args(
+        backend, options, *bind(*arguments, **options)
+    )
+    return triton.compile(ASTSource(kernel, signature, constants, hints), target, vars(parsed))
+
+
+def registers_and_spills(binary):
+    with tempfile.NamedTemporaryFile(suffix=".ptx", mode="w") as file:
+        print(ptx := binary.asm["ptx"], file=file, flush=True)
+        architecture = re.search(r"\.target (\w+)", ptx)[1]
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"-arch={architecture}", "-o", "/dev/null"]
+        log = subprocess.run(
+            [*command, file.name], capture_output=True, text=True, check=True
+        ).stderr
+    return (
+        int(re.search(rf"(\d+) {what}", log)[1]) for what in ("registers", "bytes spill stores")
+    )
+
+
+def main():
+    cases = [*itertools.product(SHAPES, [torch.bfloat16, torch.float16, torch.float32])]
+    print("| Kernel | Shape | Type | GPU | Registers | Spilled bytes | Shared KiB | Tensor cores |")
+    print("|---|---|---|---|--:|--:|--:|---|")
+    faults = 0
+    for case in [cases[0], cases[2], cases[6]] if "--quick" in sys.argv else cases:
+        name, dtype = case
+        for launch in launches(SHAPES[name], dtype, every_kernel=case == cases[0]):
+            for architecture in 80, 90:
+                binary = compiled(*launch, architecture)
+                (registers, spills), shared = registers_and_spills(binary), binary.metadata.shared
+                cores = re.search(r"wgmma|mma(?=\.sync)|$", binary.asm["ptx"])[0] or "no"
+                cells = binary.name, name, str(dtype)[6:], f"sm_{architecture}", registers, spills
+                print(f"| {' | '.join(map(str, (*cells, shared >> 10, cores)))} |", flush=True)
+                faults += spills > MOST_SPILLED_BYTES or shared > SHARED_BYTES
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

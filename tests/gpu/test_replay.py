@@ -1,0 +1,153 @@
+"""A step that is recorded once and replayed on later steps' data equals the eager step."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pyuqfast import Engine
+from pyuqfast.executors.local import runner
+from pyuqfast.executors.local.gpu import graphs
+from tests.executors.test_scheduler import sampling_job
+from tests.gpu.stand_ins import ON_GPU, triton_engine, use_graphs
+from tests.models import ids, plain_table, tiny
+
+# The interpreter is slow.
+NARROW = {"num_attention_heads": 2, "num_key_value_heads": 1}
+SMALL = NARROW | {"num_hidden_layers": 1}
+REQUESTS = [(prefix, ids(1, 2, seed=n), ids(2)) for n, prefix in enumerate(ids(3, 2, 1, 3))]
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    return use_graphs(monkeypatch)
+
+
+def assert_scores_are_right(engine, model):
+    for request in REQUESTS:
+        assert_close(engine.score(*request), plain_table(model, *request), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_replayed_steps_equal_eager_ones_as_paths_finish_and_join(replays, family):
+    model = tiny(family, "eager", **NARROW)
+    eager, graphed = Engine(model), triton_engine(model, max_batch_tokens=110)
+    eager._executor.route = "torch"
+
+    def paths(engine):
+        jobs = (sampling_job(prefix, 6, 7, range(50)) for prefix in ids(4, 9, 2, 6))
+        return list(engine._executor.run(jobs))
+
+    expected = paths(eager)
+    assert len({len(path) for job in expected for path in job}) > 4
+    assert paths(graphed) == expected
+    assert len(replays) >= 8
+    assert len(set(replays)) >= 2  # buckets
+
+
+def test_graphs_outlive_a_call_but_not_a_move_of_the_pool_or_a_change_of_the_model(replays):
+    engine = triton_engine(model := tiny(**SMALL))
+    for change in (
+        lambda: None,
+        lambda: engine.score(*ids(40), [[]], [[3]]),  # the pool grows
+        lambda: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
+        lambda: setattr(model.model.norm.weight, "data", 2 * model.model.norm.weight.data),
+    ):
+        change()
+        earlier = set(replays)
+        replays.clear()
+        assert_scores_are_right(engine, model)
+        assert replays
+        assert not earlier & set(replays)
+    earlier = set(replays)
+    model.model.norm.weight.data.mul_(0.5)  # a graph reads the weights where they lie
+    assert_scores_are_right(engine, model)
+    assert set(replays) == earlier
+
+
+def test_a_hook_is_never_skipped(replays):
+    engine = triton_engine(model := tiny(**SMALL))
+    assert_scores_are_right(engine, model)
+    calls = []
+    model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    with pytest.warns(RuntimeWarning, match="skip a hook"):
+        for request in REQUESTS:
+            engine.score(*request)
+    assert len(calls) == len(REQUESTS)
+
+
+def test_a_model_that_waits_for_the_device_is_not_captured(replays, monkeypatch):
+    model = tiny(**SMALL)
+    norm = type(model.model.norm)
+    monkeypatch.setattr(norm, "forward", lambda self, x: x * 0.5 if x.isfinite().all() else x)
+    engine = triton_engine(model)
+    with pytest.warns(RuntimeWarning) as caught:
+        assert_scores_are_right(engine, model)
+    assert "its kernel for LlamaRMSNorm" in str(caught[0].message)
+    assert "waits for the device" in str(caught[-1].message)
+    assert not replays
+
+
+def stale_inputs(monkeypatch):
+    """As if each step's inputs went to a new tensor, and not to the one that was captured."""
+    trunk, kept = runner.Runner._whole_trunk, []
+
+    def on_a_copy(self, inputs, words):
+        with torch.utils._python_dispatch._disable_current_modes():
+            kept.append(inputs.clone())
+        trunk(self, kept[-1], words)
+
+    monkeypatch.setattr(runner.Runner, "_whole_trunk", on_a_copy)
+
+
+def padding_in_slot_0(monkeypatch):
+    upload = graphs.upload
+    monkeypatch.setattr(graphs, "upload", lambda a, *rest: upload([a[0].clip(0), *a[1:]], *rest))
+
+
+def graphs_kept_when_the_pool_moves(monkeypatch):
+    init = runner.Store.__init__
+
+    def with_undying_graphs(self, capacity):
+        init(self, capacity)
+        self.pool.graphs = type("Undying", (dict,), {"clear": lambda self: None})()
+
+    monkeypatch.setattr(runner.Store, "__init__", with_undying_graphs)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a stale address would spoil the device for the other tests")
+@pytest.mark.parametrize(
+    "fault", [stale_inputs, padding_in_slot_0, graphs_kept_when_the_pool_moves]
+)
+def test_a_mutant_is_caught(replays, monkeypatch, fault):
+    fault(monkeypatch)
+    monkeypatch.setattr(graphs.checks, "is_close", lambda *_: True)  # so that nothing falls back
+    engine = triton_engine(model := tiny(**SMALL))
+    with pytest.raises(AssertionError, match="not close"):
+        for _ in range(2):
+            assert_scores_are_right(engine, model)
+            engine.score(*ids(40), [[]], [[3]])
+
+
+@pytest.mark.skipif(ON_GPU, reason="the copy would itself be captured")
+def test_a_graph_that_differs_from_the_eager_pass_gives_way_to_it(replays, monkeypatch):
+    stale_inputs(monkeypatch)
+    engine = triton_engine(model := tiny(**SMALL))
+    with pytest.warns(RuntimeWarning, match="CUDA graphs, because its numbers differ"):
+        assert_scores_are_right(engine, model)
+    assert len(replays) == 1
+
+
+def test_running_out_of_memory_in_a_capture_loses_nothing(replays, monkeypatch):
+    capture, failures = graphs.capture, [torch.OutOfMemoryError()]
+
+    def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return capture(*arguments)
+
+    monkeypatch.setattr(graphs, "capture", fail_once)
+    engine = triton_engine(model := tiny(**SMALL))
+    with pytest.warns(RuntimeWarning, match="Memory ran out"):
+        assert_scores_are_right(engine, model)
+    assert_scores_are_right(engine, model)
+    assert replays
