@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.study.questions import SCHEMA, SIZES
 from pyuqfast import Scorer
-from pyuqfast.answers.extract import gold_answer
+from pyuqfast.answers.grading import Gold
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.method.jobs import Paths
 from pyuqfast.method.score import token_readings
@@ -37,12 +37,12 @@ def study(pipeline: Pipeline, record: Record) -> Job[dict[str, Any]]:
     ((reader, paths),) = yield from pipeline.method.sample(
         record.prompt, SAMPLING, OPTIONAL_MEASURES
     )
-    right, lines = gold_answer(record.gold, pipeline.answer_type), {}
+    gold, lines = Gold(record.gold, pipeline.extractor), {}
     for size in SIZES:
         estimate = yield from pipeline.method.estimate(
             [Paths(reader, paths[:size])], OPTIONAL_MEASURES
         )
-        lines[size] = Result(record.id, record.gold, estimate.answer == right, estimate).line()
+        lines[size] = Result(record.id, record.gold, gold.accepts(estimate), estimate).line()
     tokens = [len(path) for path in (yield from token_readings(reader, paths))]
     return {"schema": SCHEMA, "tokens": tokens, "results": lines}
 

@@ -24,6 +24,7 @@ PIECES = [
     "$-",
 ]
 PIECES += ["<think>", "</think>", "<answer>", "\nQ:", "one hundred ", "1 + ", ". ", "answer ", "= "]
+PIECES += ['"answer":', '"a": "', "\\boxed{1}, ", "[THINK]", "<|end", "x^", "答案１，", '"\\']
 KINDS = ["auto", "number"]
 
 

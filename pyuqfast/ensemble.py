@@ -103,9 +103,11 @@ def _joined(parts: list[Pipeline]) -> Pipeline:
     _checks.whole_number("The number of members", len(parts), 1, _MAX_MEMBERS)
     if any(part.policy for part in parts):
         raise ValueError("A member has a policy, which holds for that model alone.")
-    options = {name: [part.options[name] for part in parts] for name in parts[0].options}
-    for option in "answer_type", "similarity":
-        if len(set(options[option])) > 1:
+    options = {
+        name: [one.options.get(name) for one in parts] for part in parts for name in part.options
+    }
+    for option in "answer_type", "labels", "similarity":
+        if len(set(options.get(option, ()))) > 1:
             raise ValueError(f"The members differ in {option}, so they cannot share a vote.")
     members = [part.method.members[0] for part in parts]
     method = Method(members, parts[0].method.similarity, is_ensemble=True)

@@ -14,8 +14,8 @@ class Path:
     logprob: float | None
     """The log-probability of the estimate's answer after this path's reasoning."""
     status: str
-    """``"ok"``; ``"forced"`` if `ask` had to make the model finish; ``"uncued"`` if `score` took
-    the last number; ``"no_answer"`` if the path casts no vote."""
+    """``"ok"``; ``"forced"`` if `ask` had to make the model finish; ``"uncued"`` if the answer
+    stands alone or is the last number; ``"no_answer"`` if the path casts no vote."""
 
 
 @dataclass(frozen=True, kw_only=True)

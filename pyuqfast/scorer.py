@@ -16,7 +16,7 @@ from pyuqfast.executors.local.executor import LocalExecutor
 from pyuqfast.executors.remote import OpenAISampler
 from pyuqfast.method.jobs import Method
 from pyuqfast.method.read import Member
-from pyuqfast.method.render import Prompt, Prompter
+from pyuqfast.method.render import BUILT_IN_TEMPLATES, Prompt, Prompter
 from pyuqfast.method.vocabulary import Vocabulary
 from pyuqfast.pipeline import Pipeline
 from pyuqfast.policy import Policy
@@ -28,9 +28,13 @@ class Scorer:
     """Samples reasoning paths, votes, and scores the voted answer under every path.
 
     Args:
-        template: ``"auto"`` wraps a string so that the model reasons and ends on the cue. A string
+        template: ``"auto"`` puts worked examples before a string, so that the model reasons and
+            ends on the cue. ``"instruction"`` only asks for that, also in chat messages. A string
             that holds ``{question}`` is used instead, and None leaves the prompt as it is.
-        answer_type: ``"auto"``, ``"number"``, ``"choice"`` or ``"text"``.
+        answer_type: ``"auto"``, ``"number"``, ``"choice"``, ``"text"``, or ``"math"``, under which
+            equal formulas share a vote.
+        labels: Every answer is one of these, and `Estimate.candidates` has them all.
+        system: A system prompt.
         cue: The phrase that comes before an answer, in place of the built-in ones.
         similarity: How answers are compared, as in `text_measures`. Free-text answers that mean
             the same also share their votes.
@@ -47,6 +51,8 @@ class Scorer:
         template: str | None = "auto",
         answer_type: str = "auto",
         cue: str | None = None,
+        labels: Iterable[str] | None = None,
+        system: str | None = None,
         similarity: str = "exact",
         policy: Policy | None = None,
         sampler: OpenAISampler | None = None,
@@ -62,7 +68,7 @@ class Scorer:
                 raise TypeError(
                     f"{name} must be of type {kind.__name__}, not {type(value).__name__}."
                 )
-        extractor, judge = Extractor(answer_type, cue), Similarity(similarity)
+        extractor, judge = Extractor(answer_type, cue, labels), Similarity(similarity)
         executor = LocalExecutor(model, backend, max_batch_tokens, prefix_cache_tokens, sampler)
         context, size, eos = (
             executor.model.context,
@@ -70,17 +76,14 @@ class Scorer:
             tokenizer.eos_token_id,
         )
         stop = executor.model.eos_ids | ({eos} if eos is not None and eos < size else set())
-        prompter = Prompter(tokenizer, template, answer_type, extractor.cue, context)
+        prompter = Prompter(tokenizer, template, system, extractor, context)
         vocabulary = Vocabulary(tokenizer, size, stop)
         method = Method([Member(prompter, extractor, vocabulary, context, bool(sampler))], judge)
-        if template and template != "auto":  # it may be long, and is in every result
-            template = hashlib.sha256(template.encode()).hexdigest()[:16]
-        options = {
-            "template": template,
-            "answer_type": answer_type,
-            "cue": cue,
-            "similarity": judge.name,
-        }
+        options: dict[str, Any] = {"answer_type": answer_type, "cue": cue, "similarity": judge.name}
+        options["template"] = template if template in BUILT_IN_TEMPLATES else _digest(template)
+        # These are recorded only if they are used, so that earlier policies and runs still match.
+        options |= {"labels": _digest("\n".join(extractor.labels))} if extractor.labels else {}
+        options |= {"system": _digest(system)} if system else {}
         self._pipeline = Pipeline(
             method, executor, options, policy, sampler.model if sampler else None
         )
@@ -167,6 +170,11 @@ class Scorer:
             return (yield from self._pipeline.score(pair[0], pair[1], plan))
 
         return self._pipeline.many(map(job, _checks.items(pairs)))
+
+
+def _digest(text: str | None) -> str:
+    """For a setting that may be long, since every result holds it."""
+    return hashlib.sha256((text or "").encode()).hexdigest()[:16]
 
 
 def pipeline_of(scorer: Scorer) -> Pipeline:

@@ -48,3 +48,29 @@ def test_gpt2_ensemble_asks_no_sum_that_it_trained_on(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         runpy.run_path(f"{ROOT}/examples/gpt2_ensemble.py", run_name="__main__")
     assert "from 1 to 200" in capsys.readouterr().err
+
+
+def example(name, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, SMOL])
+    return runpy.run_path(f"{ROOT}/examples/{name}.py")
+
+
+def test_route_tickets(monkeypatch):
+    found = example("route_tickets", monkeypatch)
+    assert all(set(e.candidates) == set(found["PATTERNS"]) for e in found["estimates"])
+    assert sum(found["correct"]) > len(found["correct"]) / 2  # chance is a third
+    assert all(e.abstain == (e.confidence < found["policy"].threshold) for e in found["decided"])
+
+
+def test_answer_from_context(monkeypatch):
+    results = example("answer_from_context", monkeypatch)["results"]
+    assert [(r["input"]["topic"], r["correct"]) for r in results] == [
+        ("books", True),
+        ("travel", True),
+    ]
+
+
+def test_vote_on_formulas(monkeypatch):
+    found = example("vote_on_formulas", monkeypatch)
+    assert (found["given"].vote_share, found["sampled"].status) == (0.6, "ok")
+    assert "sqrt" in found["given"].answer

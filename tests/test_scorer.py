@@ -33,7 +33,7 @@ def scorer():
         (" So the answer is 18.5.", " And on and on", "18.5"),
         (" The answer is 14 - 2 = 12.", "\nQ: More?", "12"),
         (' The answer is "St. Louis".', "</s>", "st. louis"),
-        (r" It is \boxed{-5}", " and on and on", "-5"),
+        (r" It is \boxed{-5}", " so on and on", "-5"),
         (r" It is \boxed{\frac{1}{2}}", "</s>", "0.5"),  # "}}" is one token
         (" <think>The answer is 1. No.</think> Answer: (B)", "\nand on", "B"),
     ],

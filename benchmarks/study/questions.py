@@ -7,7 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from pyuqfast.answers.extract import gold_answer
+from pyuqfast.answers.extract import Extractor
+from pyuqfast.answers.grading import read_gold
 from pyuqfast.answers.voting import ROUND, is_settled, tally
 from pyuqfast.evaluation.metrics import Array
 from pyuqfast.records.results import Result, from_line
@@ -53,7 +54,7 @@ class Questions:
             stop = next(size for size in looks if is_settled(answers[:size], len(answers)))
             # A vote that settles early has no tie, so it needs no scores.
             answer = tally(answers[:stop]).answer if stop < len(answers) else result.estimate.answer
-            gold = gold_answer(result.gold, result.estimate.settings["answer_type"])
+            gold = read_gold(result.gold, Extractor(result.estimate.settings["answer_type"])).answer
             tokens.append(lengths[:stop].sum())
             correct.append(answer == gold)
         return np.array(tokens), np.array(correct, dtype=np.float64)

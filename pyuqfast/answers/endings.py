@@ -3,18 +3,19 @@
 import re
 
 # After a number these end it only if no digit follows, which takes one more token to tell.
-SEPARATORS = (".", ",", "/")
+SEPARATORS = (".", ",", "/", "．", "，")
 
 _GOES_ON = {
-    "number": re.compile(r"[.,/]?\d"),
+    "number": re.compile(r"[.,/．，]?\d"),
     "choice": re.compile(r"[^\W_]"),
+    "label": re.compile(r"[^\W_]"),
 }
-_ENDS_TEXT = re.compile(r"""[ \t]*[.!?。！？\r\n]|[*_`"”)\]}$]|['’](?!\w)|\\[)\]]|</""")
+_ENDS_TEXT = re.compile(r"""[ \t]*[.!?。！？।؟\r\n]|[*_`"”」)\]}$]|['’](?!\w)|\\[)\]]|</""")
 
 
 def ends(kind: str, following: str) -> bool:
     """False also while that is still open."""
-    if kind == "text":
+    if kind in ("text", "formula"):
         return bool(_ENDS_TEXT.match(following))
     is_open = not following or (kind == "number" and following in SEPARATORS)
     return not is_open and not _GOES_ON[kind].match(following)

@@ -18,7 +18,7 @@ _PARTS = {"half": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "eighth"
 
 _SIGN = r"(?:[-−–]|negative\ |minus\ )"
 _CURRENCY = r"(?:(?:US)?\\?[$€£¥₹]|Rs\.?|USD|EUR|GBP|INR)"
-_COMMA = r"(?:,\\!|,|\{,\}|\\,|[\u00a0\u2009\u202f])"
+_COMMA = r"(?:,\\!\ ?|,|\{,\}|\\,\ ?)"
 _WHOLE = rf"""(?:
     \d{{1,3}}(?:{_COMMA}\d{{3}})+(?!\d)
   | \d{{1,2}}(?:,\d\d)+,\d{{3}}(?!\d)      # 1,25,000

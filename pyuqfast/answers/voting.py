@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from pyuqfast import _checks
+from pyuqfast.answers import equality
 from pyuqfast.answers.similarity import Similarity
-from pyuqfast.answers.statement import ANSWER_TYPES, as_statement, read_statement
+from pyuqfast.answers.statement import StatementReader, as_statement
+from pyuqfast.answers.units import split_by_unit
 
 ROUND = 4  # the paths that are sampled between two looks at the vote
 _SETTLED = 0.8  # docs/quality.md has what it saves and costs
@@ -48,15 +49,22 @@ def is_settled(normal_forms: list[str | None], most_paths: int) -> bool:
 
 
 def representatives(
-    answers: Sequence[str], similarity: Similarity, question: str = ""
+    answers: Sequence[tuple[str, str]], answer_type: str, similarity: Similarity, question: str = ""
 ) -> dict[str, str]:
-    """Map each answer to the most frequent, then the shortest, of those that mean the same."""
-    if similarity.name == "exact":
-        return {answer: answer for answer in answers}
-    counts = Counter(answers)
-    ranked = sorted(counts, key=lambda answer: (-counts[answer], len(answer), answer))
-    classes = similarity.compare(ranked, question).classes
-    return {answer: ranked[first] for answer, first in zip(ranked, classes, strict=True)}
+    """Map each answer that means the same as others to the most frequent, then shortest, of them.
+
+    `answers` are pairs of a normal form and its kind.
+    """
+
+    def merged(kinds: Sequence[str], classes: Callable[[list[str]], list[int]]) -> dict[str, str]:
+        counts = Counter(answer for answer, kind in answers if kind in kinds)
+        ranked = sorted(counts, key=lambda answer: (-counts[answer], len(answer), answer))
+        return {a: ranked[first] for a, first in zip(ranked, classes(ranked), strict=True)}
+
+    same = merged(["number", "formula"], equality.classes) if answer_type == "math" else {}
+    if similarity.name != "exact":
+        same |= merged(["text"], lambda texts: similarity.compare(texts, question).classes)
+    return same
 
 
 def vote(
@@ -66,12 +74,12 @@ def vote(
 
     `similarity` says which free-text answers count as one, as in `text_measures`.
     """
-    _checks.one_of("answer_type", answer_type, ANSWER_TYPES)
+    reader = StatementReader(answer_type)
     if isinstance(answers, str):
         raise TypeError("answers must be a list of answers, not one string.")
-    readings = [
-        None if a is None else read_statement(as_statement(a), answer_type) for a in answers
-    ]
-    free = [r.answer for r in readings if r and r.answer and r.kind == "text"]
-    same = representatives(free, Similarity(similarity))
+    readings = split_by_unit(
+        [None if a is None else reader.read(as_statement(a), alone=True) for a in answers]
+    )
+    given = [(r.answer, r.kind) for r in readings if r and r.answer]
+    same = representatives(given, answer_type, Similarity(similarity))
     return tally([same.get(r.answer, r.answer) if r and r.answer else None for r in readings])

@@ -16,17 +16,29 @@ def calibrate(
     risk: Annotated[float, Option(help="The highest error rate among the answers given.")] = 0.1,
 ) -> None:
     """Fit a confidence, and a threshold below which to abstain. Use them with --policy."""
-    from pyuqfast.policy import Policy
+    from pyuqfast.policy.policy import Policy, warn_of_repeats
     from pyuqfast.records.results import read
 
     options.check_replaceable(output, '"kind": "pyuqfast policy"', "a policy")
-    estimates, correct = [], []
+    estimates, correct, seen, repeats = [], [], set[object](), 0
     for result in read(results):
-        if result.correct is not None:
-            # The texts are most of a file, and the fit reads none of them.
-            paths = tuple(replace(path, text="") for path in result.estimate.paths)
+        if result.correct is None:
+            continue
+        # One record may have been run twice, and one question may stand in two records.
+        texts = hash(tuple(path.text for path in result.estimate.paths))
+        keys = (
+            {(result.question, str(result.id)), (result.question, texts)}
+            if result.question
+            else set()
+        )
+        repeats += bool(keys & seen)
+        if not keys & seen:
+            # The texts are most of a file, and the fit only tells repeats by them.
+            paths = tuple(replace(path, text=str(texts)) for path in result.estimate.paths)
             estimates.append(replace(result.estimate, paths=paths))
             correct.append(result.correct)
+        seen |= keys
+    warn_of_repeats(repeats)
     if not correct:
         raise ValueError(f"No result in {results} is graded: run on records that have `gold`.")
     policy = Policy.fit(estimates, correct, risk=risk)

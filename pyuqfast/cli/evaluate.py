@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,16 +16,39 @@ def evaluate(
     results: options.Results,
     as_json: options.Json = False,
     report: Annotated[Path | None, Option(help="Also write an HTML page with plots.")] = None,
+    by: Annotated[str | None, Option(help="Also split by this kept column or field.")] = None,
+    policy: Annotated[Path | None, Option(help="Show its real risk and coverage here.")] = None,
 ) -> None:
     """Show how well each measure tells right answers from wrong ones."""
+    from pyuqfast.evaluation import breakdown
     from pyuqfast.evaluation.comparison import Comparison
+    from pyuqfast.policy import Policy
     from pyuqfast.records.results import read
 
     if report:
         _checks.installed("eval", "matplotlib")
         options.check_replaceable(report, "<title>pyuqfast: ", "a report")
-    comparison = Comparison(read(results))
-    summary = comparison.summary()
+    rule = Policy.load(policy) if policy else None
+    if rule:
+        _checks.installed("eval", "scipy")
+
+    def summarised(source: Callable[[], Iterable[Any]]) -> tuple[Comparison, dict[str, Any]]:
+        comparison = Comparison(source())
+        figures = {"policy": breakdown.policy_figures(source(), rule)} if rule else {}
+        return comparison, comparison.summary() | figures
+
+    def everything() -> Iterable[Any]:
+        return breakdown.decided(read(results), rule) if rule else read(results)
+
+    if (rule or by) and not (results.is_file() or results.is_dir()):
+        raise ValueError(f"{results} is not a file, and --by and --policy read it more than once.")
+    groups = breakdown.groups(everything(), by) if by else {}
+    comparison, summary = summarised(everything)
+    if by:
+        summary |= {
+            "by": by,
+            "groups": {name: summarised(some.copy)[1] for name, some in groups.items()},
+        }
     if report:
         from pyuqfast.evaluation.report import page
 
@@ -34,6 +58,9 @@ def evaluate(
         print(json.dumps(summary, allow_nan=False))
     else:
         _show(summary)
+        for name, group in summary.get("groups", {}).items():
+            print(f"\n{options.printable(f'{by} = {name}')}")
+            _show(group)
     for note in summary["notes"]:
         print(f"note: {options.printable(note)}", file=sys.stderr)
 
@@ -43,12 +70,15 @@ def _show(summary: dict[str, Any]) -> None:
     from rich.table import Table
     from rich.text import Text
 
+    from pyuqfast.evaluation.breakdown import policy_sentence
     from pyuqfast.evaluation.comparison import COLUMNS, cell
 
     print(
         f"{summary['n']:,} graded results, {summary['n_unscored']:,} with no answer. Accuracy "
         f"{summary['accuracy']:.3f}. Ranges are 95% intervals.\n"
     )
+    if policy := summary.get("policy"):
+        print(policy_sentence(policy), end="\n\n")
     table = Table("measure", *COLUMNS.values(), box=None, pad_edge=False)
     for name, figures in summary["measures"].items():
         cells = (cell(figures, column) for column in COLUMNS)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
-Kind = Literal["auto", "number", "choice", "text"]
+Kind = Literal["auto", "number", "choice", "text", "math"]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Results = Annotated[Path, Argument(help="The output of `run` on records that have `gold`.")]
 
@@ -54,12 +54,14 @@ class Shared:
     top_p: Annotated[float, _paths("Sample from the most likely tokens that hold this much.")] = 1.0
     seed: Annotated[int | None, _paths("Makes the paths repeatable.")] = None
     early_stop: Annotated[bool, _paths("Stop once the vote is settled.", "--early-stop")] = False
-    template: Annotated[str, _paths("'auto', 'none', or a text that holds {question}.")] = "auto"
+    template: Annotated[str, _paths("auto, instruction, none, or a text with {question}.")] = "auto"
+    system: Annotated[str | None, _paths("A system prompt. A record's own comes first.")] = None
     sampler_url: Annotated[str | None, _paths("Sample at this OpenAI-compatible /v1.")] = None
     sampler_model: Annotated[str | None, _paths("Its name for its model. Default: --model.")] = None
     sampler_timeout: Annotated[float, _paths("For each request to it, in seconds.")] = 120.0
     answer_type: Annotated[Kind, _answers("What an answer looks like.")] = "auto"
     cue: Annotated[str | None, _answers("The phrase that comes before an answer.")] = None
+    labels: Annotated[list[str] | None, _answers("With commas between, or one at a time.")] = None
     measures: Annotated[list[str] | None, _answers("Names, with commas between, or 'all'.")] = None
     similarity: Annotated[str, _answers("exact, jaccard, nli, or an NLI model.")] = "exact"
     policy: Annotated[Path | None, _answers("From `calibrate`: adds confidence, abstain.")] = None
@@ -73,6 +75,15 @@ class Shared:
 
         names = ",".join(self.measures or ()).replace(",", " ").split()
         return catalog.OPTIONAL_MEASURES if names == ["all"] else catalog.checked(names)
+
+    def label_names(self) -> tuple[str, ...] | None:
+        """The option is repeated for labels that hold a comma."""
+        from pyuqfast.answers.extract import Extractor
+
+        if not self.labels:
+            return None
+        names = self.labels[0].split(",") if len(self.labels) == 1 else self.labels
+        return Extractor(self.answer_type, labels=[name.strip() for name in names]).labels
 
     def scorer_options(self) -> dict[str, Any]:
         """The keywords of `Scorer.from_pretrained`."""
@@ -90,6 +101,8 @@ class Shared:
             "template": None if self.template == "none" else self.template,
             "policy": Policy.load(self.policy) if self.policy else None,
             "sampler": sampler,
+            "system": self.system,
+            "labels": self.label_names(),
         }
 
     def decisive(self) -> dict[str, Any]:
@@ -102,6 +115,7 @@ class Shared:
             "model": str(folder.resolve()) if folder.is_dir() else self.model,
             "sampler_model": (self.sampler_model or self.model) if self.sampler_url else None,
             "measures": self.measure_names(),
+            "labels": self.label_names(),
             "policy": policy and as_stored(policy),
         }
 
@@ -129,7 +143,7 @@ def with_shared(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def expanded(**values: Any) -> None:
         options = Shared(**{name: values.pop(name) for name in shared})
-        options.sampling(), options.measure_names()  # faults show before the slow load
+        options.sampling(), options.measure_names(), options.label_names()  # before the slow load
         command(options, **values)
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]

@@ -35,24 +35,29 @@ def run(
     gold_column: Annotated[str, _input("The field that holds the right answer.")] = "gold",
     id_column: Annotated[str, _input("The field that names the record.")] = "id",
     paths_column: Annotated[str, _input("The field that holds paths to score.")] = "paths",
+    keep: Annotated[
+        list[str] | None, _input("A field to copy into the result's `input`. Repeatable.")
+    ] = None,
     ray: Annotated[bool, _ray("Run on Ray Data. The output is a folder.", "--ray")] = False,
     actors: Annotated[int | None, _ray("Copies of the model. Default: one a GPU or node.")] = None,
 ) -> None:
     """Sample and score every record of a file. A record that brings `paths` is only scored.
 
-    A record has `question` (or `prompt`, or `messages`), and may have `id`, `paths` and `gold`.
+    A record has `question` (or `prompt`, or `messages`), and may have `id`, `paths`, `gold`,
+    `correct`, `context` and `system`.
     The same command again resumes a run that was cut off. The exit status is 1 if a record failed.
     """
     from pyuqfast.cli import batch
     from pyuqfast.records import files
     from pyuqfast.records.record import Fields
+    from pyuqfast.records.text import STANDARD_INPUT
 
-    fields = Fields(question_column, id_column, paths_column, gold_column)
+    fields = Fields(question_column, id_column, paths_column, gold_column, tuple(keep or ()))
     layout = files.Layout(kind, encoding, decimal)
     whole = None
-    if source != files.STANDARD_INPUT and source.is_file():  # a pipe can be read only once
+    if source != STANDARD_INPUT and source.is_file():  # a pipe can be read only once
         whole = fields.survey(source.name, files.read(source, fields, layout))
-    elif source != files.STANDARD_INPUT and (not source.exists() or source.is_dir()):
+    elif source != STANDARD_INPUT and (not source.exists() or source.is_dir()):
         raise ValueError(f"{source} is not a file.")
     records = fields.records(files.read(source, fields, layout))
     if ray and whole and output:

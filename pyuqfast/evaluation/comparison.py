@@ -31,6 +31,9 @@ class Comparison:
             if len(values[name]) < scored.sum():
                 self.notes.append(f"{name} is left out, since only some of the answers have it.")
                 continue
+            if np.isnan(values[name]).all():
+                self.notes.append(f"{name} is left out, since no answer has a finite one.")
+                continue
             if name not in MEASURES:
                 self.notes.append(f"{name} is unknown, so higher is taken as more confident.")
             sign = 1 if _measure(name).higher_is_confident else -1

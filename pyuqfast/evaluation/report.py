@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pyuqfast.evaluation.breakdown import policy_sentence
 from pyuqfast.evaluation.comparison import BASELINE, COLUMNS, Comparison, cell
 from pyuqfast.measures.catalog import MEASURES
 
@@ -77,6 +78,7 @@ def page(title: str, comparison: Comparison, summary: dict[str, Any]) -> str:
         summary=summary,
         columns=COLUMNS,
         cell=cell,
+        policy_sentence=policy_sentence,
         exp=math.exp,
         plots=_plots(comparison),
         mistakes=comparison.mistakes,

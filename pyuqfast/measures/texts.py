@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from pyuqfast.answers.reading import MAX_LENGTH
 from pyuqfast.answers.similarity import Similarity
-from pyuqfast.answers.statement import MAX_LENGTH, read_statement
+from pyuqfast.answers.statement import StatementReader
 from pyuqfast.sampling import MAX_PATHS
 
 _KEPT_EIGENVALUES = 0.9
@@ -20,7 +21,8 @@ def text_measures(
     """Return how much `texts` disagree. For all five measures, higher is less confident.
 
     Args:
-        texts: Replies to one question. None stands for no reply, and is like no other text.
+        texts: Compared whole. To compare only the answers of replies that reason, give
+            ``map(extract_answer, replies)``. None stands for no reply, and is like no other text.
         similarity: ``"exact"`` (but for case, spacing and the spelling of a number), ``"jaccard"``
             over words, ``"nli"`` for facebook/bart-large-mnli, or another NLI model's name.
         question: An NLI model reads it before each text.
@@ -40,7 +42,7 @@ def text_measures(
 def _normalised(text: str) -> str:
     """The vote's normal form where that covers the whole text: a sentence keeps all its words."""
     line = " ".join(text.split())
-    reading = read_statement(line, "auto") if len(line) <= MAX_LENGTH else None
+    reading = StatementReader().read(line) if len(line) <= MAX_LENGTH else None
     if reading and reading.answer:
         left_out = line[: reading.start] + line[reading.end :]
         if not re.search(r"\w", left_out):

@@ -25,7 +25,7 @@ def conclude(
             for path, answer, logprob in zip(paths, ballot.answers, logprobs, strict=True)
         )
 
-    if not ballot.candidates:
+    if not ballot.contenders:
         return Estimate(status="no_answer", paths=listed([None] * len(paths)))
     columns = dict(zip(ballot.candidates, table.T.tolist(), strict=True))
     summaries = {answer: summarize(column) for answer, column in columns.items()}

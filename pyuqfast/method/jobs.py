@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from pyuqfast.answers.similarity import Similarity
+from pyuqfast.answers.units import split_by_unit
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures.catalog import need
 from pyuqfast.measures.table import table_measures
@@ -16,7 +17,7 @@ from pyuqfast.measures.tokens import token_measures
 from pyuqfast.method import score
 from pyuqfast.method.conclude import conclude
 from pyuqfast.method.read import Member, PathReader, Reasoning
-from pyuqfast.method.render import Prompt
+from pyuqfast.method.render import Briefed, Prompt
 from pyuqfast.method.sample import sample
 from pyuqfast.method.vote import MOST_TIED_CANDIDATES, Ballot, Spelling
 from pyuqfast.requests import Job, UseMember
@@ -39,7 +40,7 @@ class Method:
     is_ensemble: bool = False
 
     def sample(
-        self, prompt: Prompt, sampling: Sampling, measures: Sequence[str]
+        self, prompt: Prompt | Briefed, sampling: Sampling, measures: Sequence[str]
     ) -> Job[list[Paths]]:
         groups, stats_follow = [], need("tokens", measures) and not self.is_ensemble
         for number, member in enumerate(self.members):
@@ -48,7 +49,7 @@ class Method:
             groups.append(Paths(reader, paths))
         return groups
 
-    def read(self, prompt: Prompt, texts: Iterable[str]) -> Paths:
+    def read(self, prompt: Prompt | Briefed, texts: Iterable[str]) -> Paths:
         reader = PathReader(self.members[0], prompt)
         return Paths(reader, reader.given(texts))
 
@@ -56,12 +57,16 @@ class Method:
         self, groups: Sequence[Paths], measures: Sequence[str], named: Spelling | None = None
     ) -> Job[Estimate]:
         """Vote, have each member score the candidates after its own paths, and conclude."""
-        paths = [path for group in groups for path in group.paths]
-        question = groups[0].reader.prompt.question
-        ballot = Ballot(paths, question, self.similarity, named)
+        answers = iter(split_by_unit([path.found for group in groups for path in group.paths]))
+        groups = [
+            Paths(reader, [replace(p, found=next(answers)) for p in own]) for reader, own in groups
+        ]
+        paths, first = [path for group in groups for path in group.paths], groups[0].reader
+        voting = first.prompt.question, first.extractor, self.similarity, named
+        ballot = Ballot(paths, *voting)
         if not ballot.candidates:
             return conclude(paths, ballot, np.empty(0), {})
-        if len(ballot.contenders) > MOST_TIED_CANDIDATES:
+        if len(ballot.contenders) > MOST_TIED_CANDIDATES and not ballot.labels:
             support = Counter[str]()
             for number, group in enumerate(groups):
                 support.update((yield from self._on(number, score.own_support(*group, ballot))))
@@ -75,12 +80,16 @@ class Method:
             filling = score.Table(reader, ballot).fill(own, has_all_paths=len(groups) == 1)
             parts.append((yield from self._on(number, filling)))
         table = np.concatenate(parts)
+        if ballot.labels:  # all of them are candidates, so the vote can wait for the table
+            ballot = Ballot(paths := score.choose_labels(paths, ballot.candidates, table), *voting)
 
         found = token_measures(readings) if readings else {}
         if need("table", measures):
             found |= table_measures(table)
         if need("texts", measures):
-            found |= measures_of([path.answer for path in paths], self.similarity, question)
+            is_math = first.extractor.answer_type == "math"
+            compared = ballot.answers if is_math else [path.answer for path in paths]
+            found |= measures_of(compared, self.similarity, first.prompt.question)
         return conclude(paths, ballot, table, {name: found[name] for name in measures})
 
     def _on(self, member: int, job: Job[_T]) -> Job[_T]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pyuqfast import _checks
 from pyuqfast.answers.extract import Extractor, Found
 from pyuqfast.errors import checking
-from pyuqfast.method.render import Prompt, Prompter, check_text
+from pyuqfast.method.render import Briefed, Prompt, Prompter, check_text
 from pyuqfast.method.vocabulary import Vocabulary, common_length
 from pyuqfast.requests import Completion, Tokens
 from pyuqfast.sampling import MAX_PATHS
@@ -49,7 +49,7 @@ class Reasoning:
 class PathReader:
     """For one prompt, whose tokens are `prefix` and then `tail`."""
 
-    def __init__(self, member: Member, prompt: Prompt) -> None:
+    def __init__(self, member: Member, prompt: Prompt | Briefed) -> None:
         self.member, self._words = member, member.vocabulary
         with checking("prompt"):
             self.prompt = member.prompter.render(prompt)
@@ -57,8 +57,7 @@ class PathReader:
             _checks.fits("The prompt", len(tokens), member.context)
             self._words.check(tokens)
         self.prefix, self.tail = tokens[:-_PROMPT_TAIL], tokens[-_PROMPT_TAIL:]
-        # Some chat templates open the block themselves.
-        self._thinking = self.prompt.text.rstrip().endswith("<think>")
+        self.extractor = member.extractor.for_prompt(self.prompt.text, self.prompt.question)
 
     @checking("paths")
     def given(self, texts: Iterable[str]) -> list[Reasoning]:
@@ -71,32 +70,20 @@ class PathReader:
             raise ValueError(f"There are {len(texts):,} paths; the limit is {MAX_PATHS:,}.")
         for i, text in enumerate(texts):
             self.member.prompter.refuse_far_too_long(f"Path {i}", check_text(f"Path {i}", text))
-        return [self._written(text, guess=True) for text in texts]
+        return [self._written(text, self.extractor.find(text, guess=True)) for text in texts]
 
     def completed(self, completion: Completion) -> Reasoning:
         """A path that an outside server wrote."""
-        found = self.find(text := check_text("A sampled path", completion.text))
+        text = check_text("A sampled path", completion.text)
+        found = self.extractor.find(text, ended=not completion.cut_off)
         if found and completion.cut_off and not found.complete_at:  # "1" may have been "18"
-            return self.cut(self.with_cue(text[: found.start]), "no_answer", None)
-        return self._written(text[: found.complete_at if found else None], guess=False)
+            return self._written(text[: found.start], None)
+        return self._written(text[: found.complete_at if found else None], found)
 
-    def _written(self, text: str, *, guess: bool) -> Reasoning:
-        found = self.find(text, guess=guess)
-        status = "no_answer" if found is None else "ok" if found.cued else "uncued"
-        return self.cut(text if found else self.with_cue(text), status, found)
-
-    def find(self, text: str, *, guess: bool = False) -> Found | None:
-        return self.member.extractor.find(text, thinking=self._thinking, guess=guess)
-
-    def is_over(self, text: str) -> bool:
-        """Whether the path has a complete answer, or has gone on to another question."""
-        found = self.find(text)
-        if found and found.complete_at:
-            return True
-        return self.member.extractor.own_part(text, thinking=self._thinking)[1] < len(text)
-
-    def with_cue(self, text: str) -> str:
-        return self.member.extractor.with_cue(text, thinking=self._thinking)
+    def _written(self, text: str, found: Found | None) -> Reasoning:
+        if found is None:
+            return self.cut(self.extractor.with_cue(text), "no_answer", None)
+        return self.cut(text, "ok" if found.cued else "uncued", found)
 
     def spaced(self, text: str) -> str:
         """`text`, after the space that must part it from the prompt."""

@@ -1,71 +1,31 @@
 """Turns a question or a chat into the tokens that the model sees."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from jinja2 import TemplateError
 
+from pyuqfast.answers.extract import Extractor
+from pyuqfast.method.examples import EXAMPLES
+
 Prompt = str | Sequence[Mapping[str, Any]]
+BUILT_IN_TEMPLATES = (None, "auto", "instruction")
 
 # Refused before it is tokenised, which would take seconds. About a million tokens.
 MAX_CHARACTERS = 4_000_000
 
-_NUMBERS = [
-    (
-        "A tray holds 14 muffins. Noor sells 5 of them. How many muffins are left?",
-        "Noor starts with 14 muffins and sells 5. That leaves 14 - 5 = 9 muffins.",
-        "9",
-    ),
-    (
-        "A ferry carries 6 vans on each trip. It made 4 trips in the morning and 3 in the "
-        "afternoon. How many vans did it carry?",
-        "The ferry made 4 + 3 = 7 trips. With 6 vans on each, it carried 7 * 6 = 42 vans.",
-        "42",
-    ),
-    (
-        "A club has 12 red balls, 20 blue balls and 8 nets. How many more blue balls than red "
-        "balls does it have?",
-        "The club has 20 blue balls and 12 red balls. The difference is 20 - 12 = 8.",
-        "8",
-    ),
-]
-_CHOICES = [
-    (
-        "A 60 m rope is cut into 4 equal pieces. How long is each?\nA) 12 m\nB) 15 m\nC) 20 m",
-        "Each piece is 60 / 4 = 15 m long, which is option B.",
-        "B",
-    ),
-    (
-        "Which of these is a metal?\nA) Glass\nB) Oak\nC) Wool\nD) Copper",
-        "Glass, oak and wool are not metals. Copper is a metal, which is option D.",
-        "D",
-    ),
-    (
-        "What is 10% of 250?\nA) 25\nB) 2.5\nC) 50\nD) 100\nE) 240",
-        "10% of 250 is 250 / 10 = 25, which is option A.",
-        "A",
-    ),
-]
-_TEXTS = [
-    (
-        "Which planet is closest to the Sun?",
-        "The planets in order from the Sun begin with Mercury, Venus and Earth.",
-        "Mercury",
-    ),
-    (
-        "Would an iron nail float in water?",
-        "Iron is denser than water, so a nail sinks.",
-        "no",
-    ),
-]
-# Small models ignore an instruction about the format, and follow examples of it.
-_EXAMPLES = {
-    "auto": [_TEXTS[0], _CHOICES[0], *_NUMBERS],
-    "number": _NUMBERS,
-    "choice": _CHOICES,
-    "text": _TEXTS,
-}
+_PLACEHOLDER = re.compile(r"\{(question|context|system|labels)\}")
+
+
+@dataclass(frozen=True)
+class Briefed:
+    """A record's prompt, with the fields that go with it."""
+
+    prompt: Prompt
+    context: str | None = None
+    system: str | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +35,8 @@ class Rendered:
     joiner: str = ""  # goes before a path that does not begin with white space
     question: str = ""  # without the template
     messages: list[Mapping[str, Any]] | None = None  # if the text is a chat's
+    form: str = "text"  # or "messages": what the user gave
+    instructed: bool = True  # whether it may say what form the answer should take
 
 
 def check_text(name: str, text: object) -> str:
@@ -90,29 +52,55 @@ def check_text(name: str, text: object) -> str:
 
 
 class Prompter:
+    """`context` is the model's, in tokens."""
+
     def __init__(
-        self, tokenizer: Any, template: str | None, answer_type: str, cue: str, context: int | None
+        self,
+        tokenizer: Any,
+        template: str | None,
+        system: str | None,
+        extractor: Extractor,
+        context: int | None,
     ) -> None:
-        if template not in (None, "auto") and "{question}" not in check_text("template", template):
-            raise ValueError("template must be 'auto', None, or a string that holds {question}.")
+        if template not in BUILT_IN_TEMPLATES and "{question}" not in check_text(
+            "template", template
+        ):
+            raise ValueError(
+                "template must be 'auto', 'instruction', None, or a string that holds {question}."
+            )
         self._tokenizer, self._template, self._context = tokenizer, template, context
+        self._system = None if system is None else check_text("system", system)
+        self._labels, cue = ", ".join(extractor.labels), extractor.cue
         ending = f"{cue}{{}}}}" if cue.endswith("{") else f"{cue} {{}}."
         self._instruction = f'Reason step by step, then end with "{_fill(ending, "...")}"'
+        self._instruction += " The answer must be one of the labels." if self._labels else ""
+        examples = EXAMPLES["label" if self._labels else extractor.answer_type]
         self._examples = [
-            (question, f"{reasoning} {_fill(ending, answer)}")
-            for question, reasoning, answer in _EXAMPLES[answer_type]
+            (
+                question,
+                f"{reasoning} {_fill(ending, answer.strip('$') if cue.endswith('{') else answer)}",
+            )
+            for question, reasoning, answer in (examples if template == "auto" else ())
         ]
 
-    def render(self, prompt: Prompt) -> Rendered:
+    def render(self, given: Prompt | Briefed) -> Rendered:
+        prompt, context, system = vars(
+            given if isinstance(given, Briefed) else Briefed(given)
+        ).values()
+        context = context and check_text("The context", context)
+        system = check_text("The system prompt", system) if system else self._system
         if isinstance(prompt, (list, tuple)):
-            messages = _checked_messages(prompt)
-            return replace(self._chat(messages), question=str(messages[-1].get("content") or ""))
+            return self._conversation(_checked_messages(prompt), context, system)
         if not isinstance(prompt, str):
             kind = type(prompt).__name__
             raise TypeError(f"A prompt must be a string or a list of chat messages, not {kind}.")
         if not check_text("The prompt", prompt).strip():
             raise ValueError("The prompt is empty: give a question.")
-        return replace(self._wrapped(prompt), question=prompt)
+        if self._template in ("auto", "instruction"):
+            return replace(self._worked(prompt, context, system), question=prompt)
+        fields = {"question": prompt, "context": context, "system": system, "labels": self._labels}
+        rendered = self._plain(_filled(self._template or "{question}", fields))
+        return replace(rendered, question=prompt, instructed=self._template is not None)
 
     def refuse_far_too_long(self, name: str, text: str) -> None:
         """Judged by its start, since tokenising all of it could take seconds."""
@@ -124,24 +112,43 @@ class Prompter:
                     f"{self._context:,}: shorten it or choose another model."
                 )
 
-    def _wrapped(self, prompt: str) -> Rendered:
-        if self._template is None:
-            return self._plain(prompt)
-        if self._template != "auto":
-            return self._plain(self._template.replace("{question}", prompt))
-        if self._tokenizer.chat_template:
-            return self._chat(self._worked_chat(prompt))
-        worked = "".join(f"Q: {question}\nA: {reply}\n\n" for question, reply in self._examples)
-        return self._plain(f"{worked}Q: {prompt.strip()}\nA:", joiner=" ")
+    def _listed_labels(self) -> str:
+        return f"Labels: {self._labels}\n" if self._labels else ""
 
-    def _worked_chat(self, question: str) -> list[Mapping[str, Any]]:
-        messages: list[dict[str, str]] = []
-        for example, reply in self._examples:
-            messages.append({"role": "user", "content": example})
-            messages.append({"role": "assistant", "content": reply})
-        # Not a system message, which some templates refuse.
-        messages[0]["content"] = f"{self._instruction}\n\n{messages[0]['content']}"
-        return [*messages, {"role": "user", "content": question.strip()}]
+    def _worked(self, question: str, context: str | None, system: str | None) -> Rendered:
+        """Labels come first, so that questions share them as part of their preamble."""
+        question = self._listed_labels() + _paragraphs(context, question.strip())
+        if not self._tokenizer.chat_template:
+            worked = "".join(f"Q: {example}\nA: {reply}\n\n" for example, reply in self._examples)
+            lead = _paragraphs(
+                system, None if worked else self._instruction, f"{worked}Q: {question}\nA:"
+            )
+            return self._plain(lead, joiner=" ")
+        turns = [text for example in self._examples for text in example] + [question]
+        # The instruction is no system message, which some templates refuse.
+        parts = (self._instruction, turns[0]) if self._examples else (question, self._instruction)
+        turns[0] = _paragraphs(*parts)
+        chat = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)]
+        return self._chat(_with_system(system, chat))
+
+    def _conversation(
+        self, messages: list[Mapping[str, Any]], context: str | None, system: str | None
+    ) -> Rendered:
+        question, instructed = (
+            str(messages[-1].get("content") or ""),
+            self._template == "instruction",
+        )
+        if context or instructed:
+            users = [i for i, message in enumerate(messages) if message["role"] == "user"]
+            if not users or not isinstance(text := messages[users[-1]].get("content"), str):
+                raise ValueError("A context or an instruction needs a user's message to go into.")
+            instruction = self._listed_labels() + self._instruction if instructed else None
+            messages[users[-1]] = {
+                **messages[users[-1]],
+                "content": _paragraphs(context, text, instruction),
+            }
+        rendered = self._chat(_with_system(system, messages))
+        return replace(rendered, question=question, form="messages", instructed=instructed)
 
     def _chat(self, messages: list[Mapping[str, Any]]) -> Rendered:
         if not self._tokenizer.chat_template:
@@ -168,6 +175,29 @@ class Prompter:
         if not tokens:
             raise ValueError("The prompt has no tokens: check that the tokenizer is the model's.")
         return Rendered(text, tokens, joiner)
+
+
+def _paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _with_system(
+    system: str | None, messages: Sequence[Mapping[str, Any]]
+) -> list[Mapping[str, Any]]:
+    if system and any(message["role"] in ("system", "developer") for message in messages):
+        raise ValueError("The messages have a system message, and `system` is another: give one.")
+    return [{"role": "system", "content": system}, *messages] if system else list(messages)
+
+
+def _filled(template: str, fields: dict[str, str | None]) -> str:
+    """In one pass, so that braces in a field stay text. A field with no place goes in front."""
+    for name in (places := _PLACEHOLDER.findall(template)):
+        if not fields[name]:
+            raise ValueError(f"The template has {{{name}}}, and there is no `{name}` to put there.")
+    if "context" not in places:
+        fields = fields | {"question": _paragraphs(fields["context"], fields["question"])}
+    text = _PLACEHOLDER.sub(lambda place: fields[place[1]] or "", template)
+    return text if "system" in places else _paragraphs(fields["system"], text)
 
 
 def _fill(ending: str, answer: str) -> str:

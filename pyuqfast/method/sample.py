@@ -55,24 +55,31 @@ def _round(
     for i, path in enumerate(drawn):
         cut_off = len(path) == limit and path[-1] not in words.stop
         stem, text = reader.continued(reader.tail, "", path)
-        found = reader.find(text)
+        found = reader.extractor.find(text, ended=not cut_off)
         if found and (found.complete_at or not cut_off):
-            paths[i] = reader.cut(text[: found.complete_at], "ok", found, stem)
+            status = "ok" if found.cued else "uncued"
+            paths[i] = reader.cut(text[: found.complete_at], status, found, stem)
+            continue
+        if not found and reader.extractor.labels:  # the table will show which it would choose
+            text = reader.spaced(reader.extractor.with_cue(text))
+            paths[i] = reader.cut(text, "no_answer", None, reader.tokens_for(text, stem))
             continue
         if not found:  # otherwise it was cut off inside its answer, where "1" may have been "18"
-            text = reader.spaced(reader.with_cue(text))
+            text = reader.spaced(reader.extractor.with_cue(text))
             stem = reader.tokens_for(text, stem)
         texts[i] = text
-        starts.append(PathStart(seeds[i], stem, len(path), may_stop=bool(reader.find(text))))
+        starts.append(
+            PathStart(seeds[i], stem, len(path), may_stop=bool(reader.extractor.find(text)))
+        )
 
     request = replace(request, prefix=reader.prefix, starts=starts, limit=_FORCED_TOKENS)
     endings = (yield from _draw(reader, request, list(texts.values()))) if texts else []
     for (i, text), start, ending in zip(texts.items(), starts, endings, strict=True):
         whole, longer = reader.continued(start.stem, text, ending)
-        if found := reader.find(longer):
+        if found := reader.extractor.find(longer):
             paths[i] = reader.cut(longer[: found.complete_at], "forced", found, whole)
         else:
-            paths[i] = reader.cut(reader.with_cue(text), "no_answer", None, whole)
+            paths[i] = reader.cut(reader.extractor.with_cue(text), "no_answer", None, whole)
     return [paths[i] for i in range(len(drawn))]
 
 
@@ -85,7 +92,7 @@ def _draw(reader: PathReader, request: SampleRequest, texts: list[str]) -> Job[S
             texts[i] += "".join(pieces[token] for token in tokens[lengths[i] :])
             lengths[i] = len(tokens)
         reply = yield Resume(
-            end=[i for i in reply.drawn if reader.is_over(texts[i])],
+            end=[i for i in reply.drawn if reader.extractor.is_over(texts[i])],
             watch=[i for i in reply.drawn if not CLOSING_MARKS.isdisjoint(texts[i][-_MARK_REACH:])],
         )
     return reply

@@ -7,13 +7,14 @@ the sum over its spellings, less the part that a longer spelling claims: "3 1/2"
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyuqfast import _checks
 from pyuqfast.answers.endings import ends
+from pyuqfast.answers.extract import Found
 from pyuqfast.method.read import PathReader, Reasoning
 from pyuqfast.method.vocabulary import common_length
 from pyuqfast.method.vote import Ballot, Spelling
@@ -88,6 +89,20 @@ def own_support(
     return support
 
 
+def choose_labels(
+    paths: Sequence[Reasoning], labels: Sequence[str], table: NDArray[np.float64]
+) -> list[Reasoning]:
+    """A path that names no label takes the one that it makes most likely."""
+    chosen = list(paths)
+    for i, path in enumerate(paths):
+        if path.found is None and table[i].max() > -math.inf:
+            label = labels[int(table[i].argmax())]
+            text = path.text + (label + "}" if path.text.endswith("{") else " " + label)
+            found = Found(label, "label", len(path.text), len(text.removesuffix("}")))
+            chosen[i] = replace(path, text=text, status="forced", found=found)
+    return chosen
+
+
 def token_readings(reader: PathReader, paths: Sequence[Reasoning]) -> Job[list[list[TokenReading]]]:
     """At each token of each path's whole text."""
     contexts, texts = [], []
@@ -108,11 +123,12 @@ class Table:
 
     def __init__(self, reader: PathReader, ballot: Ballot) -> None:
         self._reader, self._vocabulary, self._ballot = reader, reader.member.vocabulary, ballot
-        self._candidates = ballot.candidates
+        self._candidates = dict.fromkeys(ballot.candidates)
         own = [s for s in ballot.spellings if s.answer in self._candidates]
-        rivals = (s for s in ballot.spellings if any(map(s.extends, own[:_MOST_SPELLINGS])))
+        most, others = _MOST_SPELLINGS + len(ballot.labels), set(ballot.spellings) - set(own)
+        rivals = (s for s in ballot.spellings if s in others and any(map(s.extends, own[:most])))
         needed = list(dict.fromkeys([*own, *rivals]))
-        self._common, self._rare = sorted(needed[:_MOST_SPELLINGS]), set(needed[_MOST_SPELLINGS:])
+        self._common, self._rare = sorted(needed[:most]), set(needed[most:])
 
     def fill(self, paths: Sequence[Reasoning], *, has_all_paths: bool) -> Job[NDArray[np.float64]]:
         """Return the log-probabilities, [M, K]."""
@@ -146,8 +162,15 @@ class Table:
         by_tokens: dict[tuple[int, ...], _Event] = {}
         for spelling, sequence in zip(spellings, sequences, strict=True):
             by_tokens.setdefault(tuple(sequence), _Event(spelling, sequence))
+        by_text = defaultdict(list)
         for event in by_tokens.values():
-            around = [other for other in by_tokens.values() if self._contains(other, event)]
+            by_text[event.spelling.text].append(event)
+        for event in by_tokens.values():
+            text = event.spelling.text
+            starts = (
+                other for end in range(len(text) + 1) for other in by_text.get(text[:end], ())
+            )
+            around = [other for other in starts if self._contains(other, event)]
             event.parent = max(around, key=lambda other: len(other.spelling.text), default=None)
             if event.parent:
                 event.precise = event.parent.precise = True
@@ -215,9 +238,12 @@ class Table:
 
     def _row(self, events: list[_Event]) -> list[float]:
         row = dict.fromkeys(self._candidates, -math.inf)
+        longer = defaultdict(list)
+        for event in events:
+            longer[event.parent].append(event)
         for event in filter(self._counts, events):
             own = event.logprob
-            claimed = sum(math.exp(e.logprob - own) for e in events if e.parent is event)
+            claimed = sum(math.exp(other.logprob - own) for other in longer[event])
             if claimed < 1:
                 answer = event.spelling.answer
                 row[answer] = float(np.logaddexp(row[answer], own + math.log1p(-claimed)))

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pyuqfast.answers.endings import ends
+from pyuqfast.answers.extract import Extractor
 from pyuqfast.answers.similarity import Similarity
-from pyuqfast.answers.statement import as_statement, read_statement
+from pyuqfast.answers.statement import as_statement
 from pyuqfast.answers.voting import representatives, tally
 from pyuqfast.method.read import Reasoning
 from pyuqfast.method.render import check_text
@@ -22,12 +23,15 @@ class Spelling(NamedTuple):
     kind: str
 
     @classmethod
-    def named(cls, answer: object, answer_type: str) -> "Spelling":
+    def named(cls, answer: object, extractor: Extractor) -> "Spelling":
         """An answer that the user names."""
         statement = check_text("answer", as_statement(answer))
-        reading = read_statement(statement, answer_type)
+        reading = extractor.reader.read(statement, alone=True)
         if reading is None or reading.answer is None:
-            raise ValueError(f"{answer!r} is not an answer of the type {answer_type!r}.")
+            kind = (
+                "among the labels" if extractor.labels else f"of the type {extractor.answer_type!r}"
+            )
+            raise ValueError(f"{answer!r} is not an answer {kind}.")
         text = statement[reading.start : reading.end] if isinstance(answer, str) else reading.answer
         return cls(text, reading.answer, reading.kind)
 
@@ -42,26 +46,31 @@ class Ballot:
         self,
         paths: Sequence[Reasoning],
         question: str,
+        extractor: Extractor,
         similarity: Similarity,
         named: Spelling | None,
     ) -> None:
         used = [Spelling(p.spelling, p.found.answer, p.found.kind) for p in paths if p.found]
         used += [named] if named else []
-        same = representatives([s.answer for s in used if s.kind == "text"], similarity, question)
+        same = representatives([s[1:] for s in used], extractor.answer_type, similarity, question)
         if named:  # it represents all that mean the same
             leader = same.get(named.answer)
             same = {a: named.answer if first == leader else first for a, first in same.items()}
         self._same = same
         used += [spelling._replace(text=spelling.answer) for spelling in used]
         uses = Counter(s._replace(answer=same.get(s.answer, s.answer)) for s in used)
-        self.spellings = sorted(uses, key=lambda spelling: (-uses[spelling], spelling))
+        self.labels = [Spelling(label, label, "label") for label in extractor.labels]
+        ranked = sorted(uses, key=lambda spelling: (-uses[spelling], spelling))
+        self.spellings = list(dict.fromkeys(self.labels + ranked))
         self.answers = [path.answer and same.get(path.answer, path.answer) for path in paths]
 
         counts = self.counts = tally(self.answers).counts
         most = max(counts.values(), default=0)
         # Those that may become the answer, and those that are scored under every path.
         self.contenders = [named.answer] if named else [a for a in counts if counts[a] == most]
-        self.candidates = list(dict.fromkeys(self.contenders + list(counts)[:LEADING_CANDIDATES]))
+        self.candidates = list(
+            extractor.labels or dict.fromkeys(self.contenders + list(counts)[:LEADING_CANDIDATES])
+        )
 
     def spelling_of(self, path: Reasoning) -> Spelling | None:
         if (found := path.found) is None:

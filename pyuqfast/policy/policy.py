@@ -18,6 +18,7 @@ SCHEMA = 1
 _KIND = "pyuqfast policy"
 _MAX_BYTES = 1 << 20
 _LEAST_ANSWERS = 20
+_UNUSED_IF_ABSENT = ("labels", "system")
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,9 @@ def _number(fields: dict[str, Any], name: str, least: float = -1e100, most: floa
 
 def _difference(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     """The first setting that differs, and how each has it. A model is known by its weights."""
-    both = first, second
+    both: tuple[dict[str, Any], ...] = first, second
+    if all("answer_type" in settings for settings in both):  # they name the scorer's options
+        first, second = both = tuple(dict.fromkeys(_UNUSED_IF_ABSENT) | one for one in both)
     for name in first:
         if name != "model" and first[name] != second.get(name, first[name]):
             if name == "weights":
@@ -159,12 +162,22 @@ def _common_settings(estimates: list[Estimate]) -> dict[str, Any]:
         varies = estimate.settings.get("n_paths") != settings.get("n_paths")
         if varies and settings.get("mode") != "ask":
             settings.pop("n_paths", None)
+        if estimate.settings.get("prompt") != settings.get(
+            "prompt"
+        ):  # it then holds for both forms
+            settings.pop("prompt", None)
         if difference := _difference(settings, estimate.settings):
             raise ValueError(
                 f"Some estimates were made with {difference[1]} and some with {difference[2]}: "
                 "fit a policy for each."
             )
     return settings
+
+
+def warn_of_repeats(count: int) -> None:
+    if count:
+        message = "results repeat others. Repeats are not independent, so each is counted once."
+        warnings.warn(f"{count:,} {message}", stacklevel=1)
 
 
 def _answered(
@@ -178,6 +191,12 @@ def _answered(
         raise TypeError("estimates must be the results of a Scorer.")
     if any(label not in (False, True) for label in labels):
         raise TypeError("correct must hold True or False for each estimate.")
+    distinct = {  # results with no answer are alike without being repeats
+        repr(estimate) if estimate.status == "ok" else i: (estimate, label)
+        for i, (estimate, label) in enumerate(zip(estimates, labels, strict=True))
+    }
+    warn_of_repeats(len(estimates) - len(distinct))
+    estimates, labels = [e for e, _ in distinct.values()], [x for _, x in distinct.values()]
     kept = [i for i, estimate in enumerate(estimates) if estimate.status == "ok"]
     if len(kept) < _LEAST_ANSWERS:
         raise ValueError(

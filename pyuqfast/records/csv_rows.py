@@ -36,7 +36,8 @@ def header_in(line: str, fields: Fields) -> Header | None:
 
 
 def rows(name: str, lines: Iterator[Line], fields: Fields, decimal: str | None) -> Iterator[Row]:
-    delimiter, names = _find_header(name, lines, fields)
+    lines, numbered = _numbered_columns(lines, fields)
+    (delimiter, names), has_header = numbered or _find_header(name, lines, fields), not numbered
     keys = [key(column) for column in names]
     for column in filter(fields.is_used, keys):
         if keys.count(column) > 1:
@@ -44,7 +45,9 @@ def rows(name: str, lines: Iterator[Line], fields: Fields, decimal: str | None) 
     golds = GoldCells(decimal, delimiter)
     for number, cells, fault in _cells(lines, delimiter, len(names)):
         place = f"{name}, line {number}"
-        if not fault and (not "".join(cells).strip() or list(map(key, cells)) == keys):
+        if not fault and (
+            not "".join(cells).strip() or (has_header and list(map(key, cells)) == keys)
+        ):
             continue  # an empty row, or the header again in joined files
         if "".join(cells[len(names) :]).strip():
             fault = "The row has more cells than the header: quote a cell that holds the delimiter."
@@ -58,6 +61,26 @@ def rows(name: str, lines: Iterator[Line], fields: Fields, decimal: str | None) 
         yield Row(place, values, fault)
 
 
+def _numbered_columns(
+    lines: Iterator[Line], fields: Fields
+) -> tuple[Iterator[Line], Header | None]:
+    """A table has no header if the user names the question's column by its number, from 1."""
+    if not (fields.question or "").isdecimal():
+        return lines, None
+    start = list(
+        itertools.islice(itertools.dropwhile(lambda line: not line.text.strip(), lines), 1)
+    )
+    first = start[0].text[:100_000] if start else ""
+    cells = {
+        d: next(csv.reader([first], delimiter=d, skipinitialspace=True), []) for d in _DELIMITERS
+    }
+    delimiter = "\t" if len(cells["\t"]) > 1 else max(cells, key=lambda d: len(cells[d]))
+    names = [str(number) for number, _ in enumerate(cells[delimiter], 1)]
+    # A header may have numbers for names, as pandas writes one, or as a column for a year has.
+    has_header = fields.question not in names or "".join(cells[delimiter]).strip().isdecimal()
+    return itertools.chain(start, lines), None if has_header else Header(delimiter, names)
+
+
 def _find_header(name: str, lines: Iterator[Line], fields: Fields) -> Header:
     first = ""
     for line in itertools.islice((line for line in lines if line.text.strip()), HEADER_WITHIN):
@@ -68,7 +91,8 @@ def _find_header(name: str, lines: Iterator[Line], fields: Fields) -> Header:
         raise ValueError(f"{name} has no records.")
     raise ValueError(
         f"{name} has no column named {fields.prompt_names} (it begins {first!r}): name the right "
-        "one with --question-column, or give --format lines if each line is a question."
+        "one with --question-column. If it has no header, give numbers, as in --question-column 1 "
+        "--gold-column 2, or --format lines if each line is a question."
     )
 
 

@@ -15,14 +15,13 @@ from typing import Any
 from pyuqfast import _checks
 from pyuqfast.records import csv_rows, json_rows, text
 from pyuqfast.records.record import Fields, Row
-
-STANDARD_INPUT = Path("-")
+from pyuqfast.records.text import STANDARD_INPUT
 
 _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip or Excel file",
     b"\xd0\xcf\x11\xe0": "an Excel file",
-    b"\x1f\x8b": "compressed",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
 }
 
 
@@ -36,11 +35,12 @@ class Layout:
 
 
 def read(path: Path, fields: Fields, layout: Layout | None = None) -> Iterator[Row]:
-    layout, suffix = layout or Layout(), path.suffix.lower()
+    unpacked = path.with_suffix("") if path.suffix.lower() in text.COMPRESSED_SUFFIXES else path
+    layout, suffix = layout or Layout(), unpacked.suffix.lower()
     name = "standard input" if path == STANDARD_INPUT else path.name
     kind = "csv" if layout.format == "tsv" else layout.format or _BY_SUFFIX.get(suffix)
     encoding = _encoding(layout.encoding)
-    with open(0 if path == STANDARD_INPUT else path, "rb", closefd=path != STANDARD_INPUT) as file:
+    with text.opened(path) as file:
         start = file.peek(4)
         if kind == "parquet" or (not layout.format and start.startswith(b"PAR1")):
             yield from _parquet(name, file, fields)

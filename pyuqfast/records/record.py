@@ -5,10 +5,13 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 _PROMPT_FIELDS = ("question", "prompt", "messages")
+_OPTIONAL_FIELDS = ("context", "system", "correct")
+_GRADES = {"true": True, "yes": True, "1": True, "1.0": True}
+_GRADES |= {"false": False, "no": False, "0": False, "0.0": False}
 _MAX_LITERAL_CHARACTERS = 1_000_000
 
 
@@ -25,8 +28,12 @@ class Record:
     id: str | float | None = None
     prompt: Any = None
     paths: Any = None
-    gold: str | float | None = None
+    gold: Any = None  # text, a number, or a list of accepted ones
     fault: str | None = None
+    context: str | None = None
+    system: str | None = None
+    correct: bool | None = None  # the user's own grade, which stands whatever the answer is
+    kept: dict[str, Any] | None = None  # input columns for the result
 
 
 def key(name: str) -> str:
@@ -35,6 +42,13 @@ def key(name: str) -> str:
 
 def _is_scalar(value: object) -> bool:
     return isinstance(value, (str, int)) or (isinstance(value, float) and math.isfinite(value))
+
+
+def _is_strict_json(value: object) -> bool:
+    try:
+        return bool(json.dumps(value, allow_nan=False))
+    except ValueError:
+        return False
 
 
 def _listed(value: Any) -> Any:
@@ -55,6 +69,12 @@ def _listed(value: Any) -> Any:
             return value
 
 
+def accepted(gold: Any) -> Any:
+    """A cell that lists strings lists accepted answers. "[1, 2]" is one answer, an interval."""
+    listed = _listed(gold)
+    return listed if isinstance(listed, list) and all(isinstance(x, str) for x in listed) else gold
+
+
 @dataclass(frozen=True)
 class Fields:
     """The names of a record's fields. They match in any case, and padded with spaces."""
@@ -63,6 +83,7 @@ class Fields:
     id: str = "id"
     paths: str = "paths"
     gold: str = "gold"
+    keep: tuple[str, ...] = ()
 
     @property
     def prompt_names(self) -> str:
@@ -72,6 +93,9 @@ class Fields:
         return key(name) in ([key(self.question)] if self.question else _PROMPT_FIELDS)
 
     def is_used(self, name: str) -> bool:
+        return self._is_named(name) or key(name) in (*_OPTIONAL_FIELDS, *map(key, self.keep))
+
+    def _is_named(self, name: str) -> bool:
         return self.is_prompt(name) or key(name) in map(key, (self.id, self.paths, self.gold))
 
     def records(self, rows: Iterable[Row]) -> Iterator[Record]:
@@ -82,14 +106,16 @@ class Fields:
         used = [(key(n), v) for n, v in row.values.items() if v is not None and self.is_used(n)]
         values, fault = dict(used), row.fault
         label, paths, gold = (values.get(key(name)) for name in (self.id, self.paths, self.gold))
-        gold = None if isinstance(gold, str) and not gold.strip() else gold
+        gold = None if isinstance(gold, str) and not gold.strip() else accepted(gold)
         given = [name for name in values if self.is_prompt(name)]
         if len(values) < len(used):
             fault = "The record has two fields whose names differ only in case or spaces."
         if label is not None and not _is_scalar(label):
             label, fault = None, f"`{self.id}` must be text or a number."
-        if gold is not None and not _is_scalar(gold):
-            gold, fault = None, f"`{self.gold}` must be text or a number."
+        if gold is not None and not all(
+            map(_is_scalar, (isinstance(gold, list) and gold) or [gold])
+        ):
+            gold, fault = None, f"`{self.gold}` must be text, a number, or a list of those."
         if not given:
             fault = fault or f"The record has no {self.prompt_names}."
         elif len(given) > 1:
@@ -100,7 +126,30 @@ class Fields:
         if given == ["messages"] and not isinstance(prompt := _listed(prompt), list):
             fault = "`messages` must be a list."
         label = default_id if label is None else label
-        return Record(row.place, label, prompt, _listed(paths), gold, fault)
+        kept = {name: values.get(key(name)) for name in self.keep} or None
+        record = Record(row.place, label, prompt, _listed(paths), gold, fault, kept=kept)
+        return self._with_optional_fields(record, values)
+
+    def _with_optional_fields(self, record: Record, values: dict[str, Any]) -> Record:
+        context, system, grade = (
+            None if self._is_named(n) else values.get(n) for n in _OPTIONAL_FIELDS
+        )
+        passages, fault = accepted(context), None
+        if isinstance(passages, list) and all(isinstance(passage, str) for passage in passages):
+            context = "\n\n".join(passages)
+        if not all(isinstance(text, (str, type(None))) for text in (context, system)):
+            context, system, fault = (
+                None,
+                None,
+                "`system` must be text, and `context` text or a list of texts.",
+            )
+        correct = None if grade is None else _GRADES.get(key(str(grade)))
+        if correct is None and grade is not None and record.gold is None:
+            fault = "`correct` must be true or false. If it holds the answer, give --gold-column."
+        if record.kept and not _is_strict_json(record.kept):
+            record, fault = replace(record, kept=None), "A kept column holds an infinite number."
+        optional = {"context": context or None, "system": system or None, "correct": correct}
+        return replace(record, fault=record.fault or fault, **optional)  # type: ignore[arg-type]
 
     def survey(self, name: str, rows: Iterable[Row]) -> "Tally":
         """Count the records, and refuse a file that cannot be what the user meant."""
@@ -116,6 +165,9 @@ class Fields:
         for option in "id", "paths", "gold":
             if (column := getattr(self, option)) != option and key(column) not in seen:
                 raise ValueError(f"{name} has no `{column}` ({has}): check --{option}-column.")
+        for column in self.keep:
+            if key(column) not in seen:
+                raise ValueError(f"{name} has no `{column}` ({has}): check --keep.")
         return tally
 
 
@@ -128,7 +180,10 @@ class Tally:
     def add(self, record: Record) -> Record:
         self.records += 1
         parts = record.id, record.prompt, record.paths, record.gold, record.fault
-        self.hash.update(json.dumps(parts).encode())
+        optional = record.context, record.system, record.correct, record.kept
+        # Records without these have the digest that they had before the fields existed.
+        used = optional if any(part is not None for part in optional) else ()
+        self.hash.update(json.dumps(parts + used).encode())
         return record
 
     def copy(self) -> "Tally":

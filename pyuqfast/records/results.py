@@ -21,17 +21,25 @@ class Result:
     gold: Any
     correct: bool | None
     estimate: Estimate
+    question: str | None = None  # of a graded record, for the report
+    kept: dict[str, Any] | None = None
 
     def line(self) -> dict[str, Any]:
-        graded = {} if self.gold is None else {"gold": self.gold, "correct": self.correct}
-        return {"schema": SCHEMA, "id": self.id, **graded, **self.estimate.to_dict()}
+        about = {
+            "gold": self.gold,
+            "correct": self.correct,
+            "question": self.question,
+            "input": self.kept,
+        }
+        about = {name: value for name, value in about.items() if value is not None}
+        return {"schema": SCHEMA, "id": self.id, **about, **self.estimate.to_dict()}
 
 
 def read(path: Path) -> Iterator[Result]:
     """From a run's output: a file, or a folder of shards."""
     empty = True
     for part in sorted(path.glob(SHARDS)) if path.is_dir() else [path]:
-        with part.open("rb") as file:
+        with text.opened(part) as file:
             # A result holds all its paths, so it may be longer than any record.
             for row in json_rows.lines(part.name, text.lines(part.name, file, limit=1 << 30)):
                 try:
@@ -56,7 +64,7 @@ def from_line(line: dict[str, Any]) -> Result:
         raise ValueError("`correct` must be true or false.")
     # What was not finite is stored as null.
     numbers: dict[str, Any] = {name: _number(name, line.get(name)) for name in FIELDS}
-    if status == "ok" and "nll" in line and numbers["nll"] is None:
+    if status == "ok" and "nll" in line and numbers["nll"] is None and numbers["mean"] == 0:
         numbers["nll"] = math.inf
     measures = {
         name: math.inf if value is None else _checks.real_number(f"`{name}`", value)
@@ -81,7 +89,9 @@ def from_line(line: dict[str, Any]) -> Result:
         **numbers,
     )
     correct = None if line.get("correct") is None else bool(line["correct"])
-    return Result(line.get("id"), line.get("gold"), correct, found)
+    question = line["question"] if isinstance(line.get("question"), str) else None
+    kept = _field(line, "input", dict) or None
+    return Result(line.get("id"), line.get("gold"), correct, found, question, kept)
 
 
 def _field(line: dict[str, Any], name: str, kind: type) -> Any:

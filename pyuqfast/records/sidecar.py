@@ -42,7 +42,7 @@ class Sidecar:
     """`begun` is whether the output holds anything. If not, an old sidecar binds nothing."""
 
     def __init__(self, path: Path, output: Path, *, begun: bool) -> None:
-        self._path, self._output = path, output
+        self._path, self._output, self._begun = path, output, begun
         self._fields: dict[str, Any] = {"kind": _KIND, "schema": SCHEMA}
         self._saved: dict[str, Any] = {}
         try:
@@ -72,7 +72,11 @@ class Sidecar:
     def agree(self, settings: dict[str, Any]) -> None:
         """Record the settings, or refuse them if the run began with others."""
         for name, value in json.loads(json.dumps(settings)).items():
-            if (earlier := self._fields.setdefault(name, value)) != value:
+            # A setting that a begun run does not name came with a later release, and was not used.
+            earlier = (
+                self._fields.get(name) if self._begun else self._fields.setdefault(name, value)
+            )
+            if earlier != value:
                 shown = f"{name} {earlier!r:.80}, and it is now {value!r:.80}"
                 raise self.refusal("other input" if name == "input" else shown)
 

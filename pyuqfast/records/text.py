@@ -1,14 +1,24 @@
 """Turns bytes into numbered lines, in constant memory."""
 
+import bz2
+import gzip
 import io
 import json
+import lzma
 import re
 import warnings
+import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
 
 MAX_LINE_CHARACTERS = 16_000_000
 
+STANDARD_INPUT = Path("-")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh[1-9]1AY": bz2, b"\xfd7zXZ": lzma}
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -16,6 +26,21 @@ class Line(NamedTuple):
     number: int
     text: str  # with its line end, which is always "\n"
     fault: str | None = None
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
+    """Its bytes, unpacked if they are compressed."""
+    with open(0 if path == STANDARD_INPUT else path, "rb", closefd=path != STANDARD_INPUT) as file:
+        start = file.peek(8)
+        module = next((m for mark, m in _DECOMPRESSORS.items() if re.match(mark, start)), None)
+        if module is None:
+            yield file
+            return
+        try:
+            yield io.BufferedReader(module.open(file))
+        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+            raise ValueError(f"{path.name} is not a whole compressed file: {error}.") from None
 
 
 def lines(

@@ -8,9 +8,10 @@ from pyuqfast import _checks
 from pyuqfast.estimate import Path
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.records import json_rows
-from pyuqfast.records.record import Record, key
+from pyuqfast.records.record import Record, accepted, key
 from pyuqfast.sampling import MAX_NEW_TOKENS, MAX_PATHS
 
+_Answer = str | int | float | bool
 _PROMPT_FIELDS = ("question", "prompt", "messages")
 
 
@@ -38,7 +39,10 @@ class _Body(BaseModel):
     prompt: str | list[dict[str, Any]] | None = None
     messages: list[dict[str, Any]] | None = None
     id: str | int | float | None = None
-    gold: str | int | float | bool | None = None
+    gold: _Answer | Annotated[list[_Answer], Field(min_length=1)] | None = None
+    correct: bool | None = None
+    context: str | list[str] | None = None
+    system: str | None = None
     measures: list[Literal[OPTIONAL_MEASURES]] | None = None  # type: ignore[valid-type]
     model: str | None = Field(None, description="If given, it must be the server's own.")
 
@@ -47,9 +51,13 @@ class _Body(BaseModel):
         return [name for name in _PROMPT_FIELDS if name in self.model_fields_set]
 
     def record(self) -> Record:
-        gold = None if isinstance(self.gold, str) and not self.gold.strip() else self.gold
+        gold = None if isinstance(self.gold, str) and not self.gold.strip() else accepted(self.gold)
         prompt = getattr(self, self.prompt_fields[0])
-        return Record("request", self.id, prompt, getattr(self, "paths", None), gold)
+        context = "\n\n".join(self.context) if isinstance(self.context, list) else self.context
+        paths = getattr(self, "paths", None)
+        return Record(
+            "request", self.id, prompt, paths, gold, None, context, self.system, self.correct
+        )
 
 
 class Ask(_Body):
@@ -77,8 +85,9 @@ class Result(BaseModel):
 
     version: int = Field(alias="schema")
     id: str | int | float | None
-    gold: str | int | float | bool | None = None
+    gold: _Answer | list[_Answer] | None = None
     correct: bool | None = None
+    question: str | None = None
     answer: str | None
     mean: float | None
     std: float | None

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyuqfast import extract_answer, vote
-from pyuqfast.answers.extract import Extractor, gold_answer
+from pyuqfast.answers.extract import Extractor
+from pyuqfast.answers.grading import read_gold
 
 # Model-labelled, as are the cases below.
 LINES = (Path(__file__).parents[1] / "data" / "answers.jsonl").read_text("utf-8").splitlines()
@@ -194,7 +195,7 @@ def test_numbers_normalise_in_a_worker_thread():
     [(5.0, "5"), (1e-7, "0.0000001"), ("1,000", "1000"), ("2 + 1 = 3\n#### 3", "3"), ("b", "B")],
 )
 def test_gold_is_a_value_or_a_worked_solution(gold, expected):
-    assert gold_answer(gold, "auto") == expected
+    assert read_gold(gold, Extractor()).answer == expected
 
 
 @pytest.mark.parametrize(

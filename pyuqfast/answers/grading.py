@@ -1,0 +1,70 @@
+"""Whether an estimate's answer is one of the accepted ones."""
+
+import re
+import unicodedata
+
+from pyuqfast.answers import equality
+from pyuqfast.answers.extract import Extractor, Found
+from pyuqfast.answers.reading import MAX_LENGTH, Reading
+from pyuqfast.answers.statement import as_statement
+from pyuqfast.estimate import Estimate
+
+
+def read_gold(gold: object, extractor: Extractor) -> Reading | Found | None:
+    """A reference: a value, or a worked solution that ends in its answer."""
+    gold = str(gold) if isinstance(gold, bool) else gold
+    if isinstance(gold, str):
+        is_solution = "\n" in gold.strip() or len(gold) > MAX_LENGTH
+        # A solution has the usual cues, whatever cue the model is given.
+        found = extractor.with_built_in_cues().find(gold, guess=is_solution)
+        if found or is_solution:
+            return found
+    reading = extractor.reader.read(as_statement(gold), alone=True)
+    return reading if reading and reading.answer else None
+
+
+class Gold:
+    """One accepted answer or a list of them. Raises ValueError if one is not of the right type."""
+
+    def __init__(self, gold: object, extractor: Extractor) -> None:
+        self._extractor, self._accepted = extractor, []
+        for one in gold if isinstance(gold, list) else [gold]:
+            if (reading := read_gold(one, extractor)) is None:
+                kind = f"of the type {extractor.answer_type!r}"
+                raise ValueError(
+                    f"The gold answer is not {'a label' if extractor.labels else kind}."
+                )
+            self._accepted.append(reading)
+
+    def accepts(self, estimate: Estimate) -> bool:
+        answer = estimate.answer
+        return answer is not None and any(
+            self._matches(g, answer, estimate) for g in self._accepted
+        )
+
+    def _matches(self, gold: Reading | Found, answer: str, estimate: Estimate) -> bool:
+        assert gold.answer
+        if (
+            gold.kind == "number"
+            and (own := self._extractor.reader.read(answer))
+            and own.answer == gold.answer
+        ):
+            return not gold.unit or self._unit(estimate) in ("", gold.unit)
+        if gold.kind == "text":
+            return _loosely(gold.answer) == _loosely(answer)
+        if self._extractor.answer_type == "math":
+            return equality.matches(gold.answer, answer)
+        return gold.answer == answer
+
+    def _unit(self, estimate: Estimate) -> str:
+        """The one that the answer's paths gave it, if any."""
+        texts = (path.text for path in estimate.paths if path.answer == estimate.answer)
+        found = (self._extractor.find(text, ended=True) for text in texts)
+        return min({one.unit for one in found if one and one.unit}, default="")
+
+
+def _loosely(text: str) -> str:
+    """Without a leading article, accents on Latin letters, or hyphens between words."""
+    text = re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFKD", text))
+    text = re.sub(r"(?<=[a-z])[-–](?=[a-z])", " ", text).replace("’", "'")
+    return re.sub(r"^(?:the|an?) (?=\w)", "", text)

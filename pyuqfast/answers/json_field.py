@@ -1,0 +1,58 @@
+"""An answer that is the value of a JSON field."""
+
+import json
+import re
+from dataclasses import replace
+
+from pyuqfast.answers.cues import before_space
+from pyuqfast.answers.reading import MAX_LENGTH, Reading
+from pyuqfast.answers.statement import StatementReader
+
+# The object may be unfinished, or not quite JSON, so only the value is read.
+_VALUE = re.compile(
+    r""""(?:[^"\\]|\\.)*"|'[^']*'|\[[^\n]*?\](?=\s*(?:\}|,\s*"\w+":|$))|[-\w][^,}\n]*"""
+)
+_AFTER_VALUE = re.compile(r"\s{0,16}[,}]")
+
+
+class JsonField:
+    """The value of a JSON field that a cue names. It has the methods of `CuedStatement`."""
+
+    def __init__(self, text: str, cue: re.Match[str]) -> None:
+        window = text[cue.end() : cue.end() + 2 * MAX_LENGTH]
+        self._text, self._at = text, cue.end() + len(window) - len(window.lstrip())
+        self._value, self._raw, self._quoted, self._end = "", "", False, self._at
+        if value := _VALUE.match(window.lstrip()):
+            self._quoted, self._end = value[0][0] in "\"'", self._at + value.end()
+            self._raw = value[0][1:-1] if self._quoted else value[0].rstrip()
+            # Models often leave LaTeX's backslashes single, and "\frac" is not a form feed.
+            escaped = re.sub(
+                r'\\(?:["\\/]|u[\da-fA-F]{4}|n(?![a-z]))',
+                lambda m: json.loads(f'"{m[0]}"'),
+                self._raw,
+            )
+            self._value = escaped.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+    def read(self, reader: StatementReader) -> Reading | None:
+        value = " ".join(self._value.split())
+        if value.startswith('["'):  # ["B", "D"] is B and D
+            value = value.strip("[]").replace('"', "")
+        if value in ("", "null", "None") or len(value) > MAX_LENGTH:
+            return None
+        reading = reader.read(value, alone=True)
+        if reading and value != self._raw:  # places in the value are not places in the text
+            return replace(reading, start=0, end=len(self._raw), unit_length=0)
+        return reading
+
+    def span(self, reading: Reading) -> tuple[int, int]:
+        first = self._at + self._quoted
+        return before_space(self._text, first + reading.start), first + reading.end
+
+    def is_doubtful(self, reading: Reading) -> bool:
+        return False
+
+    def complete_at(self, reading: Reading, *, ended: bool) -> int | None:
+        """After the object's closing brace if that comes next, and else after the value."""
+        if following := _AFTER_VALUE.match(self._text, self._end):
+            return following.end() if following[0].endswith("}") else self._end
+        return self._end if ended else None

@@ -1,0 +1,72 @@
+"""What the readers of each kind of answer share: their result, and where a sentence ends."""
+
+import re
+from dataclasses import dataclass
+
+# The longest statement that is read. It keeps extraction linear in the length of the text.
+MAX_LENGTH = 400
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The answer is spelled ``statement[start:end]``, with the markup that opens it."""
+
+    answer: str | None  # None for a hedge, which also overrules earlier answers
+    kind: str
+    start: int
+    end: int
+    unit: str = ""  # of a number
+    unit_length: int = 0  # the characters after `end` that spell it
+
+
+# Full-width forms and unusual spaces. The marks that end a sentence with no space after them stay.
+_FOLDED = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F) if chr(code) not in "！？"}
+_FOLDED |= dict.fromkeys(map(ord, "\u00a0\u2007\u2009\u202f\u3000"), ord(" "))
+
+
+def folded(text: str) -> str:
+    """Character for character, so that a place in the result is that place in `text`."""
+    return text if text.isascii() else text.translate(_FOLDED)
+
+
+OPENER = (
+    r"""(?:[*_`"'“‘「(\[{]|\\[(\[] ?|\$\$? ?(?=\\|[-a-z])|\$(?=\$|[A-Z]\b)"""
+    r"|\\(?:text|math)[a-z]*\{)"
+)
+_OPENERS = re.compile(f"{OPENER}*")
+CLOSERS = r"""[*_`"'”’」)\]}$\\]*"""
+
+_SENTENCE_END = re.compile(rf"(?:(?<!\\)[.!?]+{CLOSERS}(?=\s|$)|[。！？।؟])")
+_ABBREVIATION = re.compile(
+    r"\b(?:[a-z]|mrs?|ms|dr|st|mt|ft|jr|sr|rs|vs|prof|gen|approx|capt|cpt|col|lt|sgt|maj|adm|cmdr"
+    r"|rev|fr|hon|sen|rep|gov|pres|vol|op|ch|fig|inc|ltd|co|corp|bros|ave|dept|univ)$",
+    re.I,
+)
+_NUMBERED = re.compile(r"(?<=\bno)\. \d", re.I)
+_NEW_SENTENCE = re.compile(
+    r" +(?:Its?|The|This|That|These|So|He|His|She|Her|They|Their|We|You|I|There\w*|Thus|Hence|Wait"
+    r"|But|However|Because|In|Let|Note)\b"
+)
+_EXPLANATION = re.compile(r",? (?:because|since)\b|, (?:as|which|so)\b|; |,(?:因为|因為|即)")
+
+
+def sentence_end(text: str, start: int = 0) -> tuple[int, int] | None:
+    """The span of the first punctuation after `start` that ends a sentence."""
+    for stop in _SENTENCE_END.finditer(text, start):
+        short = stop[0] == "." and _ABBREVIATION.search(text[start : stop.start()][-8:])
+        if (not short or _NEW_SENTENCE.match(text, stop.end())) and not _NUMBERED.match(
+            text, stop.start()
+        ):
+            return stop.span()
+    return None
+
+
+def first_clause(statement: str) -> str:
+    stop = sentence_end(statement)
+    sentence = statement[: stop[0]] if stop else statement
+    return _EXPLANATION.split(sentence, maxsplit=1)[0]
+
+
+def after_openers(text: str, start: int = 0) -> int:
+    match = _OPENERS.match(text, start)
+    return match.end() if match else start

@@ -1,0 +1,62 @@
+"""Results split by a field, and what a policy really does on them."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from pyuqfast.policy import Policy
+from pyuqfast.records.record import key
+from pyuqfast.records.results import Result
+
+MAX_GROUPS = 100
+
+
+def groups(results: Iterable[Result], field: str) -> dict[str, list[Result]]:
+    """The graded results, by a column that `run --keep` kept, a field of theirs, or a setting."""
+    found, exists = defaultdict(list), False
+    for result in results:
+        if result.correct is None:
+            continue
+        estimate = replace(result.estimate, paths=())  # which are most of a file
+        fields = estimate.settings | vars(estimate) | {"id": result.id, "gold": result.gold}
+        fields |= {key(name): value for name, value in (result.kept or {}).items()}
+        exists, value = exists or key(field) in fields, fields.get(key(field))
+        name = value if isinstance(value, str) else json.dumps(value)
+        found[name].append(replace(result, estimate=estimate, question=None, kept=None))
+        if len(found) > MAX_GROUPS:
+            raise ValueError(f"`{field}` has over {MAX_GROUPS} values: choose another --by.")
+    if not exists:
+        raise ValueError(f"The results have no `{field}`: run with --keep {field}.")
+    return dict(sorted(found.items()))
+
+
+def decided(results: Iterable[Result], policy: Policy) -> Iterable[Result]:
+    return (replace(result, estimate=policy.apply(result.estimate)) for result in results)
+
+
+def policy_figures(results: Iterable[Result], policy: Policy) -> dict[str, Any]:
+    """Of results that it has decided. The intervals are exact, and hold 95%."""
+    from scipy.stats import binomtest
+
+    total = answered = wrong = 0
+    for result in results:
+        if result.correct is not None:
+            total, given = total + 1, not result.estimate.abstain
+            answered, wrong = answered + given, wrong + (given and not result.correct)
+    figures = {"promised_risk": policy.risk, "threshold": policy.threshold, "answered": answered}
+    shares: dict[str, Any] = {}
+    for name, count, of in ("coverage", answered, total), ("risk", wrong, answered):
+        shares[name] = count / of if of else None
+        shares[f"{name}_interval"] = list(binomtest(count, of).proportion_ci()) if of else None
+    return figures | shares
+
+
+def policy_sentence(figures: dict[str, Any]) -> str:
+    def share(name: str) -> str:
+        return "{:.1%} ({:.1%} to {:.1%})".format(figures[name], *figures[f"{name}_interval"])
+
+    wrong = f", and {share('risk')} of those are wrong" if figures["answered"] else ""
+    promise = f"It was fitted for a risk of {figures['promised_risk']:.1%}."
+    return f"The policy answers {share('coverage')}{wrong}. {promise}"
