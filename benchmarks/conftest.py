@@ -26,6 +26,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--shrink", type=int, default=1, help="divide the lengths in SCORE and SAMPLE by this")
     add("--vllm-python", help="the Python of an environment that has vLLM")
     add("--release-python", help="the Python of an environment that has an earlier pyuqfast")
+    add("--server", help="the URL of a vLLM, without /v1")
+    add("--questions", type=Path, help="JSON Lines of `question`, such as SVAMP")
     add("--aqua", help="AQuA-RAT as JSON Lines of `question` and `gold`, for lm-eval")
     add("--report", type=Path, help="also write the table to this Markdown file")
     add("--chart", type=Path, help="draw the times into this image")

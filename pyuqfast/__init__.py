@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from pyuqfast.engine import Engine
     from pyuqfast.ensemble import Ensemble
     from pyuqfast.estimate import Estimate, Path
-    from pyuqfast.executors.remote import OpenAISampler
+    from pyuqfast.executors.server.sampler import OpenAISampler
+    from pyuqfast.logs import score_completion
     from pyuqfast.measures.catalog import MEASURES
     from pyuqfast.measures.statistics import Summary, summarize
     from pyuqfast.measures.texts import text_measures
@@ -37,6 +38,7 @@ __all__ = [
     "extract_answer",
     "ops",
     "reference",
+    "score_completion",
     "summarize",
     "text_measures",
     "vote",
@@ -48,7 +50,7 @@ _HOMES = {
     "Engine": "engine",
     "Ensemble": "ensemble",
     "Estimate": "estimate",
-    "OpenAISampler": "executors.remote",
+    "OpenAISampler": "executors.server.sampler",
     "Path": "estimate",
     "Policy": "policy",
     "Scorer": "scorer",
@@ -56,6 +58,7 @@ _HOMES = {
     "Vote": "answers.voting",
     "build_info": "_build_info",
     "extract_answer": "answers.extract",
+    "score_completion": "logs",
     "summarize": "measures.statistics",
     "text_measures": "measures.texts",
     "vote": "answers.voting",

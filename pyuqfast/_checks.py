@@ -64,3 +64,13 @@ def installed(extra: str, *modules: str) -> None:
                 f'pip install ".[{extra}]".',
                 name=module,
             )
+
+
+def optional(name: str, value: object, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
+
+
+def tokenizer(value: object) -> None:
+    if not hasattr(value, "apply_chat_template"):
+        raise TypeError(f"tokenizer must be a transformers tokenizer, not {type(value).__name__}.")

@@ -18,8 +18,9 @@ class Engine:
     The model is left as it was found, and always runs as in evaluation mode.
 
     Args:
-        backend: ``"shared"`` forwards each distinct prefix once, and ``"plain"`` makes full
-            passes. ``"auto"`` takes the first where it is exact, and warns where it is not.
+        backend: ``"shared"`` keeps one copy of each distinct prefix, ``"cached"`` uses the model's
+            own cache, and ``"plain"`` makes full passes. ``"auto"`` takes the first that is exact,
+            and warns if that is the last.
         max_batch_tokens: How many tokens' keys and values the prompts of a batch may hold. By
             default, what fits 4 GiB on a CPU or 70% of a GPU's free memory.
         prefix_cache_tokens: How many prompt tokens are kept from one call to the next; 0 for none.
@@ -38,7 +39,7 @@ class Engine:
 
     @property
     def backend(self) -> str:
-        """``"shared"`` or ``"plain"``."""
+        """``"shared"``, ``"cached"`` or ``"plain"``."""
         return self._executor.backend
 
     def score(self, prefix: Tokens, paths: Sequence[Tokens], answers: Sequence[Tokens]) -> Tensor:

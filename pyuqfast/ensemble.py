@@ -95,7 +95,8 @@ class Ensemble:
 
 def _executor_of(scorer: Scorer) -> LocalExecutor:
     executor = pipeline_of(scorer).executor
-    assert isinstance(executor, LocalExecutor)
+    if not isinstance(executor, LocalExecutor):
+        raise ValueError("This needs the model's weights, and the scorer's are on a server.")
     return executor
 
 
@@ -112,4 +113,5 @@ def _joined(parts: list[Pipeline]) -> Pipeline:
     members = [part.method.members[0] for part in parts]
     method = Method(members, parts[0].method.similarity, is_ensemble=True)
     executor = EnsembleExecutor([part.executor for part in parts])
-    return Pipeline(method, executor, options, sampler_name=parts[0].sampler_name)
+    unavailable = {name: why for part in parts for name, why in part.unavailable.items()}
+    return Pipeline(method, executor, options, None, parts[0].sampler_name, unavailable)

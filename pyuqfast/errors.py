@@ -25,7 +25,11 @@ class CapacityError(MemoryError):
 
 
 class SamplerError(ConnectionError):
-    """The server that samples the paths failed."""
+    """The server that runs the model failed."""
+
+
+class PromptFailedError(SamplerError, ValueError):
+    """That server works, but not on this input."""
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The result of asking or scoring."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -20,7 +20,11 @@ class Path:
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """An answer, and how far to trust it. The statistics are None unless `status` is ``"ok"``."""
+    """An answer, and how far to trust it.
+
+    The statistics are None unless `status` is ``"ok"``. Replies without log-probabilities have only
+    `vote_share`.
+    """
 
     answer: str | None = None
     mean: float | None = None
@@ -29,6 +33,8 @@ class Estimate:
     """Its standard deviation over the paths. Read it with `mean`: doubters agree too."""
     nll: float | None = None
     """``-log(mean)``."""
+    mean_bounds: tuple[float, float] | None = None
+    """Where only some tokens' probabilities were known. The statistics are then at the low end."""
     vote_share: float | None = None
     """The answer's votes divided by the number of paths."""
     tied: bool = False
@@ -48,7 +54,7 @@ class Estimate:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON types; a number that is not finite becomes None."""
-        return _plain(asdict(self))
+        return _plain(vars(self) | {"paths": list(map(vars, self.paths))})
 
     def __str__(self) -> str:
         if self.status == "error":
@@ -57,8 +63,12 @@ class Estimate:
             return f"no answer in {len(self.paths)} paths"
         verdict = ", abstain" if self.abstain else ""
         verdict = "" if self.confidence is None else f"; confidence {self.confidence:.2f}{verdict}"
+        statistics = ""
+        if self.mean is not None:
+            high = f" to {self.mean_bounds[1]:.3f}" if self.mean_bounds else ""
+            statistics = f"mean {self.mean:.3f}{high}, std {self.std:.3f}, nll {self.nll:.3f}; "
         return (
-            f"{self.answer}  (mean {self.mean:.3f}, std {self.std:.3f}, nll {self.nll:.3f}; "
+            f"{self.answer}  ({statistics}"
             f"{self.vote_share:.0%} of {len(self.paths)} paths{', tied' if self.tied else ''}"
             f"{verdict})"
         )

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from pyuqfast import _checks
 from pyuqfast._build_info import build_info
@@ -44,6 +44,25 @@ def load(
     except (OSError, ValueError) as error:
         raise ValueError(f"Could not load the model {name!r}: {_first_sentence(error)}.") from error
     return model.to(device), tokenizer
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"Could not load the tokenizer {os.fspath(name)!r}: give the name or the folder of the "
+            f"model's own as `tokenizer` ({_first_sentence(error)})."
+        ) from error
+
+
+def eos_ids_beside(tokenizer: Any) -> frozenset[int]:
+    """Those in the generation config that came with it, if one did."""
+    try:
+        ids = GenerationConfig.from_pretrained(tokenizer.name_or_path).eos_token_id
+    except (OSError, ValueError):
+        return frozenset()
+    return frozenset([ids] if isinstance(ids, int) else ids or ())
 
 
 def _first_sentence(error: Exception) -> str:

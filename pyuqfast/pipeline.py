@@ -1,16 +1,18 @@
 """The method on an executor. `Scorer`, `Ensemble`, batch runs and the server all go through it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pyuqfast import _checks
 from pyuqfast.answers.extract import Extractor
+from pyuqfast.completions import Completion
+from pyuqfast.errors import InputError, SamplerError
 from pyuqfast.estimate import Estimate
 from pyuqfast.executors.base import Executor, Pacing
 from pyuqfast.measures import catalog
 from pyuqfast.method.forced import ForcedPaths
-from pyuqfast.method.jobs import Method
+from pyuqfast.method.jobs import Method, Paths
 from pyuqfast.method.render import Briefed, Prompt
 from pyuqfast.method.vote import Spelling
 from pyuqfast.policy.policy import Policy, check_settings, measures_needed
@@ -27,8 +29,16 @@ class Plan:
     settings: dict[str, Any]
     measures: tuple[str, ...]
     policy: Policy | None
+    unavailable: Mapping[str, str]  # measures, and why they cannot be had
 
     def __post_init__(self) -> None:
+        for name in self.measures:
+            if name in self.unavailable:
+                others = ", ".join(
+                    x for x in catalog.OPTIONAL_MEASURES if x not in self.unavailable
+                )
+                message = f"{name} cannot be measured, since {self.unavailable[name]}. These can:"
+                raise InputError(f"{message} {others}.", "measures")
         if self.policy:
             check_settings(self.policy, self.settings)
 
@@ -38,6 +48,11 @@ class Plan:
 
     def with_settings(self, **more: Any) -> "Plan":
         return replace(self, settings=self.settings | more)
+
+    def decide(self, estimate: Estimate) -> Estimate:
+        return replace(
+            self.policy.apply(estimate) if self.policy else estimate, settings=self.settings
+        )
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,7 @@ class Pipeline:
     options: dict[str, Any]
     policy: Policy | None = None
     sampler_name: str | None = None
+    unavailable: Mapping[str, str] = field(default_factory=dict)  # as in `Plan`
     forced: ForcedPaths = field(default_factory=ForcedPaths)
 
     @property
@@ -56,7 +72,8 @@ class Pipeline:
         return self.method.members[0].extractor
 
     def plan(self, measures: Sequence[str] = ()) -> Plan:
-        return Plan(self.executor.describe() | self.options, (), self.policy).measuring(measures)
+        settings = self.executor.describe() | self.options
+        return Plan(settings, (), self.policy, self.unavailable).measuring(measures)
 
     def plan_to_ask(self, plan: Plan, sampling: Sampling) -> Plan:
         mode = "ensemble" if self.method.is_ensemble else "ask"
@@ -65,15 +82,24 @@ class Pipeline:
 
     def ask(self, prompt: Prompt | Briefed, sampling: Sampling, plan: Plan) -> Job[Estimate]:
         """`plan` is from `plan_to_ask`."""
+        return (yield from self.ask_with_paths(prompt, sampling, plan))[0]
+
+    def ask_with_paths(
+        self, prompt: Prompt | Briefed, sampling: Sampling, plan: Plan
+    ) -> Job[tuple[Estimate, list[Paths]]]:
         groups = yield from self.method.sample(prompt, sampling, plan.measures)
         rendered = groups[0].reader.prompt
         plan = plan.with_settings(prompt=rendered.form)
         estimate = yield from self.method.estimate(groups, plan.measures)
         self.forced.add(estimate, instructed=rendered.instructed)
-        return _decided(estimate, plan)
+        return plan.decide(estimate), groups
 
     def score(
-        self, prompt: Prompt | Briefed, texts: Iterable[str], plan: Plan, answer: object = None
+        self,
+        prompt: Prompt | Briefed,
+        texts: Iterable[str | Completion],
+        plan: Plan,
+        answer: object = None,
     ) -> Job[Estimate]:
         named = None if answer is None else Spelling.named(answer, self.extractor)
         group = self.method.read(prompt, texts)
@@ -81,15 +107,7 @@ class Pipeline:
         plan = plan.with_settings(
             mode=mode, n_paths=len(group.paths), prompt=group.reader.prompt.form
         )
-        return _decided((yield from self.method.estimate([group], plan.measures, named)), plan)
-
-    def forgiving(self, job: Job[Estimate], place: str = "") -> Job[Estimate]:
-        """A fault of this one item becomes its result, so that the rest of the batch goes on."""
-        try:
-            return (yield from job)
-        except (MemoryError, TypeError, ValueError) as error:
-            reason = f"{place}: {error}" if place else str(error)
-            return Estimate(status="error", error=reason, abstain=True if self.policy else None)
+        return plan.decide((yield from self.method.estimate([group], plan.measures, named)))
 
     def run(self, jobs: Iterable[Job[_T]], pacing: Pacing | None = None) -> Iterator[_T]:
         yield from self.executor.run(jobs, pacing)
@@ -100,7 +118,7 @@ class Pipeline:
         return estimate
 
     def many(self, jobs: Iterable[Job[Estimate]]) -> Iterator[Estimate]:
-        return self.run(map(self.forgiving, jobs))
+        return self.run(forgiven(job, self.policy) for job in jobs)
 
     def ask_one(self, prompt: Prompt, sampling: Sampling, measures: Sequence[str]) -> Estimate:
         return self.one(self.ask(prompt, sampling, self.plan_to_ask(self.plan(measures), sampling)))
@@ -112,5 +130,12 @@ class Pipeline:
         return self.many(self.ask(prompt, sampling, plan) for prompt in _checks.items(prompts))
 
 
-def _decided(estimate: Estimate, plan: Plan) -> Estimate:
-    return replace(plan.policy.apply(estimate) if plan.policy else estimate, settings=plan.settings)
+def forgiven(job: Job[Estimate], policy: Policy | None, place: str = "") -> Job[Estimate]:
+    """A fault of this one item becomes its result, so that the rest of the batch goes on."""
+    lead = f"{place}: " if place else ""
+    try:
+        return (yield from job)
+    except (MemoryError, TypeError, ValueError) as error:
+        return Estimate(status="error", error=f"{lead}{error}", abstain=True if policy else None)
+    except SamplerError as error:
+        raise SamplerError(f"{lead}{error}") from None

@@ -37,7 +37,10 @@ class SampleRequest:
     stop: frozenset[int]
     blank: TokenSet = b""
     pause_after: TokenSet = b""
-    stats_follow: bool = False  # a hint that the job will ask for these tokens' statistics
+    # Hints, which change no result:
+    stats_follow: bool = False  # the job will ask for these tokens' statistics
+    to_be_scored: Tokens = ()  # and probably for these tokens' probabilities, near a path's end
+    likely_ends: Sequence[str] = ()  # the job will probably end a path at one of these texts
 
     @property
     def most_tokens(self) -> int:
@@ -62,11 +65,22 @@ class Query(NamedTuple):
 
     tokens: Tokens
     then: TokenSet | None = None
+    tolerance: float = 0.0  # `Bounds` whose probabilities differ by no more than this will do
+
+
+class Bounds(NamedTuple):
+    """Of a log-probability, where a server did not list all the tokens that it depends on."""
+
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
 class ScoreRequest:
-    """The reply is the log-probability of each of ``queries[i]`` after prefix and context i."""
+    """The reply is the log-probability of each of ``queries[i]`` after prefix and context i.
+
+    A server may reply with `Bounds` in its place.
+    """
 
     prefix: Tokens
     contexts: Sequence[Tokens]
@@ -95,11 +109,6 @@ class TokenStatsRequest:
     @property
     def most_tokens(self) -> int:
         return sum(map(len, [*self.contexts, *self.paths]))
-
-
-class Completion(NamedTuple):
-    text: str
-    cut_off: bool  # by the limit on new tokens
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Questions in, estimates out."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
@@ -9,15 +8,13 @@ import torch
 from torch import nn
 
 from pyuqfast import _checks, loading
-from pyuqfast.answers.extract import Extractor
-from pyuqfast.answers.similarity import Similarity
+from pyuqfast.assembly import Limits, Options, on_server
 from pyuqfast.estimate import Estimate
 from pyuqfast.executors.local.executor import LocalExecutor
-from pyuqfast.executors.remote import OpenAISampler
-from pyuqfast.method.jobs import Method
-from pyuqfast.method.read import Member
-from pyuqfast.method.render import BUILT_IN_TEMPLATES, Prompt, Prompter
-from pyuqfast.method.vocabulary import Vocabulary
+from pyuqfast.executors.server.connection import Connection
+from pyuqfast.executors.server.executor import API_KEY_VARIABLE
+from pyuqfast.executors.server.sampler import OpenAISampler
+from pyuqfast.method.render import Prompt
 from pyuqfast.pipeline import Pipeline
 from pyuqfast.policy import Policy
 from pyuqfast.requests import Job
@@ -60,35 +57,14 @@ class Scorer:
         max_batch_tokens: int | None = None,
         prefix_cache_tokens: int = 2048,
     ) -> None:
-        if not hasattr(tokenizer, "apply_chat_template"):
-            given = type(tokenizer).__name__
-            raise TypeError(f"tokenizer must be a transformers tokenizer, not {given}.")
-        for name, value, kind in ("policy", policy, Policy), ("sampler", sampler, OpenAISampler):
-            if value is not None and not isinstance(value, kind):
-                raise TypeError(
-                    f"{name} must be of type {kind.__name__}, not {type(value).__name__}."
-                )
-        extractor, judge = Extractor(answer_type, cue, labels), Similarity(similarity)
+        _checks.tokenizer(tokenizer)
+        _checks.optional("sampler", sampler, OpenAISampler)
+        options = Options(template, answer_type, cue, labels, system, similarity, policy)
         executor = LocalExecutor(model, backend, max_batch_tokens, prefix_cache_tokens, sampler)
-        context, size, eos = (
-            executor.model.context,
-            executor.model.vocab_size,
-            tokenizer.eos_token_id,
-        )
-        stop = executor.model.eos_ids | ({eos} if eos is not None and eos < size else set())
-        prompter = Prompter(tokenizer, template, system, extractor, context)
-        vocabulary = Vocabulary(tokenizer, size, stop)
-        method = Method([Member(prompter, extractor, vocabulary, context, bool(sampler))], judge)
-        options: dict[str, Any] = {"answer_type": answer_type, "cue": cue, "similarity": judge.name}
-        options["template"] = template if template in BUILT_IN_TEMPLATES else _digest(template)
-        # These are recorded only if they are used, so that earlier policies and runs still match.
-        options |= {"labels": _digest("\n".join(extractor.labels))} if extractor.labels else {}
-        options |= {"system": _digest(system)} if system else {}
-        self._pipeline = Pipeline(
-            method, executor, options, policy, sampler.model if sampler else None
-        )
-        if policy:
-            self._pipeline.plan()  # refuses one that was fitted for another model
+        info = executor.model
+        limits = Limits(info.context, info.vocab_size, info.eos_ids)
+        sampler_name = sampler.model if sampler else None
+        self._pipeline = options.pipeline(executor, tokenizer, limits, sampler_name)
 
     @classmethod
     def from_pretrained(
@@ -106,9 +82,41 @@ class Scorer:
         """
         return cls(*loading.load(name_or_folder, device, dtype, revision), **options)
 
+    @classmethod
+    def from_server(
+        cls,
+        base_url: str,
+        model: str | None = None,
+        *,
+        tokenizer: Any = None,
+        api_key: str | None = None,
+        timeout: float = 600.0,
+        max_retries: int = 8,
+        concurrency: int = 256,
+        **options: Any,
+    ) -> Self:
+        """Sample and score on a vLLM, SGLang or llama.cpp server. Only a tokenizer is loaded.
+
+        Args:
+            base_url: Such as ``http://127.0.0.1:8000``, with or without ``/v1``.
+            model: The server's name for it; by default its only one.
+            tokenizer: One, or its name or folder; by default the one that the server names.
+            api_key: By default ``$PYUQFAST_SERVER_API_KEY``.
+            timeout: For the whole of one request, in seconds.
+            max_retries: Of a request, while the server is busy or away. Eight last 70 s or more.
+            concurrency: The most paths, and the most requests, in flight.
+            options: Those of the constructor, from `template` to `policy`.
+        """
+        connection = Connection(
+            base_url, api_key, API_KEY_VARIABLE, timeout, max_retries, concurrency
+        )
+        scorer = object.__new__(cls)
+        scorer._pipeline = on_server(connection, model, tokenizer, Options(**options))
+        return scorer
+
     @property
     def backend(self) -> str:
-        """``"shared"`` or ``"plain"``."""
+        """``"shared"``, ``"cached"``, ``"plain"`` or ``"server"``."""
         return self._pipeline.executor.backend
 
     def ask(
@@ -170,11 +178,6 @@ class Scorer:
             return (yield from self._pipeline.score(pair[0], pair[1], plan))
 
         return self._pipeline.many(map(job, _checks.items(pairs)))
-
-
-def _digest(text: str | None) -> str:
-    """For a setting that may be long, since every result holds it."""
-    return hashlib.sha256((text or "").encode()).hexdigest()[:16]
 
 
 def pipeline_of(scorer: Scorer) -> Pipeline:

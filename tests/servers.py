@@ -22,7 +22,7 @@ def served(*command, **environment):
         httpx.Client(base_url=f"http://127.0.0.1:{port}", **options) as client,
     ):
         try:
-            while not _is_healthy(client):
+            while not is_healthy(client):
                 assert process.poll() is None, "the server did not start"
                 time.sleep(0.1)
             yield process, client
@@ -30,7 +30,7 @@ def served(*command, **environment):
             process.kill()
 
 
-def _is_healthy(client):
+def is_healthy(client):
     try:
         return client.get("/health").is_success
     except httpx.TransportError:

@@ -48,3 +48,10 @@ def opened_by(prompt: str) -> Marks | None:
     """Some chat templates end by opening the thought themselves."""
     end = prompt.rstrip().removesuffix("<|message|>")
     return next((marks for marks in _FAMILIES if end.endswith(marks.opening)), None)
+
+
+def split(text: str, opened: Marks | None) -> tuple[str, str]:
+    """The thought and the reply, without their marks."""
+    start = reply_start(text, opened)[0]
+    thought = re.sub(r"<\|start\|>assistant|<\|(?:message|end)\|>", "", _MARK.sub("", text[:start]))
+    return thought.strip(), text[start:].strip()

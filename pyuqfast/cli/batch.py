@@ -13,17 +13,27 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from pyuqfast import _checks
+from pyuqfast.assembly import Options
 from pyuqfast.cli.options import Shared
 from pyuqfast.executors.base import Pacing
+from pyuqfast.logs import LogScorer
 from pyuqfast.records.feed import Feed
 from pyuqfast.records.output import SYNC_EVERY, Counts, OutputFile, OutputStream
+from pyuqfast.records.process import LogProcessor, Processor
 from pyuqfast.records.record import Record, Tally
 from pyuqfast.records.shards import OutputFolder
 from pyuqfast.records.sidecar import Sidecar
 
+_MOST_HELD_ON_A_SERVER = 256  # one slow record must not leave a large server idle
+
 
 def here(
-    shared: Shared, records: Iterator[Record], whole: Tally | None, path: Path | None
+    shared: Shared,
+    records: Iterator[Record],
+    whole: Tally | None,
+    path: Path | None,
+    *,
+    no_model: bool,
 ) -> Counts:
     with ExitStack() as stack:
         output: OutputFile | OutputStream = OutputStream(sys.stdout)
@@ -33,25 +43,33 @@ def here(
             output = stack.enter_context(OutputFile(path))
             shared = _agreed(shared, output.sidecar)
         records = output.remaining(records, whole)
-        pipeline = shared.pipeline()
-        from pyuqfast.records.process import Processor
-
-        plan, pacing = pipeline.plan(shared.measure_names()), Pacing(most_held=SYNC_EVERY)
+        processor, how = _without_model(shared) if no_model else _with_model(shared)
+        pacing = Pacing(most_held=_MOST_HELD_ON_A_SERVER if shared.server else SYNC_EVERY)
         if output.sidecar:
-            output.sidecar.agree(_weights(plan.settings))
+            output.sidecar.agree(_weights(processor.plan.settings))
         output.begin()
         if not whole:
             feed = Feed(records)
             records, pacing = iter(feed), replace(pacing, ready=feed.ready)
         records, in_order = itertools.tee(records)
-        lines = Processor(pipeline, plan, shared.sampling()).lines(records, pacing)
-        with _progress(output.counts, whole, f"{pipeline.executor.backend} backend") as show:
-            for line in lines:
+        with _progress(output.counts, whole, how) as show:
+            for line in processor.lines(records, pacing):
                 output.write(next(in_order), line)
                 show()
             if not output.counts["records"]:
                 raise ValueError("The input has no records.")
     return output.counts
+
+
+def _with_model(shared: Shared) -> tuple[Processor, str]:
+    pipeline = shared.pipeline()
+    processor = Processor(pipeline, pipeline.plan(shared.measure_names()), shared.sampling())
+    return processor, f"{pipeline.executor.backend} backend"
+
+
+def _without_model(shared: Shared) -> tuple[LogProcessor, str]:
+    scorer = LogScorer(Options(**shared.answer_options()), shared.measure_names())
+    return LogProcessor(scorer), "no model"
 
 
 def on_ray(
@@ -85,7 +103,7 @@ def _agreed(shared: Shared, sidecar: Sidecar) -> Shared:
 
 
 def _weights(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: settings[name] for name in ("dtype", "weights")}
+    return {name: settings.get(name) for name in ("source", "dtype", "weights")}
 
 
 @contextmanager

@@ -26,11 +26,9 @@ def calibrate(
             continue
         # One record may have been run twice, and one question may stand in two records.
         texts = hash(tuple(path.text for path in result.estimate.paths))
-        keys = (
-            {(result.question, str(result.id)), (result.question, texts)}
-            if result.question
-            else set()
-        )
+        keys: set[object] = {(str(result.id), texts, result.estimate.mean)}
+        if result.question:
+            keys |= {(result.question, str(result.id)), (result.question, texts)}
         repeats += bool(keys & seen)
         if not keys & seen:
             # The texts are most of a file, and the fit only tells repeats by them.

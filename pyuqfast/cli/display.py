@@ -29,6 +29,8 @@ def show(estimate: Estimate, console: Console) -> None:
         note = f"  ({votes} of {len(estimate.paths)} paths{', tied' if estimate.tied else ''})"
         console.print(Text.assemble("Answer: ", _literal(estimate.answer, "bold green"), note))
         statistics = f"mean {estimate.mean:.3f}   std {estimate.std:.3f}   NLL {estimate.nll:.3f}"
+        if estimate.mean_bounds:
+            statistics += f"   mean at most {estimate.mean_bounds[1]:.3f}"
         if estimate.confidence is not None:
             statistics += f"   confidence {estimate.confidence:.3f}: "
             statistics += "abstain" if estimate.abstain else "answer"

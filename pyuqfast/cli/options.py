@@ -4,12 +4,12 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from pyuqfast.sampling import Sampling
 
@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from pyuqfast.pipeline import Pipeline
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+_OF_LOCAL_MODELS = ("revision", "dtype", "device", "max_batch_tokens")
+_OF_SERVERS = ("tokenizer", "server_timeout", "server_concurrency")
+_OF_ANSWERS = ("answer_type", "cue", "labels", "measures", "similarity", "policy")
 
 Kind = Literal["auto", "number", "choice", "text", "math"]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -29,6 +33,10 @@ def _model(text: str) -> Any:
 
 def _paths(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Paths")
+
+
+def _server(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Model on a server")
 
 
 def _answers(text: str) -> Any:
@@ -48,6 +56,10 @@ class Shared:
         str | None, _model("cpu, cuda, cuda:1... Default: a GPU if there is one.")
     ] = None
     max_batch_tokens: Annotated[int | None, _model("Bounds the memory for keys and values.")] = None
+    server: Annotated[str | None, _server("The URL of vLLM, SGLang or llama.cpp.")] = None
+    tokenizer: Annotated[str | None, _server("Default: the one that the server names.")] = None
+    server_timeout: Annotated[float, _server("For each request, in seconds.")] = 600.0
+    server_concurrency: Annotated[int, _server("The most paths in flight.")] = 256
     n_paths: Annotated[int, _paths("Reasoning paths to sample for each question.")] = 16
     max_new_tokens: Annotated[int, _paths("The most tokens of reasoning in a path.")] = 256
     temperature: Annotated[float, _paths("For sampling. Scores are always at 1.")] = 0.7
@@ -65,6 +77,7 @@ class Shared:
     measures: Annotated[list[str] | None, _answers("Names, with commas between, or 'all'.")] = None
     similarity: Annotated[str, _answers("exact, jaccard, nli, or an NLI model.")] = "exact"
     policy: Annotated[Path | None, _answers("From `calibrate`: adds confidence, abstain.")] = None
+    given: frozenset[str] = frozenset()  # the options that the user typed
 
     def sampling(self) -> Sampling:
         options = self.n_paths, self.max_new_tokens, self.temperature, self.top_p
@@ -85,34 +98,69 @@ class Shared:
         names = self.labels[0].split(",") if len(self.labels) == 1 else self.labels
         return Extractor(self.answer_type, labels=[name.strip() for name in names]).labels
 
-    def scorer_options(self) -> dict[str, Any]:
-        """The keywords of `Scorer.from_pretrained`."""
-        from pyuqfast.executors.remote import OpenAISampler
+    def refuse(self, names: Iterable[str], because: str) -> None:
+        for name in sorted(self.given.intersection(names)):
+            raise ValueError(f"--{name.replace('_', '-')} has no effect {because}: leave it out.")
+
+    def refuse_all_but_answers(self, because: str) -> None:
+        self.refuse(self.given.difference(_OF_ANSWERS), because)
+
+    def check(self) -> None:
+        """Before the slow load."""
+        self.sampling(), self.measure_names(), self.label_names()
+        if self.server:
+            self.refuse([*_OF_LOCAL_MODELS, "sampler_url", "sampler_model"], "with --server")
+        else:
+            self.refuse(_OF_SERVERS, "without --server")
+
+    def with_settings_of_policy(self) -> "Shared":
+        """An option that the user left out takes the value that the policy was fitted with."""
+        from pyuqfast.method.render import BUILT_IN_TEMPLATES
         from pyuqfast.policy import Policy
 
-        sampler = None
+        fitted = Policy.load(self.policy).settings if self.policy else {}
+        names = {"answer_type", "cue", "similarity", *(() if self.server else ["dtype"])}
+        names |= set(vars(self.sampling())) if fitted.get("mode") == "ask" else set()
+        values = {name: fitted[name] for name in names & fitted.keys()}
+        if fitted.get("template", "") in BUILT_IN_TEMPLATES:  # any other is known by its digest
+            values["template"] = fitted["template"] or "none"
+        return replace(self, **{name: values[name] for name in values.keys() - self.given})
+
+    def answer_options(self) -> dict[str, Any]:
+        from pyuqfast.policy import Policy
+
+        same = {name: getattr(self, name) for name in ("answer_type", "cue", "similarity")}
+        return same | {
+            "labels": self.label_names(),
+            "policy": self.policy and Policy.load(self.policy),
+        }
+
+    def scorer_options(self) -> dict[str, Any]:
+        """The keywords of `Scorer.from_pretrained`, or of `Scorer.from_server`."""
+        from pyuqfast.executors.server.sampler import OpenAISampler
+
+        options = self.answer_options() | {"system": self.system}
+        options["template"] = None if self.template == "none" else self.template
+        if self.server:
+            limits = {"timeout": self.server_timeout, "concurrency": self.server_concurrency}
+            return options | limits | {"tokenizer": self.tokenizer}
         if self.sampler_url:
             name = self.sampler_model or self.model
-            sampler = OpenAISampler(self.sampler_url, name, timeout=self.sampler_timeout)
+            options["sampler"] = OpenAISampler(self.sampler_url, name, timeout=self.sampler_timeout)
         elif self.sampler_model:
             raise ValueError("--sampler-model needs --sampler-url.")
-        same = "revision", "dtype", "device", "max_batch_tokens", "answer_type", "cue", "similarity"
-        return {name: getattr(self, name) for name in same} | {
-            "template": None if self.template == "none" else self.template,
-            "policy": Policy.load(self.policy) if self.policy else None,
-            "sampler": sampler,
-            "system": self.system,
-            "labels": self.label_names(),
-        }
+        return options | {name: getattr(self, name) for name in _OF_LOCAL_MODELS}
 
     def decisive(self) -> dict[str, Any]:
         """The options that a resumed run must share. Its seed and dtype are settled apart."""
         from pyuqfast.policy.policy import as_stored
 
-        policy, folder = self.scorer_options()["policy"], Path(self.model)
-        free = "device", "dtype", "max_batch_tokens", "seed", "sampler_url", "sampler_timeout"
+        policy, folder = self.answer_options()["policy"], Path(self.model)
+        free = {"device", "dtype", "max_batch_tokens", "seed", "sampler_url", "sampler_timeout"}
+        free |= {"given", "server", "server_timeout", "server_concurrency"}
+        model = str(folder.resolve()) if folder.is_dir() else self.model
         return {name: value for name, value in vars(self).items() if name not in free} | {
-            "model": str(folder.resolve()) if folder.is_dir() else self.model,
+            "model": None if self.server else model,  # a server's is settled with its weights
             "sampler_model": (self.sampler_model or self.model) if self.sampler_url else None,
             "measures": self.measure_names(),
             "labels": self.label_names(),
@@ -124,6 +172,9 @@ class Shared:
         quieten_transformers()
         from pyuqfast.scorer import Scorer, pipeline_of
 
+        if self.server:
+            name = self.model if "model" in self.given else None
+            return pipeline_of(Scorer.from_server(self.server, name, **options))
         return pipeline_of(Scorer.from_pretrained(self.model, **options))
 
 
@@ -138,15 +189,17 @@ def quieten_transformers() -> None:
 def with_shared(command: Callable[..., None]) -> Callable[..., None]:
     """Put the fields of `Shared` in the place of the command's first parameter."""
     own = list(inspect.signature(command).parameters.values())[1:]
-    shared = inspect.signature(Shared).parameters
+    shared = dict(inspect.signature(Shared).parameters)
+    context = shared.pop("given").replace(name="context", annotation=Context, default=None)
 
     @functools.wraps(command)
-    def expanded(**values: Any) -> None:
-        options = Shared(**{name: values.pop(name) for name in shared})
-        options.sampling(), options.measure_names(), options.label_names()  # before the slow load
+    def expanded(context: Any, **values: Any) -> None:
+        given = frozenset(n for n in shared if context.get_parameter_source(n).name != "DEFAULT")
+        options = Shared(**{name: values.pop(name) for name in shared}, given=given)
+        options.check()
         command(options, **values)
 
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values(), context)]
     vars(expanded)["__signature__"] = inspect.Signature(parameters)
     expanded.__annotations__ = {p.name: p.annotation for p in parameters}
     return expanded

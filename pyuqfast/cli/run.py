@@ -38,13 +38,19 @@ def run(
     keep: Annotated[
         list[str] | None, _input("A field to copy into the result's `input`. Repeatable.")
     ] = None,
+    group_by: Annotated[
+        str | None, _input("Each row is one sample, and this field names its question.")
+    ] = None,
+    no_model: Annotated[
+        bool, _input("Use the records' own replies and log-probabilities alone.", "--no-model")
+    ] = False,
     ray: Annotated[bool, _ray("Run on Ray Data. The output is a folder.", "--ray")] = False,
     actors: Annotated[int | None, _ray("Copies of the model. Default: one a GPU or node.")] = None,
 ) -> None:
     """Sample and score every record of a file. A record that brings `paths` is only scored.
 
-    A record has `question` (or `prompt`, or `messages`), and may have `id`, `paths`, `gold`,
-    `correct`, `context` and `system`.
+    A record has `question` (or `prompt`, or `messages`), and may have `id`, `paths` or `choices`,
+    `gold`, `correct`, `context` and `system`.
     The same command again resumes a run that was cut off. The exit status is 1 if a record failed.
     """
     from pyuqfast.cli import batch
@@ -52,7 +58,12 @@ def run(
     from pyuqfast.records.record import Fields
     from pyuqfast.records.text import STANDARD_INPUT
 
-    fields = Fields(question_column, id_column, paths_column, gold_column, tuple(keep or ()))
+    if no_model:
+        shared.refuse_all_but_answers("with --no-model")
+    if ray and (no_model or shared.server):
+        raise ValueError("--ray spreads copies of a local model, and here there is none.")
+    columns = question_column, id_column, paths_column, gold_column, tuple(keep or ()), group_by
+    fields = Fields(*columns, needs_prompt=not no_model)
     layout = files.Layout(kind, encoding, decimal)
     whole = None
     if source != STANDARD_INPUT and source.is_file():  # a pipe can be read only once
@@ -65,5 +76,5 @@ def run(
     elif ray or actors is not None:
         raise ValueError("A run on Ray needs --ray, a file as input, and a folder as --output.")
     else:
-        counts = batch.here(shared, records, whole, output)
+        counts = batch.here(shared, records, whole, output, no_model=no_model)
     raise Exit(1 if counts["error"] else 0)

@@ -22,7 +22,7 @@ def serve(
     max_queue: Annotated[int, Option(help="Requests held at once. More get a 429.")] = 256,
     max_body_bytes: Annotated[int, Option(help="A larger body gets a 413.")] = 1 << 20,
 ) -> None:
-    """Serve /v1/ask and /v1/score over HTTP. If $PYUQFAST_API_KEY is set, they need it."""
+    """Serve /v1/ask, /v1/score and OpenAI's chat API. If $PYUQFAST_API_KEY is set, they need it."""
     _checks.installed("serve", "fastapi", "uvicorn", "prometheus_client")
     _checks.whole_number("--port", port, 0, 65535)
     _checks.whole_number("--max-queue", max_queue, 1)
@@ -31,10 +31,12 @@ def serve(
     if key is not None and not (key := key.strip()):
         raise ValueError(f"{API_KEY_VARIABLE} is empty: give it a key, or unset it.")
     with _bound(host, port) as listener:  # before the slow load, since the port may be taken
+        shared = shared.with_settings_of_policy()
         pipeline = shared.pipeline()
         import uvicorn
 
-        from pyuqfast.serving.app import Config, create_app
+        from pyuqfast.serving.app import create_app
+        from pyuqfast.serving.service import Config
 
         if pipeline.policy and pipeline.policy.settings.get("mode") == "ask":
             pipeline.plan_to_ask(pipeline.plan(), shared.sampling())  # refuses unsuitable defaults

@@ -126,8 +126,9 @@ def _place(name: str) -> int:
     return list(MEASURES).index(name) if name in MEASURES else 0
 
 
-def _boldness(result: Result) -> tuple[float, float, str]:
-    return result.estimate.confidence or 0, result.estimate.mean or 0, str(result.id)
+def _boldness(result: Result) -> tuple[float, float, float, str]:
+    estimate = result.estimate
+    return estimate.confidence or 0, estimate.mean or 0, estimate.vote_share or 0, str(result.id)
 
 
 def _with_interval(name: str, values: Array) -> dict[str, Any]:

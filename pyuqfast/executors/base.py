@@ -66,3 +66,16 @@ class RunningJob:
                 self.resume((yield self.request))
             except Exception as error:
                 self.resume(error)
+
+
+def until_failure(jobs: Iterable[Job[_T]]) -> Iterator[Job[_T]]:
+    """A failure of the input becomes a last job, which raises it after the others' results."""
+
+    def failing(error: Exception) -> Job[_T]:
+        yield from ()
+        raise error
+
+    try:
+        yield from jobs
+    except Exception as error:
+        yield failing(error)

@@ -20,7 +20,7 @@ class EnsembleExecutor:
 
     def describe(self) -> dict[str, Any]:
         each = [member.describe() for member in self._members]
-        return {name: [one[name] for one in each] for name in each[0]}
+        return {name: [one.get(name) for one in each] for some in each for name in some}
 
     def run(self, jobs: Iterable[Job[_T]], pacing: Pacing | None = None) -> Iterator[_T]:
         source = iter(jobs)

@@ -52,8 +52,10 @@ class ScoreBatch:
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         given = {name: batch[name] for name in batch}
         used = {n: column for n, column in given.items() if self._fields.is_used(n)}
-        if not any(map(self._fields.is_prompt, used)):
-            raise ValueError(f"The batch has no {self._fields.prompt_names}: give question_column.")
+        if not any(map(self._fields.is_essential, used)):
+            raise ValueError(
+                f"The batch has no {self._fields.essential_names}: give question_column."
+            )
         rows = zip(*map(files.plain, used.values()), strict=True)
         records = (self._fields.record(Row("row", dict(zip(used, r, strict=True)))) for r in rows)
         lines = list(self._processor.lines(records))

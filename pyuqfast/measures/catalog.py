@@ -51,5 +51,9 @@ def checked(measures: Iterable[str]) -> tuple[str, ...]:
     return names
 
 
+def of_source(*sources: str) -> tuple[str, ...]:
+    return tuple(name for source in sources for name in _SOURCES[source])
+
+
 def need(source: str, measures: Iterable[str]) -> bool:
     return any(name in _SOURCES[source] for name in measures)

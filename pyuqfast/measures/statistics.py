@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from pyuqfast import _C
 
@@ -34,3 +35,8 @@ def summarize(logprobs: Iterable[float]) -> Summary:
     spread = math.fsum(math.expm1(value - log_mean) ** 2 for value in values) / len(values)
     mean = math.exp(log_mean)
     return Summary(mean, mean * math.sqrt(spread), 0.0 - log_mean)
+
+
+def is_exact(low: Any, high: Any) -> Any:
+    """Whether bounds of a mean count as one value: to 1e-3, and its `nll` to 1e-2."""
+    return (high - low <= 9e-4) & (high - low <= 9e-3 * high)

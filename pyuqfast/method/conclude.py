@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyuqfast.estimate import Estimate, Path
-from pyuqfast.measures.statistics import summarize
+from pyuqfast.measures.statistics import is_exact, summarize
 from pyuqfast.method.read import Reasoning
 from pyuqfast.method.vote import Ballot
 
@@ -14,10 +14,12 @@ from pyuqfast.method.vote import Ballot
 def conclude(
     paths: Sequence[Reasoning],
     ballot: Ballot,
-    table: NDArray[np.float64],
+    table: NDArray[np.float64] | None,
     measures: dict[str, float],
+    *,
+    always_bounded: bool = False,
 ) -> Estimate:
-    """`table` is [paths, candidates]."""
+    """`table` is the lower and the upper bounds, [2, paths, candidates], if there are any."""
 
     def listed(logprobs: Sequence[float | None]) -> tuple[Path, ...]:
         return tuple(
@@ -27,16 +29,31 @@ def conclude(
 
     if not ballot.contenders:
         return Estimate(status="no_answer", paths=listed([None] * len(paths)))
-    columns = dict(zip(ballot.candidates, table.T.tolist(), strict=True))
-    summaries = {answer: summarize(column) for answer, column in columns.items()}
-    ranked = sorted(ballot.candidates, key=lambda answer: (summaries[answer].nll, answer))
-    answer = next(answer for answer in ranked if answer in ballot.contenders)
+    answer, tied = ballot.contenders[0], len(ballot.contenders) > 1
+    if table is None:
+        share, unscored = ballot.counts[answer] / len(paths), listed([None] * len(paths))
+        return Estimate(
+            answer=answer, vote_share=share, tied=tied, measures=measures, paths=unscored
+        )
+    lows, highs = (dict(zip(ballot.candidates, side.T.tolist(), strict=True)) for side in table)
+    summaries = {answer: summarize(column) for answer, column in lows.items()}
+
+    def rank(answer: str) -> tuple[float, str]:
+        return summaries[answer].nll, answer
+
+    answer = min(ballot.contenders, key=rank)
+    lower, upper, logprobs = summaries[answer], summarize(highs[answer]), lows[answer]
+    bounds: tuple[float, float] | None = lower.mean, upper.mean
+    if is_exact(lower.mean, upper.mean) and not always_bounded:
+        # For a path that all but rules the answer out, only the upper bound is finite.
+        summaries[answer], logprobs, bounds = upper, highs[answer], None
     return Estimate(
         answer=answer,
         **vars(summaries[answer]),
+        mean_bounds=bounds,
         vote_share=ballot.counts.get(answer, 0) / len(paths),
-        tied=len(ballot.contenders) > 1,
-        candidates={candidate: summaries[candidate].mean for candidate in ranked},
+        tied=tied,
+        candidates={one: summaries[one].mean for one in sorted(summaries, key=rank)},
         measures=measures,
-        paths=listed(columns[answer]),
+        paths=listed(logprobs),
     )

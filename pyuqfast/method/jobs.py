@@ -9,6 +9,7 @@ import numpy as np
 
 from pyuqfast.answers.similarity import Similarity
 from pyuqfast.answers.units import split_by_unit
+from pyuqfast.completions import Completion
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures.catalog import need
 from pyuqfast.measures.table import table_measures
@@ -49,7 +50,7 @@ class Method:
             groups.append(Paths(reader, paths))
         return groups
 
-    def read(self, prompt: Prompt | Briefed, texts: Iterable[str]) -> Paths:
+    def read(self, prompt: Prompt | Briefed, texts: Iterable[str | Completion]) -> Paths:
         reader = PathReader(self.members[0], prompt)
         return Paths(reader, reader.given(texts))
 
@@ -65,7 +66,7 @@ class Method:
         voting = first.prompt.question, first.extractor, self.similarity, named
         ballot = Ballot(paths, *voting)
         if not ballot.candidates:
-            return conclude(paths, ballot, np.empty(0), {})
+            return conclude(paths, ballot, None, {})
         if len(ballot.contenders) > MOST_TIED_CANDIDATES and not ballot.labels:
             support = Counter[str]()
             for number, group in enumerate(groups):
@@ -77,19 +78,19 @@ class Method:
             # First, since a given path that is forwarded for the table alone keeps no logits.
             if need("tokens", measures):
                 readings += yield from self._on(number, score.token_readings(reader, own))
-            filling = score.Table(reader, ballot).fill(own, has_all_paths=len(groups) == 1)
+            how = {"has_all_paths": len(groups) == 1, "tight": need("table", measures)}
+            filling = score.Table(reader, ballot).fill(own, **how)
             parts.append((yield from self._on(number, filling)))
-        table = np.concatenate(parts)
+        table = np.concatenate(parts, axis=1)
         if ballot.labels:  # all of them are candidates, so the vote can wait for the table
-            ballot = Ballot(paths := score.choose_labels(paths, ballot.candidates, table), *voting)
+            paths = score.choose_labels(paths, ballot.candidates, table[0])
+            ballot = Ballot(paths, *voting)
 
         found = token_measures(readings) if readings else {}
         if need("table", measures):
-            found |= table_measures(table)
+            found |= table_measures(table[0])
         if need("texts", measures):
-            is_math = first.extractor.answer_type == "math"
-            compared = ballot.answers if is_math else [path.answer for path in paths]
-            found |= measures_of(compared, self.similarity, first.prompt.question)
+            found |= measures_of(ballot.compared, self.similarity, first.prompt.question)
         return conclude(paths, ballot, table, {name: found[name] for name in measures})
 
     def _on(self, member: int, job: Job[_T]) -> Job[_T]:

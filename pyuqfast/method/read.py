@@ -1,14 +1,15 @@
 """Reads each path's answer, and cuts the path where that answer begins."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyuqfast import _checks
 from pyuqfast.answers.extract import Extractor, Found
+from pyuqfast.completions import Completion
 from pyuqfast.errors import checking
 from pyuqfast.method.render import Briefed, Prompt, Prompter, check_text
 from pyuqfast.method.vocabulary import Vocabulary, common_length
-from pyuqfast.requests import Completion, Tokens
+from pyuqfast.requests import Tokens
 from pyuqfast.sampling import MAX_PATHS
 
 _PROMPT_TAIL = 16  # a path may retokenise the end of the prompt, but not this far back
@@ -36,6 +37,7 @@ class Reasoning:
     rest: str  # the text between those tokens and the cut
     gap: str  # the space, if any, that goes between the cut and an answer
     drawn: list[int] | None  # like `context`, but to the path's end; None if it was not sampled
+    sampled: int = 0  # the number of tokens that the model wrote for it
 
     @property
     def answer(self) -> str | None:
@@ -44,6 +46,35 @@ class Reasoning:
     @property
     def spelling(self) -> str:
         return self.text[self.found.start : self.found.end].lstrip() if self.found else ""
+
+
+def checked_paths(texts: Iterable[str | Completion]) -> list[Completion]:
+    if isinstance(texts, (str, bytes, dict)) or not isinstance(texts, Iterable):
+        raise TypeError(f"paths must be a list of strings, not {type(texts).__name__}.")
+    paths = [text if isinstance(text, Completion) else Completion(text) for text in texts]
+    if not paths:
+        raise ValueError("There are no paths: give at least one.")
+    if len(paths) > MAX_PATHS:
+        raise ValueError(f"There are {len(paths):,} paths; the limit is {MAX_PATHS:,}.")
+    for i, path in enumerate(paths):
+        check_text(f"Path {i}", path.text)
+    return paths
+
+
+def answer_in(
+    path: Completion, extractor: Extractor, *, guess: bool = True
+) -> tuple[str, Found | None]:
+    """A path that was cut off inside its answer loses that, since "1" may have been "18"."""
+    if not path.cut_off:
+        return path.text, extractor.find(path.text, ended=True, guess=guess)
+    found = extractor.find(path.text)
+    return (
+        (path.text[: found.start], None) if found and not found.complete_at else (path.text, found)
+    )
+
+
+def status_of(found: Found | None) -> str:
+    return "no_answer" if found is None else "ok" if found.cued else "uncued"
 
 
 class PathReader:
@@ -60,30 +91,21 @@ class PathReader:
         self.extractor = member.extractor.for_prompt(self.prompt.text, self.prompt.question)
 
     @checking("paths")
-    def given(self, texts: Iterable[str]) -> list[Reasoning]:
-        if isinstance(texts, (str, bytes, dict)) or not isinstance(texts, Iterable):
-            raise TypeError(f"paths must be a list of strings, not {type(texts).__name__}.")
-        texts = list(texts)
-        if not texts:
-            raise ValueError("There are no paths: give at least one.")
-        if len(texts) > MAX_PATHS:
-            raise ValueError(f"There are {len(texts):,} paths; the limit is {MAX_PATHS:,}.")
-        for i, text in enumerate(texts):
-            self.member.prompter.refuse_far_too_long(f"Path {i}", check_text(f"Path {i}", text))
-        return [self._written(text, self.extractor.find(text, guess=True)) for text in texts]
+    def given(self, texts: Iterable[str | Completion]) -> list[Reasoning]:
+        paths = checked_paths(texts)
+        for i, path in enumerate(paths):
+            self.member.prompter.refuse_far_too_long(f"Path {i}", path.text)
+        return [self._written(*answer_in(path, self.extractor)) for path in paths]
 
     def completed(self, completion: Completion) -> Reasoning:
-        """A path that an outside server wrote."""
-        text = check_text("A sampled path", completion.text)
-        found = self.extractor.find(text, ended=not completion.cut_off)
-        if found and completion.cut_off and not found.complete_at:  # "1" may have been "18"
-            return self._written(text[: found.start], None)
-        return self._written(text[: found.complete_at if found else None], found)
+        """A path that an outside server has just written."""
+        check_text("A sampled path", completion.text)
+        text, found = answer_in(completion, self.extractor, guess=False)
+        path = self._written(text[: found.complete_at if found else None], found)
+        return replace(path, sampled=len(self._words.encode(completion.text)))
 
     def _written(self, text: str, found: Found | None) -> Reasoning:
-        if found is None:
-            return self.cut(self.extractor.with_cue(text), "no_answer", None)
-        return self.cut(text, "ok" if found.cued else "uncued", found)
+        return self.cut(text if found else self.extractor.with_cue(text), status_of(found), found)
 
     def spaced(self, text: str) -> str:
         """`text`, after the space that must part it from the prompt."""

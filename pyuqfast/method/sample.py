@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pyuqfast import _checks
 from pyuqfast.answers.voting import ROUND, is_settled
-from pyuqfast.method.read import PathReader, Reasoning
+from pyuqfast.method.read import PathReader, Reasoning, status_of
 from pyuqfast.method.vocabulary import CLOSING_MARKS
 from pyuqfast.requests import (
     CompletionRequest,
@@ -47,6 +47,9 @@ def _round(
     limit = limit if context is None else min(limit, context - least + 1)
     starts = [PathStart(seed, may_stop=False) for seed in seeds]
     request = SampleRequest(tokens, starts, limit, sampling, words.stop, words.blank, words.closing)
+    of_numbers = reader.extractor.answer_type in ("auto", "number") and not reader.extractor.labels
+    hints = words.around_numbers if of_numbers else ()
+    request = replace(request, to_be_scored=hints, likely_ends=["\nQ:"])
     drawn = yield from _draw(reader, replace(request, stats_follow=stats_follow), [""] * len(seeds))
 
     paths: dict[int, Reasoning] = {}
@@ -57,8 +60,7 @@ def _round(
         stem, text = reader.continued(reader.tail, "", path)
         found = reader.extractor.find(text, ended=not cut_off)
         if found and (found.complete_at or not cut_off):
-            status = "ok" if found.cued else "uncued"
-            paths[i] = reader.cut(text[: found.complete_at], status, found, stem)
+            paths[i] = reader.cut(text[: found.complete_at], status_of(found), found, stem)
             continue
         if not found and reader.extractor.labels:  # the table will show which it would choose
             text = reader.spaced(reader.extractor.with_cue(text))
@@ -80,16 +82,17 @@ def _round(
             paths[i] = reader.cut(longer[: found.complete_at], "forced", found, whole)
         else:
             paths[i] = reader.cut(reader.extractor.with_cue(text), "no_answer", None, whole)
-    return [paths[i] for i in range(len(drawn))]
+    forced = dict(zip(texts, map(len, endings), strict=True))
+    return [replace(paths[i], sampled=len(x) + forced.get(i, 0)) for i, x in enumerate(drawn)]
 
 
 def _draw(reader: PathReader, request: SampleRequest, texts: list[str]) -> Job[Sequence[Tokens]]:
     """Continue `texts`, and end each as soon as its answer is complete."""
     pieces, lengths = reader.member.vocabulary.pieces, [0] * len(texts)
-    reply = yield request
+    size, reply = len(pieces), (yield request)  # a server's model may have more rows
     while isinstance(reply, Pause):
         for i, tokens in reply.drawn.items():
-            texts[i] += "".join(pieces[token] for token in tokens[lengths[i] :])
+            texts[i] += "".join(pieces[token] for token in tokens[lengths[i] :] if token < size)
             lengths[i] = len(tokens)
         reply = yield Resume(
             end=[i for i in reply.drawn if reader.extractor.is_over(texts[i])],

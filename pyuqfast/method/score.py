@@ -2,6 +2,9 @@
 
 A spelling's event is that its tokens come next, followed by an ending. A candidate's probability is
 the sum over its spellings, less the part that a longer spelling claims: "3 1/2" comes off "3".
+
+A server lists only some tokens, and each further list costs a request. So there the table is a pair
+of bounds, which is narrowed as far as the result needs.
 """
 
 import math
@@ -15,10 +18,11 @@ from numpy.typing import NDArray
 from pyuqfast import _checks
 from pyuqfast.answers.endings import ends
 from pyuqfast.answers.extract import Found
+from pyuqfast.measures.statistics import is_exact
 from pyuqfast.method.read import PathReader, Reasoning
 from pyuqfast.method.vocabulary import common_length
 from pyuqfast.method.vote import Ballot, Spelling
-from pyuqfast.requests import Job, Query, ScoreRequest, TokenReading, TokenStatsRequest
+from pyuqfast.requests import Bounds, Job, Query, ScoreRequest, TokenReading, TokenStatsRequest
 
 _MOST_SPELLINGS = 64  # the most used are scored under every path, and another only under its own
 
@@ -28,24 +32,39 @@ _FINE = math.log(1e-5)  # of a likely winner's probability under that path
 _COARSE = math.log(1e-3)  # of another candidate's mean
 _CLOSE = math.log(0.99)  # a contender this near the best may still win
 
+# How far apart a server may leave the bounds of one event, at first.
+_ROUGH = 1e-2
+_TIGHT = 4e-4  # for given paths and the table's measures; and among labels, as a share of the best
+_NARROWING = 4  # at each turn in which a likely winner is not yet exact
+
+_Array = NDArray[np.float64]
+_Key = tuple[tuple[int, ...], str, str, tuple[Spelling, ...]]  # what tells paths apart here
+
+
+def _bounds(reply: float | Bounds) -> Bounds:
+    return reply if isinstance(reply, Bounds) else Bounds(reply, reply)
+
 
 @dataclass(eq=False)
 class _Event:
     spelling: Spelling
     tokens: list[int]
     parent: "_Event | None" = None  # the longest other event that contains this one
-    terms: list[float] = field(default_factory=list)  # the log-probabilities of its endings
+    terms: list[Bounds] = field(default_factory=list)  # the log-probabilities of its endings
     # Separators not yet looked past: the log-probability of reaching each, and the tokens to it.
-    open_ends: list[tuple[float, list[int]]] = field(default_factory=list)
+    open_ends: list[tuple[Bounds, list[int]]] = field(default_factory=list)
     precise: bool = False  # it is a term of a difference, which magnifies errors
 
+    tolerance: float = 0.0
+
     @property
-    def logprob(self) -> float:
-        return float(np.logaddexp.reduce(self.terms))
+    def logprob(self) -> Bounds:
+        return Bounds(*np.logaddexp.reduce(self.terms).tolist())
 
     @property
     def at_most(self) -> float:
-        return float(np.logaddexp.reduce(self.terms + [reached for reached, _ in self.open_ends]))
+        terms = self.terms + [reached for reached, _ in self.open_ends]
+        return float(np.logaddexp.reduce([term.high for term in terms]))
 
 
 def _totals(events: list[_Event]) -> dict[str, float]:
@@ -85,12 +104,12 @@ def own_support(
     logprobs = yield ScoreRequest(reader.prefix, [context for context, _ in forks], queries)
     support: dict[str, float] = defaultdict(float)
     for (*_, spelling), (logprob,) in zip(own, logprobs, strict=True):
-        support[spelling.answer] += math.exp(logprob)
+        support[spelling.answer] += math.exp(_bounds(logprob).low)
     return support
 
 
 def choose_labels(
-    paths: Sequence[Reasoning], labels: Sequence[str], table: NDArray[np.float64]
+    paths: Sequence[Reasoning], labels: Sequence[str], table: _Array
 ) -> list[Reasoning]:
     """A path that names no label takes the one that it makes most likely."""
     chosen = list(paths)
@@ -130,14 +149,58 @@ class Table:
         needed = list(dict.fromkeys([*own, *rivals]))
         self._common, self._rare = sorted(needed[:most]), set(needed[most:])
 
-    def fill(self, paths: Sequence[Reasoning], *, has_all_paths: bool) -> Job[NDArray[np.float64]]:
-        """Return the log-probabilities, [M, K]."""
+    def fill(self, paths: Sequence[Reasoning], *, has_all_paths: bool, tight: bool) -> Job[_Array]:
+        """Return the lower and the upper bounds of the log-probabilities, [2, M, K]."""
         # Equal paths are scored once, and in one order, so that their order cannot show.
         keys = [
             (tuple(p.context), p.rest, p.gap, tuple(self._rare & {self._ballot.spelling_of(p)}))
             for p in paths
         ]
         forks = {key: self._events(*key) for key in sorted(set(keys))}
+        given = all(path.drawn is None for path in paths)
+        allowed = np.full((len(paths), len(self._candidates)), _TIGHT if tight or given else _ROUGH)
+        while True:
+            rows = yield from self._rows(
+                forks, dict(zip(keys, allowed, strict=True)), has_all_paths
+            )
+            table = np.array([rows[key] for key in keys]).transpose(2, 0, 1)
+            low, high = np.exp(table)
+            needed = self._needed(paths, low, high, allowed)
+            if not ((high - low > needed) & (needed < allowed / 2) & (allowed > 1e-30)).any():
+                return table
+            allowed = needed
+
+    def _needed(
+        self, paths: Sequence[Reasoning], low: _Array, high: _Array, allowed: _Array
+    ) -> _Array:
+        """The tolerances that these probabilities call for. Given paths get an exact winner."""
+        needed = allowed.copy()
+        contends = np.array([answer in self._ballot.contenders for answer in self._candidates])
+        if contends.any():
+            likely = contends & (high.mean(0) >= low.mean(0)[contends].max())
+            inexact = ~is_exact(low.mean(0), high.mean(0))
+            gaps = (high - low).max(0) / _NARROWING
+            needed[:, likely & inexact] = np.minimum(allowed / _NARROWING, gaps)[
+                :, likely & inexact
+            ]
+            needed[:, likely & all(path.drawn is None for path in paths)] = 0
+        if self._ballot.labels:  # a path that names none must choose, however unlikely all are
+            choosing = np.array([path.found is None for path in paths])
+            needed[choosing] = np.minimum(needed, _TIGHT * high.max(1, keepdims=True))[choosing]
+        return np.minimum(needed, allowed)
+
+    def _rows(
+        self,
+        forks: dict[_Key, tuple[list[int], list[_Event]]],
+        tolerances: dict[_Key, _Array],
+        has_all_paths: bool,
+    ) -> Job[dict[_Key, list[Bounds]]]:
+        for key, (_, some) in forks.items():
+            allowed = dict(zip(self._candidates, tolerances[key].tolist(), strict=True))
+            for event in some:
+                answers = (e.spelling.answer for e in (event, event.parent) if e)
+                event.tolerance = min(allowed.get(answer, 1.0) for answer in answers)
+                event.terms, event.open_ends = [], []
         contexts = [context for context, _ in forks.values()]
         events = [some for _, some in forks.values()]
         yield from self._score_spellings(contexts, events)
@@ -151,8 +214,7 @@ class Table:
             best = max(totals[answer] for answer in likely)
             likely = [answer for answer in likely if totals[answer] >= best + _CLOSE]
         yield from self._look_past_separators(everything, len(forks), fine=likely)
-        rows = {key: self._row(some) for key, (_, some) in forks.items()}
-        return np.array([rows[key] for key in keys])
+        return {key: self._row(some) for key, (_, some) in forks.items()}
 
     def _events(
         self, context: Sequence[int], rest: str, gap: str, rare: Sequence[Spelling]
@@ -200,11 +262,13 @@ class Table:
         queries: list[list[Query]] = [[] for _ in contexts]
         for asked, some in zip(queries, events, strict=True):
             for event in some:
-                asked.append(Query(event.tokens, self._vocabulary.endings(event.spelling.kind)))
-                asked += [Query(tokens) for tokens, _ in self._other_endings(event)]
+                endings = self._vocabulary.endings(event.spelling.kind)
+                asked.append(Query(event.tokens, endings, event.tolerance))
+                asked += [Query(x, None, event.tolerance) for x, _ in self._other_endings(event)]
         results = yield ScoreRequest(self._reader.prefix, contexts, queries)
 
-        for context, some, values in zip(contexts, events, map(iter, results), strict=True):
+        for context, some, replies in zip(contexts, events, results, strict=True):
+            values = map(_bounds, replies)
             for event in some:
                 event.terms.append(next(values))
                 for tokens, is_open in self._other_endings(event):
@@ -226,25 +290,30 @@ class Table:
                     least = _FINE + event.at_most
                 else:
                     least = _COARSE + totals[event.spelling.answer] - math.log(paths)
-                due += [(event, *end) for end in event.open_ends if end[0] > least]
-                event.open_ends = [end for end in event.open_ends if end[0] <= least]
+                due += [(event, *end) for end in event.open_ends if end[0].high > least]
+                event.open_ends = [end for end in event.open_ends if end[0].high <= least]
             if not due:
                 return
-            ending = [Query((), self._vocabulary.endings("number", after="."))]
-            contexts = [tokens for _, _, tokens in due]
-            results = yield ScoreRequest(self._reader.prefix, contexts, [ending] * len(due))
-            for (event, reached, _), (ended,) in zip(due, results, strict=True):
-                event.terms.append(reached + ended)
+            endings = self._vocabulary.endings("number", after=".")
+            queries = [
+                [Query((), endings, event.tolerance * math.exp(min(-reached.high, 700)))]
+                for event, reached, _ in due
+            ]
+            results = yield ScoreRequest(self._reader.prefix, [end for *_, end in due], queries)
+            for (event, reached, _), (reply,) in zip(due, results, strict=True):
+                ended = _bounds(reply)
+                event.terms.append(Bounds(reached.low + ended.low, reached.high + ended.high))
 
-    def _row(self, events: list[_Event]) -> list[float]:
-        row = dict.fromkeys(self._candidates, -math.inf)
+    def _row(self, events: list[_Event]) -> list[Bounds]:
+        row = {answer: [-math.inf] * 2 for answer in self._candidates}
         longer = defaultdict(list)
         for event in events:
-            longer[event.parent].append(event)
+            longer[event.parent].append(event.logprob)
         for event in filter(self._counts, events):
-            own = event.logprob
-            claimed = sum(math.exp(other.logprob - own) for other in longer[event])
-            if claimed < 1:
-                answer = event.spelling.answer
-                row[answer] = float(np.logaddexp(row[answer], own + math.log1p(-claimed)))
-        return [min(logprob, 0.0) for logprob in row.values()]
+            totals = row[event.spelling.answer]
+            for side, own in enumerate(event.logprob):
+                # A difference is lowest where the part that comes off is highest.
+                claimed = sum(math.exp(min(x[1 - side] - own, 0)) for x in longer[event])
+                if claimed < 1:
+                    totals[side] = float(np.logaddexp(totals[side], own + math.log1p(-claimed)))
+        return [Bounds(min(low, 0.0), min(high, 0.0)) for low, high in row.values()]

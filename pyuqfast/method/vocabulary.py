@@ -105,6 +105,14 @@ class Vocabulary:
         return self._endings[kind + after]
 
     @functools.cached_property
+    def around_numbers(self) -> list[int]:
+        """The tokens that may go on a number, and those that often begin or end an answer."""
+        usual = {" ", " $", " -", " (", " **", "\n", "\n\n", ")", "**"}
+        endings, pieces = self.endings("number"), self.pieces
+        going_on = (t for t, piece in enumerate(pieces) if not endings[t] and piece)
+        return sorted({*going_on, *self.stop, *(t for t, x in enumerate(pieces) if x in usual)})
+
+    @functools.cached_property
     def _by_piece(self) -> list[tuple[str, int]]:
         return sorted((piece, token) for token, piece in enumerate(self.pieces))
 

@@ -63,6 +63,9 @@ class Ballot:
         ranked = sorted(uses, key=lambda spelling: (-uses[spelling], spelling))
         self.spellings = list(dict.fromkeys(self.labels + ranked))
         self.answers = [path.answer and same.get(path.answer, path.answer) for path in paths]
+        # The text measures compare answers by the similarity themselves, and know no formulas.
+        is_math = extractor.answer_type == "math"
+        self.compared = self.answers if is_math else [path.answer for path in paths]
 
         counts = self.counts = tally(self.answers).counts
         most = max(counts.values(), default=0)

@@ -18,7 +18,8 @@ SCHEMA = 1
 _KIND = "pyuqfast policy"
 _MAX_BYTES = 1 << 20
 _LEAST_ANSWERS = 20
-_UNUSED_IF_ABSENT = ("labels", "system")
+_SOURCES = {None: "a local model", "server": "a model on a server", "completions": "no model"}
+_UNUSED_IF_ABSENT = ("source", "labels", "system")
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,8 @@ def _difference(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
         first, second = both = tuple(dict.fromkeys(_UNUSED_IF_ABSENT) | one for one in both)
     for name in first:
         if name != "model" and first[name] != second.get(name, first[name]):
+            if name == "source":
+                return [name, *(_SOURCES.get(s[name], str(s[name])) for s in both)]
             if name == "weights":
                 return [name, *(f"the model {s.get('model')} (weights {s[name]})" for s in both)]
             return [name, *(f"{name}={s[name]!r}" for s in both)]
@@ -162,10 +165,8 @@ def _common_settings(estimates: list[Estimate]) -> dict[str, Any]:
         varies = estimate.settings.get("n_paths") != settings.get("n_paths")
         if varies and settings.get("mode") != "ask":
             settings.pop("n_paths", None)
-        if estimate.settings.get("prompt") != settings.get(
-            "prompt"
-        ):  # it then holds for both forms
-            settings.pop("prompt", None)
+        if estimate.settings.get("prompt") != settings.get("prompt"):
+            settings.pop("prompt", None)  # it then holds for both forms
         if difference := _difference(settings, estimate.settings):
             raise ValueError(
                 f"Some estimates were made with {difference[1]} and some with {difference[2]}: "
@@ -191,8 +192,8 @@ def _answered(
         raise TypeError("estimates must be the results of a Scorer.")
     if any(label not in (False, True) for label in labels):
         raise TypeError("correct must hold True or False for each estimate.")
-    distinct = {  # results with no answer are alike without being repeats
-        repr(estimate) if estimate.status == "ok" else i: (estimate, label)
+    distinct = {  # results with no probabilities may be alike without being repeats
+        i if estimate.mean is None else repr(estimate): (estimate, label)
         for i, (estimate, label) in enumerate(zip(estimates, labels, strict=True))
     }
     warn_of_repeats(len(estimates) - len(distinct))

@@ -37,6 +37,8 @@ class Regression:
                 "kinds."
             )
         names = [*_STATISTICS, *([_BEST_PATH] if all(e.paths for e in estimates) else [])]
+        if all(e.mean is None for e in estimates):  # replies without log-probabilities
+            names = ["vote_share"]
         names += [name for name in OPTIONAL_MEASURES if all(name in e.measures for e in estimates)]
         features = np.array([[_feature(e, name) for name in names] for e in estimates])
         scaler = StandardScaler().fit(features)

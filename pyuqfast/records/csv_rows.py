@@ -23,14 +23,14 @@ class Header(NamedTuple):
 
 
 def header_in(line: str, fields: Fields) -> Header | None:
-    """The line is the header if one of its cells names the prompt."""
+    """The line is the header if one of its cells names a field that records must have."""
     if len(line) > 100_000:
         return None
     splits = [
         Header(d, next(csv.reader([line], delimiter=d, skipinitialspace=True), []))
         for d in _DELIMITERS
     ]
-    named = [header for header in splits if any(map(fields.is_prompt, header.names))]
+    named = [header for header in splits if any(map(fields.is_essential, header.names))]
     best = max(named, key=lambda header: len(header.names), default=None)
     return best._replace(delimiter=_ONE_COLUMN) if best and len(best.names) == 1 else best
 
@@ -89,10 +89,13 @@ def _find_header(name: str, lines: Iterator[Line], fields: Fields) -> Header:
         first = first or line.text.strip()[:80]
     if not first:
         raise ValueError(f"{name} has no records.")
+    if fields.group or not fields.needs_prompt:
+        advice = "check --paths-column, and give --group-by if each row is one sample"
+        raise ValueError(f"{name} has no column {fields.essential_names}: {advice}.")
     raise ValueError(
-        f"{name} has no column named {fields.prompt_names} (it begins {first!r}): name the right "
-        "one with --question-column. If it has no header, give numbers, as in --question-column 1 "
-        "--gold-column 2, or --format lines if each line is a question."
+        f"{name} has no column named {fields.essential_names} (it begins {first!r}): name the "
+        "right one with --question-column. If it has no header, give numbers, as in "
+        "--question-column 1 --gold-column 2, or --format lines if each line is a question."
     )
 
 

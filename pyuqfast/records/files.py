@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pyuqfast import _checks
-from pyuqfast.records import csv_rows, json_rows, text
+from pyuqfast.records import csv_rows, json_rows, samples, text
 from pyuqfast.records.record import Fields, Row
 from pyuqfast.records.text import STANDARD_INPUT
 
@@ -35,6 +35,11 @@ class Layout:
 
 
 def read(path: Path, fields: Fields, layout: Layout | None = None) -> Iterator[Row]:
+    rows = _rows(path, fields, layout)
+    yield from samples.grouped(rows, fields) if fields.group else rows
+
+
+def _rows(path: Path, fields: Fields, layout: Layout | None) -> Iterator[Row]:
     unpacked = path.with_suffix("") if path.suffix.lower() in text.COMPRESSED_SUFFIXES else path
     layout, suffix = layout or Layout(), unpacked.suffix.lower()
     name = "standard input" if path == STANDARD_INPUT else path.name
@@ -91,7 +96,7 @@ def _guess(name: str, suffix: str, lines: Iterator[str], fields: Fields) -> str:
             return "jsonl"
         if (header := csv_rows.header_in(line, fields)) and len(header.names) > 1:
             return "csv"
-    if fields.question:
+    if fields.question or fields.group or not fields.needs_prompt:
         return "csv"
     if suffix != ".txt" and first:
         message = f"Each line of {name} is read as a question. If that is wrong, give --format."
@@ -118,7 +123,8 @@ def _parquet(name: str, file: io.BufferedReader, fields: Fields) -> Iterator[Row
     try:
         table = parquet.ParquetFile(file, pre_buffer=False)
         names = table.schema_arrow.names
-        used = [*filter(fields.is_used, names)] if any(map(fields.is_prompt, names)) else None
+        used = [*filter(fields.is_used, names)] if any(map(fields.is_essential, names)) else None
+        used = None if fields.group else used  # the samples' column is not known yet
         batches = table.iter_batches(256, columns=used)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             values = {column: plain(value) for column, value in row.items()}

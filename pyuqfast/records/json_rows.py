@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pyuqfast import completions
 from pyuqfast.records.record import Fields, Row
 from pyuqfast.records.text import Line
 
@@ -24,7 +25,7 @@ def parse(text: str) -> Any:
         raise ValueError(f"It is not JSON ({error.msg}, at column {error.colno}).") from None
     except (RecursionError, ValueError):
         raise ValueError(_TOO_DEEP) from None
-    if _is_too_deep(value):
+    if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
         raise ValueError(_TOO_DEEP)
     return value
 
@@ -32,12 +33,17 @@ def parse(text: str) -> Any:
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        inside = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, (dict, list))
-        )
+        inside = (_items(v) for v in level if isinstance(v, (dict, list)))
         if not (level := [item for items in inside for item in items]):
             return False
     return any(isinstance(item, (dict, list)) for item in level)
+
+
+def _items(value: dict[str, Any] | list[Any]) -> Iterable[Any]:
+    if isinstance(value, list):
+        return value
+    # A choice's log-probabilities are most of a log, and nothing walks or copies them.
+    return (value | {"logprobs": None} if completions.is_choice(value) else value).values()
 
 
 def lines(name: str, source: Iterable[Line]) -> Iterator[Row]:
@@ -62,7 +68,7 @@ def document(name: str, source: Iterable[Line], fields: Fields) -> Iterator[Row]
     """A list of records or questions, an object that holds one such list, or records in a row."""
     items: list[Any] = []
     for value in _values(name, _whole(name, source)):
-        if isinstance(value, dict) and not any(map(fields.is_prompt, value)):
+        if isinstance(value, dict) and not any(map(fields.is_essential, value)):
             lists = [key for key, inner in value.items() if isinstance(inner, list) and inner]
             if len(lists) > 1:
                 found = f"`{lists[0]}` and `{lists[1]}`"

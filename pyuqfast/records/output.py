@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from pyuqfast.records.record import Record, Tally
 from pyuqfast.records.sidecar import Sidecar
 
 SYNC_EVERY = 16  # records
+_LEAST_SYNC_SECONDS = 0.1  # a sync may take as long as a hundred records with no model do
 
 _LINE_START = b'{"schema": '
 
@@ -33,6 +35,7 @@ class OutputFile:
         self._path, self.counts = path, Counts()
         self._file = path.open("ab", buffering=0)
         self._streamed: Tally | None = None
+        self._next_sync = 0.0
         try:
             sidecar.lock(self._file.fileno(), path)
             begun = os.fstat(self._file.fileno()).st_size > 0
@@ -109,8 +112,9 @@ class OutputFile:
             while data:
                 data = data[self._file.write(data) :]
             self.counts.add(line)
-            if self.counts["records"] % SYNC_EVERY == 0:
+            if self.counts["records"] % SYNC_EVERY == 0 and time.monotonic() >= self._next_sync:
                 os.fsync(self._file.fileno())
+                self._next_sync = time.monotonic() + _LEAST_SYNC_SECONDS
         except OSError as error:
             raise sidecar.cannot_write(self._path, error) from None
 

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pyuqfast.answers.extract import Extractor
 from pyuqfast.answers.grading import Gold
 from pyuqfast.errors import checking
 from pyuqfast.estimate import Estimate
-from pyuqfast.executors.base import Pacing
+from pyuqfast.executors.base import Pacing, RunningJob
+from pyuqfast.logs import LogScorer
 from pyuqfast.method.render import Briefed
-from pyuqfast.pipeline import Pipeline, Plan
+from pyuqfast.pipeline import Pipeline, Plan, forgiven
 from pyuqfast.records.record import Record
 from pyuqfast.records.results import Result
 from pyuqfast.requests import Job
@@ -40,28 +42,50 @@ class Processor:
         plan = None
         if not record.fault:
             plan = self._plan_to_ask if record.paths is None else self._plan_to_score
-        job = self._estimate(record, plan)
-        estimate = yield from (self._pipeline.forgiving(job, record.place) if forgiving else job)
-        correct, question = record.correct, None
-        if correct is None and record.gold is not None:
-            correct = estimate.status == "ok" and self._gold(record).accepts(estimate)
-        if correct is not None:
-            question = _question_of(record.prompt)
-        return Result(record.id, record.gold, correct, estimate, question, record.kept).line()
+        job, pipeline = self._estimate(record, plan), self._pipeline
+        estimate = yield from (forgiven(job, pipeline.policy, record.place) if forgiving else job)
+        return _line(record, estimate, pipeline.extractor)
 
     def _estimate(self, record: Record, plan: Plan | None) -> Job[Estimate]:
-        if plan is None:
-            raise ValueError(record.fault)
-        if record.correct is None and record.gold is not None:
-            self._gold(record)  # a bad one shows before the work is done
+        _check(record, self._pipeline.extractor)
+        assert plan
         prompt = Briefed(record.prompt, record.context, record.system)
         if record.paths is None:
             return (yield from self._pipeline.ask(prompt, self._sampling, plan))
         return (yield from self._pipeline.score(prompt, record.paths, plan))
 
-    @checking("gold")
-    def _gold(self, record: Record) -> Gold:
-        return Gold(record.gold, self._pipeline.extractor)
+
+class LogProcessor:
+    """For records that bring their replies, where there is no model."""
+
+    def __init__(self, scorer: LogScorer) -> None:
+        self._scorer, self.plan = scorer, scorer.plan
+
+    def lines(self, records: Iterable[Record], pacing: Pacing | None = None) -> Iterator[Any]:
+        for record in records:
+            job = RunningJob(forgiven(self._estimate(record), self.plan.policy, record.place))
+            yield _line(record, job.result(), self._scorer.extractor)
+
+    def _estimate(self, record: Record) -> Job[Estimate]:
+        yield from ()
+        _check(record, self._scorer.extractor)
+        return self._scorer.estimate(record.paths, record.model, _question_of(record.prompt) or "")
+
+
+def _check(record: Record, extractor: Extractor) -> None:
+    if record.fault:
+        raise ValueError(record.fault)
+    if record.correct is None and record.gold is not None:
+        with checking("gold"):  # a bad one shows before the work is done
+            Gold(record.gold, extractor)
+
+
+def _line(record: Record, estimate: Estimate, extractor: Extractor) -> dict[str, Any]:
+    correct = record.correct
+    if correct is None and record.gold is not None:
+        correct = estimate.status == "ok" and Gold(record.gold, extractor).accepts(estimate)
+    question = None if correct is None else _question_of(record.prompt)
+    return Result(record.id, record.gold, correct, estimate, question, record.kept).line()
 
 
 def _question_of(prompt: Any) -> str | None:

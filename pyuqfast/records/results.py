@@ -83,6 +83,7 @@ def from_line(line: dict[str, Any]) -> Result:
     found = Estimate(
         answer=line.get("answer"),
         status=status,
+        mean_bounds=_bounds(line.get("mean_bounds")),
         measures=measures,
         paths=paths,
         settings=_field(line, "settings", dict),
@@ -109,3 +110,12 @@ def _number(name: str, value: object, most: float = math.inf) -> float | None:
     ):
         raise ValueError(f"`{name}` is out of range: {number}.")
     return number
+
+
+def _bounds(value: object) -> tuple[float, float] | None:
+    match value:
+        case None:
+            return None
+        case [int() | float() as low, int() | float() as high]:
+            return low, high
+    raise ValueError("`mean_bounds` must be two numbers.")

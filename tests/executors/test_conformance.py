@@ -23,13 +23,14 @@ from pyuqfast.sampling import Sampling
 from tests.models import CONFIGS, ids, plain_logprobs, plain_score, tiny
 
 # Every other family must get the shared backend.
-PLAIN = {"bloom", "falcon_alibi", "gpt_neo", "lfm2", "llama4_text", "mamba"}
-PLAIN |= {"phi3_longrope", "qwen3_next"}
+CACHED = {"bloom", "falcon_alibi", "gpt_neo", "lfm2", "llama4_text", "mamba"}
+CACHED |= {"granitemoehybrid", "phi3_longrope", "qwen3_5_text", "qwen3_next"}
 FAMILIES = sorted(CONFIGS.keys() - {"llama_dynamic"})  # whose plain passes depend on earlier ones
 
 (PREFIX,) = ids(9)
 # Empty, inside and beyond a window of 4, on both sides of longrope's 16, and longer than a tile.
 PATHS = ids(0, 3, 5, 11, 41, seed=1)
+pytestmark = pytest.mark.filterwarnings("ignore:.*RoPE changes")
 ANSWERS = ids(1, 3, seed=2)
 EVEN = bytes(token % 2 == 0 for token in range(257))
 
@@ -40,7 +41,7 @@ class Case:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*plain backend")
             model = self.model.cuda() if route == "cuda" else self.model
-            self.local = LocalExecutor(model, "plain" if route == "plain" else "auto")
+            self.local = LocalExecutor(model, route if route in ("cached", "plain") else "auto")
         self.local.route = "torch" if route == "torch" else None
 
     def run(self, job):
@@ -65,7 +66,10 @@ def decoy():
     return LocalExecutor(tiny(seed=1))
 
 
-CASES = [(route, family) for route in ("native", "torch", "plain") for family in FAMILIES]
+CASES = [(route, family) for route in ("native", "plain") for family in FAMILIES]
+CASES += [
+    (route, family) for route in ("torch", "cached") for family in sorted({*FAMILIES} - CACHED)
+]
 CASES += [("ensemble", "llama"), ("ensemble", "mamba")]
 CASES += [pytest.param(("cuda", family), marks=pytest.mark.cuda) for family in FAMILIES]
 
@@ -76,9 +80,9 @@ def case(request):
 
 
 def test_the_expected_backend_serves_it(case):
-    plain = case.route == "plain" or case.family in PLAIN
-    assert case.local.backend == ("plain" if plain else "shared")
-    if not plain:
+    best = "cached" if case.family in CACHED else "shared"
+    assert case.local.backend == (case.route if case.route in ("cached", "plain") else best)
+    if case.route != "plain":
         assert case.local.explain()["head"].startswith("a weight of 257 x")
 
 

@@ -11,7 +11,8 @@ from fastapi.testclient import TestClient
 from pyuqfast import Engine, Scorer
 from pyuqfast.engine import _job
 from pyuqfast.sampling import Sampling
-from pyuqfast.serving.app import Config, create_app
+from pyuqfast.serving.app import create_app
+from pyuqfast.serving.service import Config
 from pyuqfast.serving.worker import Order, Worker
 from tests.models import count_tokens, tiny_tokenizer, tiny_writer
 from tests.servers import metric, served

@@ -24,6 +24,10 @@ class Backend(Protocol):
     pass_tokens: int  # the most in one forward pass, which bounds the activations
     incremental: bool  # whether a token is forwarded once, and stays as it was computed
 
+    @property
+    def most_paths(self) -> int | None:
+        """In a batch, if each path has a large state of its own."""
+
     def row_keys(self, nodes: list[int], ends: list[int]) -> Sequence[Hashable]:
         """Name the logits after each node, in the sequence that stops at its end."""
 

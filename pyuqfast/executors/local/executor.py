@@ -12,6 +12,7 @@ from pyuqfast import _checks
 from pyuqfast.executors.base import Pacing
 from pyuqfast.executors.local import probe
 from pyuqfast.executors.local.attention.interface import UnsupportedModelError
+from pyuqfast.executors.local.cached.backend import Abilities, CachedBackend
 from pyuqfast.executors.local.models.fingerprint import digest
 from pyuqfast.executors.local.models.info import ModelInfo
 from pyuqfast.executors.local.plain import PlainBackend
@@ -19,7 +20,7 @@ from pyuqfast.executors.local.runner import Findings, best_route
 from pyuqfast.executors.local.scheduler import Scheduler
 from pyuqfast.executors.local.shared import SharedBackend
 from pyuqfast.executors.local.store import Store
-from pyuqfast.executors.remote import OpenAISampler
+from pyuqfast.executors.server.sampler import OpenAISampler
 from pyuqfast.requests import Job
 
 _T = TypeVar("_T")
@@ -40,7 +41,7 @@ class LocalExecutor:
         prefix_cache_tokens: int = 2048,
         sampler: OpenAISampler | None = None,
     ) -> None:
-        _checks.one_of("backend", backend, ("auto", "shared", "plain"))
+        _checks.one_of("backend", backend, ("auto", "shared", "cached", "plain"))
         if max_batch_tokens is not None:
             _checks.whole_number("max_batch_tokens", max_batch_tokens, 1)
         self.max_batch_tokens, self.sampler = max_batch_tokens, sampler
@@ -48,22 +49,33 @@ class LocalExecutor:
         self.model = ModelInfo(model)
         self.route: str | None = None  # tests and the ablation name one; see `best_route`
         self._stores: dict[int, Store] = {}
-        self._findings, self._why_plain = None, "it was asked for"
-        try:
-            self._findings = None if backend == "plain" else probe.examine(self.model)
-        except UnsupportedModelError as reason:
-            self._why_plain = str(reason)
-            message = f"{self.model.name} cannot use the shared backend, because {reason}"
-            if backend == "shared":
-                raise ValueError(f"{message}.") from reason
-            warnings.warn(f"{message}: using the slower plain backend.", stacklevel=3)
+        self._findings: Findings | None = None
+        self._abilities: Abilities | None = None
+        self._unfit: dict[str, str] = {}  # the faster backends, and why it cannot use each
+        self._choose(backend)
+
+    def _choose(self, backend: str) -> None:
+        name = self.model.name
+        for kind in ("shared", "cached") if backend == "auto" else [backend]:
+            if kind != "shared":  # which has its own mask
+                probe.check_causal(self.model)
+            try:
+                self._findings = probe.for_sharing(self.model) if kind == "shared" else None
+                self._abilities = probe.for_caching(self.model) if kind == "cached" else None
+                return
+            except UnsupportedModelError as reason:
+                self._unfit[kind] = f"cannot use the {kind} backend, because {reason}"
+                if backend != "auto":
+                    raise ValueError(f"{name} {self._unfit[kind]}.") from reason
+        reasons = ", and ".join(self._unfit.values())
+        warnings.warn(f"{name} {reasons}: using the slower plain backend.", stacklevel=4)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stores": {}}
 
     @property
     def backend(self) -> str:
-        return "shared" if self._findings else "plain"
+        return "shared" if self._findings else "cached" if self._abilities else "plain"
 
     @property
     def store(self) -> Store:
@@ -73,13 +85,21 @@ class LocalExecutor:
 
     @property
     def batch_tokens(self) -> int:
-        if self.max_batch_tokens or not self._findings:
+        token_bytes = self._abilities.token_bytes if self._abilities else 0
+        if self._findings:
+            token_bytes = self._findings.slot_size * self.model.dtype.itemsize
+        if self.max_batch_tokens or not token_bytes:
             return self.max_batch_tokens or _MOST_BATCH_TOKENS
-        budget, model = _CPU_BATCH_BYTES, self.model
-        if model.device.type == "cuda":
-            own = sum(layer.nbytes for layer in self.store.pool.layers.values())
-            budget = int(_GPU_BATCH_SHARE * (_free_bytes(model.device) + own))
-        return min(budget // (self._findings.slot_size * model.dtype.itemsize), _MOST_BATCH_TOKENS)
+        return min(self._batch_bytes // token_bytes, _MOST_BATCH_TOKENS)
+
+    @property
+    def _batch_bytes(self) -> int:
+        if self.model.device.type != "cuda":
+            return _CPU_BATCH_BYTES
+        own = sum(layer.nbytes for layer in self.store.pool.layers.values())
+        # The cached backend needs as much again for its checkpoints, and for its batch's cache.
+        share = _GPU_BATCH_SHARE / (4 if self._abilities else 1)
+        return int(share * (_free_bytes(self.model.device) + own))
 
     def describe(self) -> dict[str, Any]:
         dtype = str(self.model.dtype).removeprefix("torch.")
@@ -87,20 +107,27 @@ class LocalExecutor:
 
     def explain(self) -> dict[str, str]:
         """Which backend and which kernels the model gets, and why."""
-        if not self._findings:
-            return {"backend": f"plain, because {self._why_plain}"}
-        runner = self._shared_backend(Store(0), self._findings).runner
+        backend = self._backend(Store(0))
+        reasons = [f"it {reason}" for reason in self._unfit.values()]
+        if isinstance(backend, PlainBackend):
+            return {"backend": f"plain, because {'; and '.join(reasons) or 'it was asked for'}"}
+        runner = backend.runner if isinstance(backend, SharedBackend) else backend
         own_head = "the model's own, because it is hooked or is not a scaled, capped linear layer"
-        backend = "shared, because a trial run matched plain forward passes"
-        return {"backend": backend, "head": str(runner.head or own_head), **runner.parts}
+        reason = "; ".join(["a trial run matched plain forward passes", *reasons])
+        head = str(runner.head or own_head)
+        return {"backend": f"{self.backend}, because {reason}", "head": head, **runner.parts}
 
-    def _shared_backend(self, store: Store, findings: Findings) -> SharedBackend:
-        return SharedBackend(self.model, store, findings, self.route or best_route(self.model))
+    def _backend(self, store: Store) -> SharedBackend | CachedBackend | PlainBackend:
+        model = self.model
+        if self._findings:
+            return SharedBackend(model, store, self._findings, self.route or best_route(model))
+        if self._abilities:
+            return CachedBackend(model, store, self._abilities, self._batch_bytes)
+        return PlainBackend(model, store.tree)
 
     def run(self, jobs: Iterable[Job[_T]], pacing: Pacing | None = None) -> Iterator[_T]:
         store, model = self.store, self.model
-        found = self._findings
-        backend = self._shared_backend(store, found) if found else PlainBackend(model, store.tree)
+        backend = self._backend(store)
         limits = self.batch_tokens, self.sampler, pacing or Pacing()
         try:
             yield from Scheduler(model, backend, store, *limits).run(jobs)

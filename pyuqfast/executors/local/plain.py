@@ -1,4 +1,4 @@
-"""The plain backend: full, unpadded forward passes, for models that the shared one cannot run."""
+"""The plain backend: full, unpadded forward passes, for models that no other can run."""
 
 import functools
 from collections import defaultdict
@@ -21,11 +21,11 @@ _Key = tuple[int, int]
 
 
 class PlainBackend:
-    incremental = False
+    incremental, most_paths = False, None
 
     def __init__(self, model: ModelInfo, tree: TokenTree) -> None:
         self._model, self._tree, self.pass_tokens = model, tree, _PASS_TOKENS
-        self._by_length = model.length_dependent
+        self._by_length = model.fixed_rope_length is not None
 
     def row_keys(self, nodes: list[int], ends: list[int]) -> list[_Key]:
         return list(zip(nodes, ends if self._by_length else nodes, strict=True))

@@ -1,6 +1,9 @@
-"""The load-time probe: on the shared backend, an unfit model would be wrong in silence."""
+"""The load-time probe: on a backend that it does not fit, a model would be wrong in silence."""
 
+import contextlib
 import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,43 +11,108 @@ from torch import Tensor
 from pyuqfast._C import TokenTree
 from pyuqfast.executors.local.attention.interface import UnsupportedModelError
 from pyuqfast.executors.local.backend import Backend
+from pyuqfast.executors.local.cached.backend import Abilities, CachedBackend
+from pyuqfast.executors.local.cached.caches import size_of
 from pyuqfast.executors.local.models import head
 from pyuqfast.executors.local.models.info import ModelInfo
+from pyuqfast.executors.local.models.view import view_of
 from pyuqfast.executors.local.plain import PlainBackend
 from pyuqfast.executors.local.runner import Findings, best_route
 from pyuqfast.executors.local.shared import SharedBackend
 from pyuqfast.executors.local.store import Store
+from pyuqfast.executors.local.transfer import to_device
 
 # The largest typical difference between the backends, as a share of the spread of the logits.
 _TOLERANCE = {torch.bfloat16: 0.15, torch.float16: 0.03}
 _FULL_PRECISION_TOLERANCE = 3e-3  # leaves room for TF32 products
 
+_TRIAL_BYTES = 1 << 30
 
-def examine(model: ModelInfo) -> Findings:
+# The tokens by which each of a trial's sequences grows in each step.
+_SHARING_STEPS = [(2, 2), (2, 2)]
+_CACHING_STEPS = [(3, 3, 6), (1, 1, 1), (1, 1, 1), (3, 2, 3)]
+
+
+def for_sharing(model: ModelInfo) -> Findings:
     """Raises UnsupportedModelError, with the reason."""
     _check_config(model)
     tree, findings = TokenTree(), Findings()
-    expected = _probe(PlainBackend(model, tree), tree, model)
-    try:
+    with _trial():
+        expected = _probe(PlainBackend(model, tree), tree, model, _SHARING_STEPS)
         # On a GPU this judges the model alone. Triton's kernels have checks of their own.
         store, route = Store(0), "native" if best_route(model) == "native" else "torch"
         trial = SharedBackend(model, store, findings, route)
-        _probe(trial, store.tree, model, steps=1)
+        _probe(trial, store.tree, model, _SHARING_STEPS[:1])
         findings.shapes = trial.runner.attention.shapes
         _check_windows(model, [shape.window for shape in findings.shapes])
         findings.head_is_data = head.is_data(model)
-        found = _probe(SharedBackend(model, store, findings, route), store.tree, model)
-        # Logits far from 0, such as GPT-2's, are coarse in 16 bits.
-        rounding = torch.finfo(model.dtype).eps / 2 * expected.abs().median()
-        difference = ((found - expected).std(-1) - rounding).clamp(min=0)
-        error = (difference / expected.std(-1).clamp(min=1e-6)).mean().item()
-    except UnsupportedModelError:
+        backend = SharedBackend(model, store, findings, route)
+        _compare(_probe(backend, store.tree, model, _SHARING_STEPS), expected, model)
+    return findings
+
+
+def for_caching(model: ModelInfo) -> Abilities:
+    """The most that the model's cache can do. Raises UnsupportedModelError, with the reason."""
+    with _trial():
+        expected = _probe(PlainBackend(model, tree := TokenTree()), tree, model, _CACHING_STEPS)
+        least = Abilities(False, False, head.is_data(model), {})
+        backend = CachedBackend(model, store := Store(0), least, _TRIAL_BYTES)
+        _compare(_probe(backend, store.tree, model, _CACHING_STEPS), expected, model)
+    parts = backend.last_cache()
+    least.state_bytes = size_of(parts.row(0))
+    least.token_bytes = size_of([tensor[0, :, :1] for tensor in parts.pooled])
+    # The last two count places from the start of the batch, which shows only in long sequences.
+    may_pad = parts.is_known and "chunked_attention" not in _layer_types(model)
+    may_pad = may_pad and not getattr(model.config, "attn_temperature_tuning", False)
+    for pads, takes_runs in (True, True), (False, True), (True, False):
+        with contextlib.suppress(UnsupportedModelError), _trial():
+            if may_pad or not pads:
+                more = replace(least, pads=pads, takes_runs=takes_runs)
+                backend = CachedBackend(model, store := Store(0), more, _TRIAL_BYTES)
+                _compare(_probe(backend, store.tree, model, _CACHING_STEPS), expected, model)
+                return more
+    return least
+
+
+@contextlib.contextmanager
+def _trial() -> Iterator[None]:
+    try:
+        yield
+    except (UnsupportedModelError, torch.OutOfMemoryError):
         raise
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as cause:
-        raise UnsupportedModelError(f"a trial run failed with {cause!r}") from cause
+    except Exception as cause:  # models raise every kind at inputs that they do not expect
+        raise UnsupportedModelError(f"a trial run failed with {cause!r:.200}") from cause
+
+
+def _compare(found: Tensor, expected: Tensor, model: ModelInfo) -> None:
+    # Logits far from 0, such as GPT-2's, are coarse in 16 bits.
+    rounding = torch.finfo(model.dtype).eps / 2 * expected.abs().median()
+    difference = ((found - expected).std(-1) - rounding).clamp(min=0)
+    error = (difference / expected.std(-1).clamp(min=1e-6)).mean().item()
     if not error <= _TOLERANCE.get(model.dtype, _FULL_PRECISION_TOLERANCE):
         raise UnsupportedModelError("a trial run did not match a plain forward pass")
-    return findings
+
+
+def check_causal(model: ModelInfo) -> None:
+    """Every backend reads a token's logits from a pass that holds the tokens after it too."""
+    rng, rows = random.Random(0), []
+    start = [rng.randrange(model.vocab_size) for _ in range(3)]
+    try:
+        with model.inference():
+            for _ in range(2):
+                tokens = to_device([start + [rng.randrange(model.vocab_size)]], model.device)
+                output = view_of(model.module)(input_ids=tokens, use_cache=False, return_dict=True)
+                rows.append(output.logits[0, :3].float().nan_to_num(0, 0, 0))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as cause:
+        raise ValueError(f"{model.name} cannot run on tokens alone: {cause!r:.300}") from cause
+    try:
+        _compare(rows[0], rows[1], model)
+    except UnsupportedModelError:
+        raise ValueError(
+            f"{model.name} lets a token see those after it, and pyuqfast needs a decoder-only model."
+        ) from None
 
 
 def _layer_types(model: ModelInfo) -> list[str]:
@@ -56,7 +124,7 @@ def _check_config(model: ModelInfo) -> None:
     unknown = set(_layer_types(model)) - {"full_attention", "sliding_attention"}
     if unknown:
         raise UnsupportedModelError(f"it has {min(unknown)} layers")
-    if model.length_dependent:
+    if model.fixed_rope_length is not None:
         raise UnsupportedModelError("its RoPE depends on the sequence's length")
     if getattr(model.config, "alibi", False):
         raise UnsupportedModelError("it uses ALiBi")
@@ -75,18 +143,20 @@ def _check_windows(model: ModelInfo, windows: list[int]) -> None:
         raise UnsupportedModelError("its attention is not told the windows that its config names")
 
 
-def _probe(backend: Backend, tree: TokenTree, model: ModelInfo, steps: int = 2) -> Tensor:
+def _probe(
+    backend: Backend, tree: TokenTree, model: ModelInfo, steps: Sequence[Sequence[int]]
+) -> Tensor:
     """The logits of a small tree that forks, and then grows from its cache."""
     rng = random.Random(0)
 
     def grow(node: int, count: int) -> int:
         return tree.walk(node, [rng.randrange(model.vocab_size) for _ in range(count)])[-1]
 
-    tips = [grow(tree.new_root(), 4)] * 2
+    tips = [grow(tree.new_root(), 4)] * len(steps[0])
     logits: list[Tensor] = []
     with model.inference():
-        for _ in range(steps):
-            tips = [grow(tip, 2) for tip in tips]
+        for counts in steps:
+            tips = [grow(tip, count) for tip, count in zip(tips, counts, strict=True)]
             rows = list(backend.row_keys(tips, tips))
             parts = ((c.keys, c.compute([])[0]) for c in backend.chunks(list(dict.fromkeys(rows))))
             found = {row: x for part, values in parts for row, x in zip(part, values, strict=True)}

@@ -11,14 +11,14 @@ import torch
 
 from pyuqfast import requests
 from pyuqfast.errors import CapacityError, ModelError
-from pyuqfast.executors.base import Pacing, RunningJob
+from pyuqfast.executors.base import Pacing, RunningJob, until_failure
 from pyuqfast.executors.local import tasks
 from pyuqfast.executors.local.backend import Backend
 from pyuqfast.executors.local.models.fingerprint import Fingerprint
 from pyuqfast.executors.local.models.info import ModelInfo
 from pyuqfast.executors.local.readout import LOGPROB, Readout
 from pyuqfast.executors.local.store import Lease, Store
-from pyuqfast.executors.remote import OpenAISampler
+from pyuqfast.executors.server.sampler import OpenAISampler
 from pyuqfast.requests import Job
 
 _T = TypeVar("_T")
@@ -63,6 +63,7 @@ class Scheduler:
         self._sampler, self._pacing = sampler, pacing
         self._max_tokens, self._full_size = max_tokens, (max_tokens, backend.pass_tokens)
         self._width = _CPU_PATHS if model.device.type == "cpu" else _GPU_PATHS
+        self._width = min(self._width, backend.most_paths or self._width)
         self._typical_path: float = _FIRST_TYPICAL_PATH
         self._queue: deque[_Entry] = deque()  # every job whose result is not yet handed over
         self._waiting: list[_Entry] = []
@@ -71,7 +72,7 @@ class Scheduler:
         self._root, self._uses_cache = store.tree.new_root(), False
 
     def run(self, jobs: Iterable[Job[_T]]) -> Iterator[_T]:
-        source = _until_failure(jobs)
+        source = until_failure(jobs)
         try:
             while self._fill(source):
                 with self._store.locked():
@@ -279,16 +280,3 @@ class Scheduler:
             self._store.release(lease)
         del self._last_prompt[:-1]
         self._active.remove(entry)
-
-
-def _until_failure(jobs: Iterable[Job[_T]]) -> Iterator[Job[_T]]:
-    """A failure of the input becomes a last job, which raises it after the others' results."""
-
-    def failing(error: Exception) -> Job[_T]:
-        yield from ()
-        raise error
-
-    try:
-        yield from jobs
-    except Exception as error:
-        yield failing(error)

@@ -25,7 +25,7 @@ class SharedBackend:
     forwarded again.
     """
 
-    incremental = True
+    incremental, most_paths = True, None
 
     def __init__(self, model: ModelInfo, store: Store, findings: Findings, route: str) -> None:
         self._tree, self._pool, self._device = store.tree, store.pool, model.device

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -20,9 +19,8 @@ from pyuqfast.executors.local.readout import (
     Values,
 )
 from pyuqfast.executors.local.store import Lease
-from pyuqfast.executors.remote import OpenAISampler
+from pyuqfast.executors.server.sampler import OpenAISampler
 from pyuqfast.requests import (
-    Completion,
     CompletionRequest,
     PathStart,
     Pause,
@@ -189,13 +187,13 @@ class ScoreTask(_GivenTokensTask):
         self._queries = request.queries
 
     def _ask(self, i: int, readout: Readout) -> list[int]:
-        for tokens, then in self._queries[i]:
+        for tokens, then, _ in self._queries[i]:
             # A node is forwarded only if it is read, so the last token is often free.
             *nodes, end = self._lease.walk(self._tips[i], tokens)
             readout.add(Pick(), nodes, tokens, end)
             if then is not None:
                 readout.add(Mass(then), [end], [0])
-        return [len(tokens) + (then is not None) for tokens, then in self._queries[i]]
+        return [len(tokens) + (then is not None) for tokens, then, _ in self._queries[i]]
 
     def _reply(self, asked: list[int], rows: Iterator[list[float]]) -> list[float]:
         return [sum(row[LOGPROB] for row in itertools.islice(rows, count)) for count in asked]
@@ -223,23 +221,14 @@ class CompletionTask(Task):
 
     def __init__(self, request: CompletionRequest, sampler: OpenAISampler) -> None:
         self._request, self._sampler, self.paths = request, sampler, request.sampling.n_paths
-        self._completions: list[Completion] = []
-        self._dropped = threading.Event()
 
     def growth(self, typical_path: float) -> float:
         return self._request.most_tokens
 
     def advance(self, values: Values) -> object:
-        try:
-            while self.awaited and self.awaited[0].done():
-                self._completions += self.awaited[0].result()
-                self.awaited = self.awaited[1:]
-        except Exception as error:
-            return error
-        missing = self._request.seeds[len(self._completions) :]
-        if missing and not self.awaited:
-            self.awaited = self._sampler(self._request, missing, self._dropped)
-        return None if missing else self._completions
+        (reply,) = self.awaited = self.awaited or [self._sampler(self._request)]
+        return (reply.exception() or reply.result()) if reply.done() else None
 
     def close(self) -> None:
-        self._dropped.set()
+        for reply in self.awaited:
+            reply.cancel()

@@ -21,7 +21,7 @@ _HARMLESS_KEYWORDS = frozenset(
 
 
 class UnsupportedModelError(ValueError):
-    """The shared backend would give this model wrong results."""
+    """A backend would give this model wrong results."""
 
 
 class TreeAttention:

@@ -36,7 +36,8 @@ class ModelInfo:
             )
         self.origin: str = self._core.name_or_path or self.name
         self.config = self._core.config.get_text_config()
-        self.keeps_logits = "logits_to_keep" in inspect.signature(self._core.forward).parameters
+        self.keywords = frozenset(inspect.signature(self._core.forward).parameters)
+        self.keeps_logits = "logits_to_keep" in self.keywords
 
     @property
     def device(self) -> torch.device:
@@ -76,9 +77,16 @@ class ModelInfo:
         return [rope, *(kind for kind in rope.values() if isinstance(kind, dict))]
 
     @property
-    def length_dependent(self) -> bool:
-        """Whether a token's logits depend on how many tokens follow it."""
-        return any(kind.get("rope_type") in ("dynamic", "longrope") for kind in self._rope_kinds())
+    def fixed_rope_length(self) -> int | None:
+        """In a longer sequence, a token's logits depend on how many tokens follow it."""
+        most = getattr(self.config, "max_position_embeddings", 0)
+        trained = getattr(self.config, "original_max_position_embeddings", None) or most
+        lengths = [
+            min(kind.get("original_max_position_embeddings") or trained, trained)
+            for kind in self._rope_kinds()
+            if kind.get("rope_type") in ("dynamic", "longrope")
+        ]
+        return min(lengths, default=None)
 
     @property
     def context(self) -> int | None:

@@ -1,0 +1,148 @@
+"""Draws paths from an OpenAI-compatible server, for a model in this process to score."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from pyuqfast import completions
+from pyuqfast.completions import Completion
+from pyuqfast.errors import SamplerError
+from pyuqfast.executors.server.connection import (
+    Connection,
+    ReplyError,
+    blaming,
+    numeric_seed,
+    submit,
+)
+from pyuqfast.requests import CompletionRequest
+
+API_KEY_VARIABLE = "PYUQFAST_SAMPLER_API_KEY"
+
+# vLLM, SGLang and llama.cpp fill these in from their own defaults, and OpenAI refuses them.
+_NEUTRAL = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class OpenAISampler:
+    """Samples for a `Scorer`, which still scores with its own model.
+
+    A chat goes to ``/chat/completions`` as messages, and any other prompt to ``/completions``.
+
+    Args:
+        base_url: Such as ``http://127.0.0.1:8000/v1``.
+        model: The server's name for the model.
+        api_key: By default ``$PYUQFAST_SAMPLER_API_KEY``. ``$OPENAI_API_KEY`` is never sent.
+        timeout: For the whole of one request, in seconds.
+        max_retries: After a time-out, a lost connection, a 429, a 5xx or a malformed reply.
+        concurrency: The most requests in flight.
+    """
+
+    def __init__(
+        self,
+        base_url: str,
+        model: str,
+        *,
+        api_key: str | None = None,
+        timeout: float = 120.0,
+        max_retries: int = 3,
+        concurrency: int = 16,
+    ) -> None:
+        limits = timeout, max_retries, concurrency
+        self._connection = Connection(base_url, api_key, API_KEY_VARIABLE, *limits)
+        if not isinstance(model, str) or not model:
+            raise ValueError("Give the name that the sampler's server has for its model.")
+        self.model = model
+        # What the server has shown of itself so far.
+        self._neutral, self._limit_name = _NEUTRAL, "max_tokens"
+        self._shares_seeds: bool | None = None
+
+    def __call__(self, request: CompletionRequest) -> Future[list[Completion]]:
+        """For the executor: a path for each of the request's seeds."""
+        hello = "Hello" if isinstance(request.prompt, str) else [{"role": "user", "content": "Hi"}]
+        paths = functools.partial(self._paths, request, request.seeds)
+        trial = functools.partial(self._choices, replace(request, prompt=hello), request.seeds[:1])
+        return submit(blaming(paths, trial))
+
+    async def _paths(self, request: CompletionRequest, seeds: Sequence[str]) -> list[Completion]:
+        """`n` is tried for every prompt, since a refusal may hold for that prompt alone."""
+        found: list[Completion] = []
+        if len(seeds) == 1 or not self._shares_seeds:
+            try:
+                found = await self._choices(request, seeds)
+            except ReplyError as error:
+                if len(seeds) == 1 or not error.is_refusal:
+                    raise
+        alike = len(found) > 1 and len({path.text for path in found}) == 1
+        if alike and request.sampling.temperature and await self._is_sglang():
+            del found[1:]
+        missing = seeds[len(found) :]
+        if missing and len(found) > 1:
+            return found + await self._paths(request, missing)
+        others = [asyncio.ensure_future(self._choices(request, [seed])) for seed in missing]
+        try:
+            return found + [one for (one,) in await asyncio.gather(*others)]
+        finally:
+            for other in others:
+                other.cancel()
+
+    async def _is_sglang(self) -> bool:
+        """It gives all the choices of a request one seed."""
+        if self._shares_seeds is None:
+            owners = []
+            with contextlib.suppress(SamplerError):
+                path = f"{self._connection.url.path}/models"
+                owners = await self._connection.request(
+                    path, None, lambda reply: [card["owned_by"] for card in reply["data"]], 0
+                )
+            self._shares_seeds = "sglang" in owners
+        return self._shares_seeds
+
+    async def _choices(self, request: CompletionRequest, seeds: Sequence[str]) -> list[Completion]:
+        """At least one. A refusal that another dialect of the API would avoid is tried in that."""
+        neutral, limit_name = self._neutral, self._limit_name
+        while True:
+            try:
+                found = await self._post(request, seeds, neutral, limit_name)
+            except ReplyError as error:
+                if not error.is_refusal:
+                    raise
+                named = {name for name in neutral if name in str(error)}
+                if limit_name == "max_tokens" and "max_completion_tokens" in str(error):
+                    limit_name = "max_completion_tokens"
+                elif named:
+                    neutral = {name: neutral[name] for name in neutral.keys() - named}
+                elif neutral and len(seeds) == 1:
+                    neutral = {}
+                else:
+                    raise
+            else:
+                self._neutral, self._limit_name = neutral, limit_name
+                return found
+
+    async def _post(
+        self, request: CompletionRequest, seeds: Sequence[str], extras: Any, limit_name: str
+    ) -> list[Completion]:
+        is_chat, sampling = not isinstance(request.prompt, str), request.sampling
+        body = {
+            "model": self.model,
+            "messages" if is_chat else "prompt": request.prompt,
+            "seed": numeric_seed(seeds[0]),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            limit_name: sampling.max_new_tokens,
+            **({"n": len(seeds)} if len(seeds) > 1 else {}),
+            **extras,
+        }
+
+        def read(reply: Any) -> list[Completion]:
+            if not (found := [one for one in completions.parse(reply)[0] if not one.broke_off]):
+                raise ValueError("Every choice was aborted.")
+            if "matched_stop" in reply["choices"][0]:  # a field of SGLang's own
+                self._shares_seeds = self._shares_seeds or len({one.text for one in found}) == 1
+            return found[: len(seeds)]
+
+        route = "/chat/completions" if is_chat else "/completions"
+        return await self._connection.request(self._connection.url.path + route, body, read)

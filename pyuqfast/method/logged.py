@@ -1,0 +1,181 @@
+"""Bounds of the path-by-candidate table, from the log-probabilities that came with the replies.
+
+A path is followed from where its answer begins. Each token that is listed there either completes a
+candidate, rules all of them out, or leaves some open. Only the token that was drawn can be followed
+further, so what the others leave open goes into the upper bounds alone.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pyuqfast.answers.endings import SEPARATORS, ends
+from pyuqfast.answers.thoughts import END_OF_TURN
+from pyuqfast.method.read import Reasoning
+from pyuqfast.method.vote import Ballot
+from pyuqfast.requests import TokenReading
+
+_UNLISTED = -9999.0  # OpenAI's value for a drawn token that is not among the top 20
+_MALFORMED = "A choice's `logprobs` are not in OpenAI's format."
+
+
+def _logprob(value: Any) -> float:
+    if not value <= 1e-3:
+        raise ValueError(f"A log-probability must be at most 0, and one is {value}.")
+    return min(value, 0.0)
+
+
+def _bytes(entry: Mapping[str, Any]) -> bytes:
+    return bytes(entry.get("bytes") or ()) or _legacy_bytes(entry["token"])
+
+
+def _legacy_bytes(token: str) -> bytes:
+    if token.startswith("bytes:\\x"):  # part of a character
+        return bytes.fromhex(token.removeprefix("bytes:").replace("\\x", ""))
+    return token.encode(errors="replace")
+
+
+class Log:
+    """One choice's tokens, in the chat format or the legacy one. Most are never looked at."""
+
+    def __init__(self, logprobs: Mapping[str, Any]) -> None:
+        self._chat, self._legacy = logprobs.get("content"), logprobs
+
+    @classmethod
+    def of(cls, logprobs: Any) -> "Log | None":
+        if logprobs and not isinstance(logprobs, Mapping):
+            raise ValueError(_MALFORMED)
+        return (
+            cls(logprobs)
+            if logprobs and (logprobs.get("content") or logprobs.get("tokens"))
+            else None
+        )
+
+    def __len__(self) -> int:
+        return len(self._chat or self._legacy["tokens"])
+
+    def token(self, i: int) -> bytes:
+        return _bytes(self._chat[i]) if self._chat else _legacy_bytes(self._legacy["tokens"][i])
+
+    def logprob(self, i: int) -> float:
+        return _logprob(
+            self._chat[i]["logprob"] if self._chat else self._legacy["token_logprobs"][i]
+        )
+
+    def others(self, i: int) -> Iterator[tuple[bytes, float]]:
+        """The listed tokens that were not drawn."""
+        if self._chat:
+            listed = [(_bytes(x), x["logprob"]) for x in self._chat[i].get("top_logprobs") or ()]
+        else:
+            top = (self._legacy.get("top_logprobs") or [None] * len(self))[i] or {}
+            listed = [(_legacy_bytes(token), logprob) for token, logprob in top.items()]
+        own = self.token(i)
+        return ((token, _logprob(logprob)) for token, logprob in listed if token != own)
+
+    def readings(self) -> list[TokenReading]:
+        logprobs = [self.logprob(i) for i in range(len(self))]
+        if _UNLISTED in logprobs:
+            raise ValueError("A token has no log-probability, which the token measures need.")
+        return [TokenReading(logprob, math.nan, -1) for logprob in logprobs]
+
+    def find(self, text: bytes) -> tuple[int, int] | None:
+        """The token in which `text` last begins, and the bytes of that token before it."""
+        tail, count = b"", len(self)
+        for i in reversed(range(count)):
+            tail = (token := self.token(i)) + tail
+            if (start := tail.rfind(text, 0, len(token) + len(text) - 1)) >= 0:
+                return i, start
+        return None
+
+
+class _Outcome(NamedTuple):
+    answers: frozenset[str | None]  # that are still possible; None is any other
+    if_over: str | None  # the answer, if the reply ends here
+
+
+class Follower:
+    """For one ballot."""
+
+    def __init__(self, ballot: Ballot) -> None:
+        self._candidates = ballot.candidates
+        by_length = sorted(ballot.spellings, key=lambda spelling: len(spelling.text))
+        self._spellings = [(s.text.encode(), s.answer, s.kind) for s in by_length]
+        self._outcomes: dict[bytes, _Outcome] = {}
+
+    def bounds(self, path: Reasoning, log: Log | None) -> list[tuple[float, float]]:
+        """Of each candidate's log-probability. A path with no answer leaves its share open."""
+        low, high = dict.fromkeys(self._candidates, 0.0), dict.fromkeys(self._candidates, 0.0)
+        try:
+            shares = list(self._shares(path, log)) if log and path.found else []
+        except (AttributeError, LookupError, TypeError):
+            raise ValueError(_MALFORMED) from None
+        for share, answers in shares or [(1.0, {*low, None})]:
+            for answer in answers:
+                if answer in high:
+                    high[answer] += share
+                    low[answer] += share if len(answers) == 1 else 0
+        return [(_log(low[answer]), _log(high[answer])) for answer in self._candidates]
+
+    def _shares(self, path: Reasoning, log: Log) -> Iterator[tuple[float, Any]]:
+        """Shares of the probability, each with the answers that it may belong to."""
+        assert path.found
+        text, start = path.text, path.found.start
+        place = log.find(text[start:].rstrip().encode())
+        if not (place := place or log.find(text[start : path.found.end].encode())):
+            if path.spelling.isascii():  # a server may garble the parts of other characters
+                raise ValueError("A choice's `logprobs` do not spell its text.")
+            return
+        first, offset = place
+        # A token may begin before the answer does, and its rivals must then begin alike.
+        lead = (
+            log.token(first)[:offset] + text[start : path.found.end - len(path.spelling)].encode()
+        )
+        reached, so_far = 1.0, b""
+        for i in range(first, len(log)):
+            own = math.exp(log.logprob(i))
+            left = 1 - own
+            for token, logprob in log.others(i):
+                left -= (share := math.exp(logprob))
+                yield reached * share, self._after(lead, so_far + token).answers
+            yield reached * max(left, 0), self._after(lead, so_far).answers | {None}
+            reached, so_far = reached * own, so_far + log.token(i)
+            if len(answers := self._after(lead, so_far).answers) == 1:
+                yield reached, answers
+                return
+        # OpenAI lists nothing at the token that ends a reply, so the reply's end counts as certain.
+        yield reached, {self._after(lead, so_far).if_over}
+
+    def _after(self, lead: bytes, text: bytes) -> _Outcome:
+        if not text.startswith(lead):
+            return (
+                self._outcome(b"") if lead.startswith(text) else _Outcome(frozenset([None]), None)
+            )
+        return self._outcome(text[len(lead) :])
+
+    def _outcome(self, text: bytes) -> _Outcome:
+        """The longest spelling that `text` completes wins, unless a longer one may yet come."""
+        if text not in self._outcomes:
+            complete, if_over, still_open = None, None, set[str]()
+            for spelling, answer, kind in self._spellings:
+                if text.startswith(spelling):
+                    rest = text[len(spelling) :].decode(errors="ignore")
+                    if ends(kind, rest) or END_OF_TURN.match(rest):
+                        complete, if_over, still_open = answer, answer, set()
+                    elif not rest.strip() or (kind == "number" and rest in SEPARATORS):
+                        if_over = answer
+                        still_open.add(answer)
+                elif spelling.startswith(text):
+                    still_open.add(answer)
+            self._outcomes[text] = _Outcome(frozenset([complete, *still_open]), if_over)
+        return self._outcomes[text]
+
+
+def _log(probability: float) -> float:
+    return min(math.log(probability), 0.0) if probability > 0 else -math.inf
+
+
+def readings(logs: Sequence[Log | None]) -> list[list[TokenReading]]:
+    try:
+        return [log.readings() for log in logs]  # type: ignore[union-attr]
+    except (AttributeError, LookupError, TypeError):
+        raise ValueError("The token measures need the `logprobs` of every choice.") from None

@@ -1,0 +1,65 @@
+"""Joins a table that has one row for each sample into one row for each question."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pyuqfast.records.record import Fields, Row, key
+
+_USUAL_NAMES = ("path", "completion", "response", "reply", "output", "sample", "text")
+
+
+def grouped(rows: Iterable[Row], fields: Fields) -> Iterator[Row]:
+    """A group's rows may lie anywhere, so the table is held in memory."""
+    assert fields.group
+    groups: dict[str, list[tuple[Row, dict[str, Any]]]] = {}
+    names: set[str] = set()
+    for row in rows:
+        values = fields.values_of(row) | {key(name): x for name, x in row.values.items()}
+        if row.fault or values.get(key(fields.group)) in (None, ""):
+            # Its question would be judged on too few samples, and nothing says which that is.
+            raise ValueError(f"{row.place}: {row.fault or f'The row has no `{fields.group}`.'}")
+        names |= {name for name, x in values.items() if isinstance(x, (str, dict))}
+        names |= values.keys() & {key(fields.paths)}
+        groups.setdefault(str(values[key(fields.group)]).strip(), []).append((row, values))
+    column = _sample_column(names, fields) if groups else ""
+    return (_joined(some, column, fields) for some in groups.values())
+
+
+def _sample_column(names: set[str], fields: Fields) -> str:
+    taken = {key(name or "") for name in (fields.question, fields.gold, fields.id, fields.group)}
+    usual = [name for name in _USUAL_NAMES if name in names - taken]
+    if key(fields.paths) in names:
+        return key(fields.paths)
+    if fields.paths == "paths" and len(usual) == 1:
+        return usual[0]
+    if fields.paths == "paths" and len(usual) == 2 and "sample" in usual:  # that is its number
+        return next(name for name in usual if name != "sample")
+    has = ", ".join(sorted(names))[:200]
+    raise ValueError(f"Name the column that holds the samples with --paths-column (of {has}).")
+
+
+def _joined(rows: list[tuple[Row, dict[str, Any]]], column: str, fields: Fields) -> Row:
+    assert fields.group
+    samples = [values.get(column) for _, values in rows]
+    # A reply that is only a number may have been saved as one.
+    joined: dict[str, Any] = {
+        key(fields.paths): [
+            x if isinstance(x, dict) else "" if x is None else str(x) for x in samples
+        ]
+    }
+    fault, has_gold = None, any(values.get(key(fields.gold)) is not None for _, values in rows)
+    for name in dict.fromkeys(name for _, values in rows for name in values):
+        given = [values[name] for _, values in rows if values.get(name) not in (None, "")]
+        if name in (column, "choices", "error") or not given or not fields.is_used(name):
+            continue
+        if name == "correct" and has_gold:  # it grades each sample, and not the vote
+            continue
+        if all(value == given[0] for value in given):
+            joined[name] = given[0]
+        elif name in map(key, fields.keep):
+            joined[name] = given
+        elif name not in (key(fields.id), key(fields.group), "custom_id"):
+            fault = f"The rows of one `{fields.group}` differ in `{name}`."
+    joined.setdefault(key(fields.group), rows[0][1][key(fields.group)])
+    joined.setdefault(key(fields.id), joined[key(fields.group)])
+    return Row(rows[0][0].place, joined, fault)

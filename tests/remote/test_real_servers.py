@@ -1,0 +1,140 @@
+"""vLLM and llama.cpp give the local results: live under `make test-servers`, and else replayed."""
+
+import functools
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from pyuqfast import Scorer, loading
+from pyuqfast.requests import Bounds, Query, ScoreRequest
+from pyuqfast.scorer import pipeline_of
+from tests.models import SMOL, plain_logprobs
+from tests.remote.real import FOLDER, RealServer, recorded, replayed
+
+pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:.*seeds are not sent")]
+
+CASES = {
+    "number": (
+        {},
+        "Tom has 13 apples and buys 4 more. How many has he now?",
+        ["17", "1", "$17.50"],
+    ),
+    "text": ({"answer_type": "text"}, "What is the capital of Japan?", ["Tokyo", "Kyoto", "東京"]),
+    "labels": (
+        {"labels": ["refund", "refund status", "repair"]},
+        "Where is my refund?",
+        ["refund"],
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=["vllm", "llama.cpp"])
+def server(request):
+    with ExitStack() as stack:
+        if not FOLDER:
+            yield request.param, stack.enter_context(replayed(request.param)).url
+            return
+        url = stack.enter_context(RealServer(request.param)).url
+        if os.environ.get("PYUQFAST_RECORD"):
+            url = stack.enter_context(recorded(request.param, url)).url
+        yield request.param, url
+
+
+@functools.cache
+def local_model():
+    return loading.load(SMOL, "cpu", "float32", None)
+
+
+def on_server(server, **options):
+    name, url = server
+    return Scorer.from_server(url, tokenizer=SMOL if name == "llama.cpp" else None, **options)
+
+
+def assert_agrees(found, expected, name):
+    assert (found.answer, found.vote_share) == (expected.answer, expected.vote_share)
+    if found.mean_bounds:
+        assert name == "llama.cpp"
+        assert found.mean_bounds[0] - 1e-3 <= expected.mean <= found.mean_bounds[1] + 1e-3
+    else:
+        assert (found.mean, found.std) == pytest.approx((expected.mean, expected.std), abs=1e-3)
+
+
+def test_queries_equal_plain_passes(server):
+    (model, tokenizer), executor = local_model(), pipeline_of(on_server(server)).executor
+    prefix, digits = (
+        tokenizer.encode("Count: 1, 2,"),
+        tokenizer.convert_tokens_to_ids([*"0123456789"]),
+    )
+    answers = [tokenizer.encode(text) for text in (" 3", " zebra crossing")]
+    members = bytes(token in digits for token in range(len(tokenizer)))
+
+    def job():
+        return (
+            yield ScoreRequest(prefix, [[]], [[*map(Query, answers), Query(answers[0], members)]])
+        )
+
+    ((*found,),) = next(executor.run([job()]))
+    rows = [plain_logprobs(model, prefix + answer)[len(prefix) - 1 :] for answer in answers]
+    expected = [row[range(len(a)), a].sum().item() for row, a in zip(rows, answers, strict=True)]
+    expected.append(expected[0] + rows[0][-1, digits].logsumexp(0).item())
+    for reply, value in zip(found, expected, strict=True):
+        low, high = reply if isinstance(reply, Bounds) else (reply, reply)
+        assert low - 2e-3 <= value <= high + 2e-3
+        assert low == high or server[0] == "llama.cpp"
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_estimates_equal_the_local_ones(server, kind):
+    options, question, answers = CASES[kind]
+    remote, local = on_server(server, **options), Scorer(*local_model(), **options)
+    paths = [f"Let me think. The answer is {answer}." for answer in [answers[0], *answers]]
+    found, expected = (scorer.score(question, paths) for scorer in (remote, local))
+    assert_agrees(found, expected, server[0])
+    assert found.candidates == pytest.approx(expected.candidates, abs=2e-3)
+
+    sampled = remote.ask(question, n_paths=3, max_new_tokens=40, seed=0)
+    assert_agrees(sampled, local.score(question, [path.text for path in sampled.paths]), server[0])
+
+
+def test_a_greedy_path_is_the_local_one_and_so_are_its_token_measures(server):
+    options = {"n_paths": 1, "temperature": 0, "max_new_tokens": 40, "seed": 0}
+    measures = ["sequence_logprob"] if server[0] == "vllm" else []
+    question, remote, local = CASES["number"][1], on_server(server), Scorer(*local_model())
+    found, expected = (s.ask(question, measures=measures, **options) for s in (remote, local))
+    assert found.paths[0].text == expected.paths[0].text
+    given = remote.score(question, [found.paths[0].text], measures=measures)
+    assert found.measures == pytest.approx(expected.measures, abs=1e-2)
+    assert given.measures == pytest.approx(expected.measures, abs=1e-2)
+    assert math.isclose(found.mean, expected.mean, abs_tol=1e-3)
+
+
+def test_another_tokenizer_is_refused(server):
+    with pytest.raises(ValueError, match="is not the server's"):
+        Scorer.from_server(server[1], tokenizer="openai-community/gpt2")
+
+
+@pytest.mark.skipif(not FOLDER, reason="needs a real server: make test-servers")
+def test_a_run_survives_a_restart_of_the_server(tmp_path):
+    records = [{"question": f"What is {i} plus 7?", "gold": i + 7} for i in range(40)]
+    (source := tmp_path / "in.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+    output, server = tmp_path / "out.jsonl", RealServer("vllm")
+    command = [sys.executable, "-m", "pyuqfast", "run", source, "-o", output, "--n-paths", "4"]
+    command += ["--server", server.url, "--server-concurrency", "16"]
+    with server:
+        run = subprocess.Popen(command)
+        while not (output.exists() and output.stat().st_size):
+            assert run.poll() is None
+            time.sleep(0.1)
+    assert len(output.read_text().splitlines()) < len(records)
+    with server:
+        if run.wait():  # the server took longer than the retries last
+            subprocess.run(command, check=True)
+    lines = [json.loads(line) for line in output.read_text().splitlines()]
+    assert [line["id"] for line in lines] == list(range(len(records)))
+    assert not any(line["error"] for line in lines)
