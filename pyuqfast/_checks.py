@@ -10,6 +10,9 @@ from pyuqfast.errors import InputError
 # Beyond these, scaling a float32 logit by the temperature overflows.
 _TEMPERATURES = (1e-20, 1e20)
 
+# Refused before it is tokenised, which would take seconds. About a million tokens.
+MAX_CHARACTERS = 4_000_000
+
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
@@ -74,3 +77,15 @@ def optional(name: str, value: object, kind: type) -> None:
 def tokenizer(value: object) -> None:
     if not hasattr(value, "apply_chat_template"):
         raise TypeError(f"tokenizer must be a transformers tokenizer, not {type(value).__name__}.")
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}.")
+    if len(value) > MAX_CHARACTERS:
+        raise ValueError(f"{name} has {len(value):,} characters; the limit is {MAX_CHARACTERS:,}.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} has a broken character at position {error.start}.") from None
+    return value

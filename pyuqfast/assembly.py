@@ -10,6 +10,7 @@ from pyuqfast.answers.extract import Extractor
 from pyuqfast.answers.similarity import Similarity
 from pyuqfast.executors.base import Executor
 from pyuqfast.measures.catalog import of_source
+from pyuqfast.method.chat import ChatOptions
 from pyuqfast.method.jobs import Method
 from pyuqfast.method.read import Member
 from pyuqfast.method.render import BUILT_IN_TEMPLATES, Prompter
@@ -41,6 +42,7 @@ class Options:
         system: str | None = None,
         similarity: str = "exact",
         policy: Policy | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         _checks.optional("policy", policy, Policy)
         self.extractor, self.similarity = (
@@ -53,6 +55,9 @@ class Options:
         # Newer options are recorded only if they are used, so that earlier policies still match.
         if self.extractor.labels:
             self.settings["labels"] = _digest("\n".join(self.extractor.labels))
+        self._chat = ChatOptions.checked(chat_template_kwargs)
+        if self._chat.variables:
+            self.settings["chat_template_kwargs"] = self._chat.variables
 
     def pipeline(
         self,
@@ -63,7 +68,7 @@ class Options:
         unavailable: Mapping[str, str] | None = None,
     ) -> Pipeline:
         (context, size, stop), eos, template = limits, tokenizer.eos_token_id, self._template
-        prompter = Prompter(tokenizer, template, self._system, self.extractor, context)
+        prompter = Prompter(tokenizer, template, self._system, self.extractor, context, self._chat)
         stop |= {eos} if eos is not None and eos < size else set()
         vocabulary = Vocabulary(tokenizer, size, stop)
         member = Member(prompter, self.extractor, vocabulary, context, bool(sampler_name))

@@ -70,6 +70,7 @@ class Engine:
         max_new_tokens: int = 256,
         temperature: float = 0.7,
         top_p: float = 1.0,
+        top_k: int | None = None,
         stop_token_ids: Iterable[int] | None = None,
         seed: int | None = None,
     ) -> list[list[int]]:
@@ -78,7 +79,7 @@ class Engine:
         `stop_token_ids` of None stops at the model's EOS, and ``()`` never stops early. A
         `temperature` of 0 takes the most likely token.
         """
-        sampling = Sampling.checked(n_paths, max_new_tokens, temperature, top_p, seed)
+        sampling = Sampling.checked(n_paths, max_new_tokens, temperature, top_p, seed, top_k=top_k)
         prefix = self._prefix(prefix)
         _checks.fits(
             "The prefix with max_new_tokens", len(prefix) + max_new_tokens, self._model.context

@@ -69,12 +69,16 @@ class Ensemble:
         n_paths: int = 1,
         temperature: float = 0.0,
         top_p: float = 1.0,
+        top_k: int | None = None,
         max_new_tokens: int = 256,
+        max_thinking_tokens: int | None = None,
         seed: int | None = None,
         measures: Sequence[str] = (),
     ) -> Estimate:
         """As `Scorer.ask`, with `n_paths` from each member: by default its most likely tokens."""
-        sampling = Sampling.checked(n_paths, max_new_tokens, temperature, top_p, seed)
+        sampling = Sampling.checked(
+            n_paths, max_new_tokens, temperature, top_p, seed, False, top_k, max_thinking_tokens
+        )
         return self._pipeline.ask_one(prompt, sampling, measures)
 
     def ask_many(
@@ -84,12 +88,16 @@ class Ensemble:
         n_paths: int = 1,
         temperature: float = 0.0,
         top_p: float = 1.0,
+        top_k: int | None = None,
         max_new_tokens: int = 256,
+        max_thinking_tokens: int | None = None,
         seed: int | None = None,
         measures: Sequence[str] = (),
     ) -> Iterator[Estimate]:
         """`ask` for each prompt, in the manner of `Scorer.ask_many`."""
-        sampling = Sampling.checked(n_paths, max_new_tokens, temperature, top_p, seed)
+        sampling = Sampling.checked(
+            n_paths, max_new_tokens, temperature, top_p, seed, False, top_k, max_thinking_tokens
+        )
         return self._pipeline.ask_many(prompts, sampling, measures)
 
 

@@ -1,5 +1,6 @@
 """The method on an executor. `Scorer`, `Ensemble`, batch runs and the server all go through it."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -77,8 +78,20 @@ class Pipeline:
 
     def plan_to_ask(self, plan: Plan, sampling: Sampling) -> Plan:
         mode = "ensemble" if self.method.is_ensemble else "ask"
-        unseeded = {name: value for name, value in vars(sampling).items() if name != "seed"}
-        return plan.with_settings(mode=mode, sampler=self.sampler_name, **unseeded)
+        if (thinking := sampling.max_thinking_tokens) is not None:
+            if any(member.samples_outside for member in self.method.members):
+                raise InputError(
+                    "A sampler cannot close a thought: leave out max_thinking_tokens, or use "
+                    "Scorer.from_server (--server).",
+                    "max_thinking_tokens",
+                )
+            if thinking >= sampling.max_new_tokens:
+                warnings.warn(
+                    f"max_new_tokens ({sampling.max_new_tokens:,}) counts thinking too, so it ends "
+                    f"a path before max_thinking_tokens ({thinking:,}) does: raise it.",
+                    stacklevel=1,
+                )
+        return plan.with_settings(mode=mode, sampler=self.sampler_name, **sampling.settings())
 
     def ask(self, prompt: Prompt | Briefed, sampling: Sampling, plan: Plan) -> Job[Estimate]:
         """`plan` is from `plan_to_ask`."""

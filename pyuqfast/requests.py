@@ -6,7 +6,7 @@ A request that fails is raised inside the job.
 """
 
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from pyuqfast.sampling import Sampling
@@ -119,6 +119,7 @@ class CompletionRequest:
     prompt: str | Sequence[Mapping[str, Any]]
     seeds: Sequence[str]
     sampling: Sampling
+    chat_options: Mapping[str, Any] = field(default_factory=dict)  # for its chat template
 
     @property
     def most_tokens(self) -> int:

@@ -5,11 +5,13 @@ import secrets
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pyuqfast import _checks
 
 MAX_PATHS = 4096
 MAX_NEW_TOKENS = 1 << 20
+MAX_TOP_K = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Sampling:
     top_p: float
     seed: int
     early_stop: bool = False
+    top_k: int | None = None
+    max_thinking_tokens: int | None = None
 
     @classmethod
     def checked(
@@ -30,11 +34,17 @@ class Sampling:
         top_p: float,
         seed: int | None,
         early_stop: bool = False,
+        top_k: int | None = None,
+        max_thinking_tokens: int | None = None,
     ) -> "Sampling":
         if not isinstance(early_stop, bool):
             raise TypeError(f"early_stop must be True or False, not {type(early_stop).__name__}.")
         if not 0 < _checks.real_number("top_p", top_p) <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, and it is {top_p}.")
+        if top_k is not None:
+            top_k = _checks.whole_number("top_k", top_k, 1, MAX_TOP_K)
+        if (thinking := max_thinking_tokens) is not None:
+            thinking = _checks.whole_number("max_thinking_tokens", thinking, 0, MAX_NEW_TOKENS)
         return cls(
             _checks.whole_number("n_paths", n_paths, 1, MAX_PATHS),
             _checks.whole_number("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS),
@@ -42,7 +52,13 @@ class Sampling:
             float(top_p),
             secrets.randbits(63) if seed is None else _checks.whole_number("seed", seed, -(2**63)),
             early_stop,
+            top_k,
+            thinking,
         )
+
+    def settings(self) -> dict[str, Any]:
+        """An option that is not used is left out, so that earlier policies still match."""
+        return {n: value for n, value in vars(self).items() if n != "seed" and value is not None}
 
     def path_seeds(self, prefix: Sequence[int]) -> list[str]:
         """Path i's random stream depends on the seed, the prefix and i alone."""

@@ -1,7 +1,7 @@
 """Questions in, estimates out."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -32,6 +32,8 @@ class Scorer:
             equal formulas share a vote.
         labels: Every answer is one of these, and `Estimate.candidates` has them all.
         system: A system prompt.
+        chat_template_kwargs: For the model's chat template, such as ``{"enable_thinking": False}``.
+            ``{"date": "2026-01-31"}`` fixes the date in a template that writes today's.
         cue: The phrase that comes before an answer, in place of the built-in ones.
         similarity: How answers are compared, as in `text_measures`. Free-text answers that mean
             the same also share their votes.
@@ -50,6 +52,7 @@ class Scorer:
         cue: str | None = None,
         labels: Iterable[str] | None = None,
         system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         similarity: str = "exact",
         policy: Policy | None = None,
         sampler: OpenAISampler | None = None,
@@ -59,7 +62,9 @@ class Scorer:
     ) -> None:
         _checks.tokenizer(tokenizer)
         _checks.optional("sampler", sampler, OpenAISampler)
-        options = Options(template, answer_type, cue, labels, system, similarity, policy)
+        options = Options(
+            template, answer_type, cue, labels, system, similarity, policy, chat_template_kwargs
+        )
         executor = LocalExecutor(model, backend, max_batch_tokens, prefix_cache_tokens, sampler)
         info = executor.model
         limits = Limits(info.context, info.vocab_size, info.eos_ids)
@@ -74,13 +79,16 @@ class Scorer:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         revision: str | None = None,
+        model_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
         """Load a model from the Hugging Face Hub or a folder. `options` go to the constructor.
 
         By default it runs on a GPU if there is one, in the fastest dtype that the device has.
+        `model_kwargs`, such as `quantization_config`, `device_map` or `trust_remote_code`, go to
+        transformers.
         """
-        return cls(*loading.load(name_or_folder, device, dtype, revision), **options)
+        return cls(*loading.load(name_or_folder, device, dtype, revision, model_kwargs), **options)
 
     @classmethod
     def from_server(
@@ -126,7 +134,9 @@ class Scorer:
         n_paths: int = 16,
         temperature: float = 0.7,
         top_p: float = 1.0,
+        top_k: int | None = None,
         max_new_tokens: int = 256,
+        max_thinking_tokens: int | None = None,
         seed: int | None = None,
         early_stop: bool = False,
         measures: Sequence[str] = (),
@@ -134,8 +144,19 @@ class Scorer:
         """Sample `n_paths` paths for a string or a list of chat messages, vote, and score.
 
         With `early_stop`, paths are sampled four at a time until the vote is settled.
+        `max_new_tokens` counts thinking too. A thought that is still open after
+        `max_thinking_tokens` is closed, and the model goes on to its reply.
         """
-        sampling = Sampling.checked(n_paths, max_new_tokens, temperature, top_p, seed, early_stop)
+        sampling = Sampling.checked(
+            n_paths,
+            max_new_tokens,
+            temperature,
+            top_p,
+            seed,
+            early_stop,
+            top_k,
+            max_thinking_tokens,
+        )
         return self._pipeline.ask_one(prompt, sampling, measures)
 
     def score(
@@ -157,13 +178,24 @@ class Scorer:
         n_paths: int = 16,
         temperature: float = 0.7,
         top_p: float = 1.0,
+        top_k: int | None = None,
         max_new_tokens: int = 256,
+        max_thinking_tokens: int | None = None,
         seed: int | None = None,
         early_stop: bool = False,
         measures: Sequence[str] = (),
     ) -> Iterator[Estimate]:
         """`ask` for each prompt: lazy, in order and batched. A bad prompt gives an error result."""
-        sampling = Sampling.checked(n_paths, max_new_tokens, temperature, top_p, seed, early_stop)
+        sampling = Sampling.checked(
+            n_paths,
+            max_new_tokens,
+            temperature,
+            top_p,
+            seed,
+            early_stop,
+            top_k,
+            max_thinking_tokens,
+        )
         return self._pipeline.ask_many(prompts, sampling, measures)
 
     def score_many(

@@ -27,7 +27,8 @@ def draw(rng, size, slope, **fields):
 def calibrated(cli, estimates, correct):
     lines = [Result(0, 1, bool(c), e).line() for e, c in zip(estimates, correct, strict=True)]
     Path("out.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    assert cli("calibrate", "out.jsonl", "-o", "policy.json")[0] == 0
+    status, _, messages = cli("calibrate", "out.jsonl", "-o", "policy.json")
+    assert status == 0, messages
     return Policy.load("policy.json")
 
 

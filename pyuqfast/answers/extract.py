@@ -163,7 +163,7 @@ class Extractor:
     def with_cue(self, text: str) -> str:
         """An answerless `text`, continued so that an answer comes next."""
         if thinking := thoughts.reply_start(text, self.opened)[1]:
-            return text.rstrip().removesuffix("<|end|>") + thinking.to_reply + self.cue
+            return thoughts.closed(text, thinking) + self.cue
         text = text[: self._own_part(folded(text))[1]].rstrip()
         tail = folded(text[-99:])
         if any(cue.end() == len(tail) for cue in self.cues.finditer(tail)):

@@ -50,6 +50,24 @@ def opened_by(prompt: str) -> Marks | None:
     return next((marks for marks in _FAMILIES if end.endswith(marks.opening)), None)
 
 
+def after_opening(text: str, marks: Marks, prompt: str) -> str | None:
+    """What `text` adds to a `prompt` that ends on an opening mark, if it begins with that too."""
+    if not text.lstrip().startswith(marks.opening):
+        return None
+    written = prompt.rpartition(marks.opening)[2]  # after the mark, such as a new line
+    return text.lstrip().removeprefix(marks.opening).removeprefix(written)
+
+
+def may_open(text: str) -> bool:
+    """Whether more text could turn all of this into an opening mark."""
+    return any(opening.startswith(text.lstrip()) for opening in _OPENED_BY)
+
+
+def closed(text: str, marks: Marks) -> str:
+    """An unfinished thought, without any half character or half mark at its end, and its close."""
+    return text.rstrip("\ufffd").rstrip().removesuffix("<|end|>") + marks.to_reply
+
+
 def split(text: str, opened: Marks | None) -> tuple[str, str]:
     """The thought and the reply, without their marks."""
     start = reply_start(text, opened)[0]

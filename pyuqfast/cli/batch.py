@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -94,12 +95,13 @@ def on_ray(
 
 
 def _agreed(shared: Shared, sidecar: Sidecar) -> Shared:
-    """Without --seed, a run draws one and a resumed run takes it up."""
+    """Without --seed, a run draws one and a resumed run takes it up. So it does with the date."""
     if shared.seed is None:
         earlier = sidecar.get("seed")
         shared = replace(shared, seed=shared.sampling().seed if earlier is None else earlier)
     sidecar.agree(shared.decisive() | {"seed": shared.seed})
-    return shared
+    sidecar.set("date", date := sidecar.get("date") or datetime.now().isoformat(timespec="seconds"))
+    return replace(shared, date=date)
 
 
 def _weights(settings: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,8 @@ def calibrate(
             continue
         # One record may have been run twice, and one question may stand in two records.
         texts = hash(tuple(path.text for path in result.estimate.paths))
-        keys: set[object] = {(str(result.id), texts, result.estimate.mean)}
+        scores = hash((result.estimate.mean, *(path.logprob for path in result.estimate.paths)))
+        keys: set[object] = {(str(result.id), texts, scores)}
         if result.question:
             keys |= {(result.question, str(result.id)), (result.question, texts)}
         repeats += bool(keys & seen)

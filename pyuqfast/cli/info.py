@@ -19,6 +19,7 @@ def info(
     device: Annotated[
         str | None, Option(help="For --model. Default: a GPU if there is one.")
     ] = None,
+    model_kwargs: Annotated[str | None, Option(help="For --model: a JSON object.")] = None,
 ) -> None:
     """Show the instruction set in use, the state of CUDA, and versions. Check a GPU's kernel."""
     import torch
@@ -46,10 +47,11 @@ def info(
         from pyuqfast import loading
         from pyuqfast.executors.local.executor import LocalExecutor
 
-        executor = LocalExecutor(loading.load(model, device, dtype, None)[0])
+        more = options.Shared(model_kwargs=model_kwargs).json_option("model_kwargs")
+        executor = LocalExecutor(loading.load(model, device, dtype, None, more)[0])
         facts |= executor.describe() | executor.explain()
-    elif dtype or device:
-        raise ValueError("--dtype and --device need --model.")
+    elif dtype or device or model_kwargs:
+        raise ValueError("--dtype, --device and --model-kwargs need --model.")
     if as_json:
         print(json.dumps(facts))
     else:

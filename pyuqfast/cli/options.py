@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
-_OF_LOCAL_MODELS = ("revision", "dtype", "device", "max_batch_tokens")
+_OF_LOCAL_MODELS = ("revision", "dtype", "device", "model_kwargs", "max_batch_tokens")
+# Of --model-kwargs: secrets, and what only says where files and weights go.
+_NOT_RECORDED = {"token", "proxies", "cache_dir", "local_files_only", "device_map", "max_memory"}
 _OF_SERVERS = ("tokenizer", "server_timeout", "server_concurrency")
 _OF_ANSWERS = ("answer_type", "cue", "labels", "measures", "similarity", "policy")
 
@@ -55,6 +58,7 @@ class Shared:
     device: Annotated[
         str | None, _model("cpu, cuda, cuda:1... Default: a GPU if there is one.")
     ] = None
+    model_kwargs: Annotated[str | None, _model("A JSON object, for transformers.")] = None
     max_batch_tokens: Annotated[int | None, _model("Bounds the memory for keys and values.")] = None
     server: Annotated[str | None, _server("The URL of vLLM, SGLang or llama.cpp.")] = None
     tokenizer: Annotated[str | None, _server("Default: the one that the server names.")] = None
@@ -62,12 +66,15 @@ class Shared:
     server_concurrency: Annotated[int, _server("The most paths in flight.")] = 256
     n_paths: Annotated[int, _paths("Reasoning paths to sample for each question.")] = 16
     max_new_tokens: Annotated[int, _paths("The most tokens of reasoning in a path.")] = 256
+    max_thinking_tokens: Annotated[int | None, _paths("Close a thought after so many.")] = None
     temperature: Annotated[float, _paths("For sampling. Scores are always at 1.")] = 0.7
     top_p: Annotated[float, _paths("Sample from the most likely tokens that hold this much.")] = 1.0
+    top_k: Annotated[int | None, _paths("Sample from so many of the most likely tokens.")] = None
     seed: Annotated[int | None, _paths("Makes the paths repeatable.")] = None
     early_stop: Annotated[bool, _paths("Stop once the vote is settled.", "--early-stop")] = False
     template: Annotated[str, _paths("auto, instruction, none, or a text with {question}.")] = "auto"
     system: Annotated[str | None, _paths("A system prompt. A record's own comes first.")] = None
+    chat_template_kwargs: Annotated[str | None, _paths("JSON, for the chat template.")] = None
     sampler_url: Annotated[str | None, _paths("Sample at this OpenAI-compatible /v1.")] = None
     sampler_model: Annotated[str | None, _paths("Its name for its model. Default: --model.")] = None
     sampler_timeout: Annotated[float, _paths("For each request to it, in seconds.")] = 120.0
@@ -78,10 +85,13 @@ class Shared:
     similarity: Annotated[str, _answers("exact, jaccard, nli, or an NLI model.")] = "exact"
     policy: Annotated[Path | None, _answers("From `calibrate`: adds confidence, abstain.")] = None
     given: frozenset[str] = frozenset()  # the options that the user typed
+    date: str | None = None  # on which a run began, for a chat template that writes today's
 
     def sampling(self) -> Sampling:
         options = self.n_paths, self.max_new_tokens, self.temperature, self.top_p
-        return Sampling.checked(*options, self.seed, self.early_stop)
+        return Sampling.checked(
+            *options, self.seed, self.early_stop, self.top_k, self.max_thinking_tokens
+        )
 
     def measure_names(self) -> tuple[str, ...]:
         from pyuqfast.measures import catalog
@@ -98,6 +108,16 @@ class Shared:
         names = self.labels[0].split(",") if len(self.labels) == 1 else self.labels
         return Extractor(self.answer_type, labels=[name.strip() for name in names]).labels
 
+    def json_option(self, name: str) -> dict[str, Any] | None:
+        try:
+            value = json.loads(getattr(self, name) or "{}")
+        except (RecursionError, ValueError):
+            value = None
+        if not isinstance(value, dict):
+            example = """'{"name": false}'"""
+            raise ValueError(f"--{name.replace('_', '-')} must be a JSON object, as in {example}.")
+        return value or None
+
     def refuse(self, names: Iterable[str], because: str) -> None:
         for name in sorted(self.given.intersection(names)):
             raise ValueError(f"--{name.replace('_', '-')} has no effect {because}: leave it out.")
@@ -108,6 +128,7 @@ class Shared:
     def check(self) -> None:
         """Before the slow load."""
         self.sampling(), self.measure_names(), self.label_names()
+        self.json_option("model_kwargs"), self.json_option("chat_template_kwargs")
         if self.server:
             self.refuse([*_OF_LOCAL_MODELS, "sampler_url", "sampler_model"], "with --server")
         else:
@@ -124,6 +145,8 @@ class Shared:
         values = {name: fitted[name] for name in names & fitted.keys()}
         if fitted.get("template", "") in BUILT_IN_TEMPLATES:  # any other is known by its digest
             values["template"] = fitted["template"] or "none"
+        if "chat_template_kwargs" in fitted:
+            values["chat_template_kwargs"] = json.dumps(fitted["chat_template_kwargs"])
         return replace(self, **{name: values[name] for name in values.keys() - self.given})
 
     def answer_options(self) -> dict[str, Any]:
@@ -141,6 +164,8 @@ class Shared:
 
         options = self.answer_options() | {"system": self.system}
         options["template"] = None if self.template == "none" else self.template
+        dated = {"date": self.date} if self.date else {}
+        options["chat_template_kwargs"] = dated | (self.json_option("chat_template_kwargs") or {})
         if self.server:
             limits = {"timeout": self.server_timeout, "concurrency": self.server_concurrency}
             return options | limits | {"tokenizer": self.tokenizer}
@@ -149,7 +174,8 @@ class Shared:
             options["sampler"] = OpenAISampler(self.sampler_url, name, timeout=self.sampler_timeout)
         elif self.sampler_model:
             raise ValueError("--sampler-model needs --sampler-url.")
-        return options | {name: getattr(self, name) for name in _OF_LOCAL_MODELS}
+        options |= {name: getattr(self, name) for name in _OF_LOCAL_MODELS}
+        return options | {"model_kwargs": self.json_option("model_kwargs")}
 
     def decisive(self) -> dict[str, Any]:
         """The options that a resumed run must share. Its seed and dtype are settled apart."""
@@ -157,13 +183,17 @@ class Shared:
 
         policy, folder = self.answer_options()["policy"], Path(self.model)
         free = {"device", "dtype", "max_batch_tokens", "seed", "sampler_url", "sampler_timeout"}
-        free |= {"given", "server", "server_timeout", "server_concurrency"}
+        free |= {"given", "date", "server", "server_timeout", "server_concurrency"}
+        loading = self.json_option("model_kwargs") or {}
+        loading = {name: loading[name] for name in loading.keys() - _NOT_RECORDED}
         model = str(folder.resolve()) if folder.is_dir() else self.model
         return {name: value for name, value in vars(self).items() if name not in free} | {
             "model": None if self.server else model,  # a server's is settled with its weights
             "sampler_model": (self.sampler_model or self.model) if self.sampler_url else None,
             "measures": self.measure_names(),
             "labels": self.label_names(),
+            "chat_template_kwargs": self.json_option("chat_template_kwargs"),
+            "model_kwargs": loading or None,
             "policy": policy and as_stored(policy),
         }
 
@@ -190,6 +220,7 @@ def with_shared(command: Callable[..., None]) -> Callable[..., None]:
     """Put the fields of `Shared` in the place of the command's first parameter."""
     own = list(inspect.signature(command).parameters.values())[1:]
     shared = dict(inspect.signature(Shared).parameters)
+    del shared["date"]
     context = shared.pop("given").replace(name="context", annotation=Context, default=None)
 
     @functools.wraps(command)

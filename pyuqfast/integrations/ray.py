@@ -37,7 +37,9 @@ class ScoreBatch:
         n_paths: int = 16,
         temperature: float = 0.7,
         top_p: float = 1.0,
+        top_k: int | None = None,
         max_new_tokens: int = 256,
+        max_thinking_tokens: int | None = None,
         seed: int | None = None,
         early_stop: bool = False,
         measures: Sequence[str] = (),
@@ -45,7 +47,16 @@ class ScoreBatch:
         gold_column: str = "gold",
         **options: Any,
     ) -> None:
-        how = n_paths, max_new_tokens, temperature, top_p, seed, early_stop
+        how = (
+            n_paths,
+            max_new_tokens,
+            temperature,
+            top_p,
+            seed,
+            early_stop,
+            top_k,
+            max_thinking_tokens,
+        )
         self._fields = Fields(question_column, gold=gold_column)
         self._processor = _load(model, Sampling.checked(*how), measures, options)
 

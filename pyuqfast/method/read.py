@@ -1,13 +1,15 @@
 """Reads each path's answer, and cuts the path where that answer begins."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from pyuqfast import _checks
+from pyuqfast.answers import thoughts
 from pyuqfast.answers.extract import Extractor, Found
 from pyuqfast.completions import Completion
 from pyuqfast.errors import checking
-from pyuqfast.method.render import Briefed, Prompt, Prompter, check_text
+from pyuqfast.method.chat import begun_reply
+from pyuqfast.method.render import Briefed, Prompt, Prompter
 from pyuqfast.method.vocabulary import Vocabulary, common_length
 from pyuqfast.requests import Tokens
 from pyuqfast.sampling import MAX_PATHS
@@ -57,7 +59,7 @@ def checked_paths(texts: Iterable[str | Completion]) -> list[Completion]:
     if len(paths) > MAX_PATHS:
         raise ValueError(f"There are {len(paths):,} paths; the limit is {MAX_PATHS:,}.")
     for i, path in enumerate(paths):
-        check_text(f"Path {i}", path.text)
+        _checks.text(f"Path {i}", path.text)
     return paths
 
 
@@ -89,20 +91,44 @@ class PathReader:
             self._words.check(tokens)
         self.prefix, self.tail = tokens[:-_PROMPT_TAIL], tokens[-_PROMPT_TAIL:]
         self.extractor = member.extractor.for_prompt(self.prompt.text, self.prompt.question)
+        if begun := begun_reply(self.prompt.messages) if self.prompt.messages else "":
+            self.extractor.opened = thoughts.reply_start(begun, None)[1]
 
     @checking("paths")
     def given(self, texts: Iterable[str | Completion]) -> list[Reasoning]:
         paths = checked_paths(texts)
         for i, path in enumerate(paths):
             self.member.prompter.refuse_far_too_long(f"Path {i}", path.text)
-        return [self._written(*answer_in(path, self.extractor)) for path in paths]
+        return [
+            self._written(*answer_in(path, self.extractor)) for path in self._after_prompt(paths)
+        ]
 
-    def completed(self, completion: Completion) -> Reasoning:
-        """A path that an outside server has just written."""
-        check_text("A sampled path", completion.text)
-        text, found = answer_in(completion, self.extractor, guess=False)
-        path = self._written(text[: found.complete_at if found else None], found)
-        return replace(path, sampled=len(self._words.encode(completion.text)))
+    def completed(self, completions: list[Completion]) -> Iterator[Reasoning]:
+        """The paths that an outside server has just written."""
+        for completion in self._after_prompt(completions):
+            _checks.text("A sampled path", completion.text)
+            text, found = answer_in(completion, self.extractor, guess=False)
+            path = self._written(text[: found.complete_at if found else None], found)
+            yield replace(path, sampled=len(self._words.encode(completion.text)))
+
+    def _after_prompt(self, paths: list[Completion]) -> list[Completion]:
+        """Where the prompt has opened a thought, a path from outside must go on from there.
+
+        It may repeat the opening mark. Or a server may have dropped the thought, which is assumed
+        of a finished path with no marks, unless another path shows that thoughts were kept.
+        """
+        if not (marks := self.extractor.opened):
+            return paths
+        rests = [thoughts.after_opening(path.text, marks, self.prompt.text) for path in paths]
+        are_kept = any(
+            r is None and marks.closing in p.text for r, p in zip(rests, paths, strict=True)
+        )
+        fitted = []
+        for rest, path in zip(rests, paths, strict=True):
+            if rest is None and not (are_kept or path.cut_off):
+                rest = marks.to_reply + path.text
+            fitted.append(path if rest is None else path._replace(text=rest))
+        return fitted
 
     def _written(self, text: str, found: Found | None) -> Reasoning:
         return self.cut(text if found else self.extractor.with_cue(text), status_of(found), found)

@@ -5,16 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jinja2 import TemplateError
-
+from pyuqfast import _checks
 from pyuqfast.answers.extract import Extractor
+from pyuqfast.method.chat import ChatOptions, Messages, begun_reply, checked_messages, with_system
 from pyuqfast.method.examples import EXAMPLES
 
 Prompt = str | Sequence[Mapping[str, Any]]
 BUILT_IN_TEMPLATES = (None, "auto", "instruction")
-
-# Refused before it is tokenised, which would take seconds. About a million tokens.
-MAX_CHARACTERS = 4_000_000
 
 _PLACEHOLDER = re.compile(r"\{(question|context|system|labels)\}")
 
@@ -34,21 +31,9 @@ class Rendered:
     tokens: list[int]
     joiner: str = ""  # goes before a path that does not begin with white space
     question: str = ""  # without the template
-    messages: list[Mapping[str, Any]] | None = None  # if the text is a chat's
+    messages: Messages | None = None  # if the text is a chat's
     form: str = "text"  # or "messages": what the user gave
     instructed: bool = True  # whether it may say what form the answer should take
-
-
-def check_text(name: str, text: object) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"{name} must be a string, not {type(text).__name__}.")
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"{name} has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name} has a broken character at position {error.start}.") from None
-    return text
 
 
 class Prompter:
@@ -61,15 +46,17 @@ class Prompter:
         system: str | None,
         extractor: Extractor,
         context: int | None,
+        chat: ChatOptions,
     ) -> None:
-        if template not in BUILT_IN_TEMPLATES and "{question}" not in check_text(
+        self.chat = chat
+        if template not in BUILT_IN_TEMPLATES and "{question}" not in _checks.text(
             "template", template
         ):
             raise ValueError(
                 "template must be 'auto', 'instruction', None, or a string that holds {question}."
             )
         self._tokenizer, self._template, self._context = tokenizer, template, context
-        self._system = None if system is None else check_text("system", system)
+        self._system = None if system is None else _checks.text("system", system)
         self._labels, cue = ", ".join(extractor.labels), extractor.cue
         ending = f"{cue}{{}}}}" if cue.endswith("{") else f"{cue} {{}}."
         self._instruction = f'Reason step by step, then end with "{_fill(ending, "...")}"'
@@ -87,14 +74,14 @@ class Prompter:
         prompt, context, system = vars(
             given if isinstance(given, Briefed) else Briefed(given)
         ).values()
-        context = context and check_text("The context", context)
-        system = check_text("The system prompt", system) if system else self._system
+        context = context and _checks.text("The context", context)
+        system = _checks.text("The system prompt", system) if system else self._system
         if isinstance(prompt, (list, tuple)):
-            return self._conversation(_checked_messages(prompt), context, system)
+            return self._conversation(checked_messages(prompt), context, system)
         if not isinstance(prompt, str):
             kind = type(prompt).__name__
             raise TypeError(f"A prompt must be a string or a list of chat messages, not {kind}.")
-        if not check_text("The prompt", prompt).strip():
+        if not _checks.text("The prompt", prompt).strip():
             raise ValueError("The prompt is empty: give a question.")
         if self._template in ("auto", "instruction"):
             return replace(self._worked(prompt, context, system), question=prompt)
@@ -129,15 +116,13 @@ class Prompter:
         parts = (self._instruction, turns[0]) if self._examples else (question, self._instruction)
         turns[0] = _paragraphs(*parts)
         chat = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)]
-        return self._chat(_with_system(system, chat))
+        return self._chat(with_system(system, chat))
 
     def _conversation(
-        self, messages: list[Mapping[str, Any]], context: str | None, system: str | None
+        self, messages: Messages, context: str | None, system: str | None
     ) -> Rendered:
-        question, instructed = (
-            str(messages[-1].get("content") or ""),
-            self._template == "instruction",
-        )
+        asking = messages[:-1] if begun_reply(messages) and messages[:-1] else messages
+        question, instructed = asking[-1].get("content") or "", self._template == "instruction"
         if context or instructed:
             users = [i for i, message in enumerate(messages) if message["role"] == "user"]
             if not users or not isinstance(text := messages[users[-1]].get("content"), str):
@@ -147,22 +132,16 @@ class Prompter:
                 **messages[users[-1]],
                 "content": _paragraphs(context, text, instruction),
             }
-        rendered = self._chat(_with_system(system, messages))
+        rendered = self._chat(with_system(system, messages))
         return replace(rendered, question=question, form="messages", instructed=instructed)
 
-    def _chat(self, messages: list[Mapping[str, Any]]) -> Rendered:
-        if not self._tokenizer.chat_template:
-            raise ValueError("This tokenizer has no chat template: give the prompt as a string.")
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except TemplateError as error:
-            raise ValueError(f"The model's chat template refused the messages: {error}") from None
-        rendered = self._tokenised(check_text("The prompt", text), add_bos=False)
+    def _chat(self, messages: Messages) -> Rendered:
+        text = self.chat.text(self._tokenizer, messages)
+        rendered = self._tokenised(_checks.text("The prompt", text), add_bos=False)
         return replace(rendered, messages=messages)
 
     def _plain(self, text: str, joiner: str = "") -> Rendered:
+        self.chat.warn_of_unused(None)
         bos = self._tokenizer.bos_token
         return self._tokenised(text, add_bos=not (bos and text.startswith(bos)), joiner=joiner)
 
@@ -181,14 +160,6 @@ def _paragraphs(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _with_system(
-    system: str | None, messages: Sequence[Mapping[str, Any]]
-) -> list[Mapping[str, Any]]:
-    if system and any(message["role"] in ("system", "developer") for message in messages):
-        raise ValueError("The messages have a system message, and `system` is another: give one.")
-    return [{"role": "system", "content": system}, *messages] if system else list(messages)
-
-
 def _filled(template: str, fields: dict[str, str | None]) -> str:
     """In one pass, so that braces in a field stay text. A field with no place goes in front."""
     for name in (places := _PLACEHOLDER.findall(template)):
@@ -203,15 +174,3 @@ def _filled(template: str, fields: dict[str, str | None]) -> str:
 def _fill(ending: str, answer: str) -> str:
     before, _, after = ending.rpartition("{}")
     return before + answer + after
-
-
-def _checked_messages(messages: Sequence[Any]) -> list[Mapping[str, Any]]:
-    for i, message in enumerate(messages):
-        if not isinstance(message, Mapping) or "role" not in message:
-            raise TypeError(f"Message {i} must be a mapping with 'role' and 'content'.")
-        check_text(f"The role of message {i}", message["role"])
-        if not isinstance(message.get("content"), list) and "tool_calls" not in message:
-            check_text(f"The content of message {i}", message.get("content"))
-    if not any(str(message.get("content") or "").strip() for message in messages):
-        raise ValueError("The prompt is empty: give at least one message with content.")
-    return list(messages)

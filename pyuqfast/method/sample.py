@@ -1,9 +1,10 @@
 """Samples a prompt's paths, and sees that each ends in an answer."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from pyuqfast import _checks
+from pyuqfast.answers import thoughts
 from pyuqfast.answers.voting import ROUND, is_settled
 from pyuqfast.method.read import PathReader, Reasoning, status_of
 from pyuqfast.method.vocabulary import CLOSING_MARKS
@@ -23,16 +24,42 @@ _CLOSING_TOKENS = 48  # of the context, kept free for a forced cue, its answer a
 _MARK_REACH = 3  # an answer is complete only within so many characters of a closing mark
 
 
+@dataclass
+class _Draft:
+    """A path as it is being written: `tokens` that spell `text`, and those `drawn` after them."""
+
+    tokens: list[int]
+    text: str
+    drawn: list[int] = field(default_factory=list)
+    draws: int = 0  # of its random stream, in all
+
+    def add(self, drawn: Tokens) -> None:
+        self.drawn += drawn
+        self.draws += len(drawn)
+
+    def so_far(self, reader: PathReader) -> tuple[list[int], str]:
+        if not self.drawn:
+            return self.tokens, self.text
+        return reader.continued(self.tokens, self.text, self.drawn)
+
+    def close_thought(self, reader: PathReader) -> None:
+        tokens, text = self.so_far(reader)
+        if marks := thoughts.reply_start(text, reader.extractor.opened)[1]:
+            self.text, self.drawn = thoughts.closed(text, marks), []
+            self.tokens = reader.tokens_for(self.text, tokens)
+
+
 def sample(reader: PathReader, sampling: Sampling, *, stats_follow: bool) -> Job[list[Reasoning]]:
     prompt, seeds = reader.prompt, sampling.path_seeds(reader.prompt.tokens)
     paths: list[Reasoning] = []
     while not is_settled([path.answer for path in paths], sampling.n_paths):
         some = seeds[len(paths) :][: ROUND if sampling.early_stop else None]
         if reader.member.samples_outside:
-            request = CompletionRequest(
-                reader.prefix, prompt.messages or prompt.text, some, sampling
-            )
-            paths += map(reader.completed, (yield request))
+            chat = reader.member.prompter.chat
+            options = chat.for_a_server(prompt.messages) if prompt.messages else {}
+            asked = prompt.messages or prompt.text
+            replies = yield CompletionRequest(reader.prefix, asked, some, sampling, options)
+            paths += reader.completed(replies)
         else:
             paths += yield from _round(reader, some, sampling, stats_follow)
     return paths
@@ -50,14 +77,14 @@ def _round(
     of_numbers = reader.extractor.answer_type in ("auto", "number") and not reader.extractor.labels
     hints = words.around_numbers if of_numbers else ()
     request = replace(request, to_be_scored=hints, likely_ends=["\nQ:"])
-    drawn = yield from _draw(reader, replace(request, stats_follow=stats_follow), [""] * len(seeds))
+    drafts = yield from _write(reader, replace(request, stats_follow=stats_follow))
 
     paths: dict[int, Reasoning] = {}
     texts: dict[int, str] = {}  # of the paths that must be made to finish
     starts = []
-    for i, path in enumerate(drawn):
-        cut_off = len(path) == limit and path[-1] not in words.stop
-        stem, text = reader.continued(reader.tail, "", path)
+    for i, draft in enumerate(drafts):
+        cut_off = draft.draws == limit and draft.drawn[-1] not in words.stop
+        stem, text = draft.so_far(reader)
         found = reader.extractor.find(text, ended=not cut_off)
         if found and (found.complete_at or not cut_off):
             paths[i] = reader.cut(text[: found.complete_at], status_of(found), found, stem)
@@ -71,7 +98,7 @@ def _round(
             stem = reader.tokens_for(text, stem)
         texts[i] = text
         starts.append(
-            PathStart(seeds[i], stem, len(path), may_stop=bool(reader.extractor.find(text)))
+            PathStart(seeds[i], stem, draft.draws, may_stop=bool(reader.extractor.find(text)))
         )
 
     request = replace(request, prefix=reader.prefix, starts=starts, limit=_FORCED_TOKENS)
@@ -83,7 +110,47 @@ def _round(
         else:
             paths[i] = reader.cut(reader.extractor.with_cue(text), "no_answer", None, whole)
     forced = dict(zip(texts, map(len, endings), strict=True))
-    return [replace(paths[i], sampled=len(x) + forced.get(i, 0)) for i, x in enumerate(drawn)]
+    return [replace(paths[i], sampled=x.draws + forced.get(i, 0)) for i, x in enumerate(drafts)]
+
+
+def _write(reader: PathReader, request: SampleRequest) -> Job[list[_Draft]]:
+    """Draw the paths of `request`, and close the thoughts that outlast their budget."""
+    budget, limit = request.sampling.max_thinking_tokens, request.limit
+    drafts = [_Draft(reader.tail, "") for _ in request.starts]
+    if budget is None or budget >= limit:
+        for draft, drawn in zip(
+            drafts, (yield from _draw(reader, request, [""] * len(drafts))), strict=True
+        ):
+            draft.add(drawn)
+        return drafts
+
+    growing = dict(zip((start.seed for start in request.starts), drafts, strict=True))
+    used, stop = 0, reader.member.vocabulary.stop
+    while growing and used < limit:
+        if used >= budget:
+            for draft in growing.values():
+                draft.close_thought(reader)
+        written = {seed: draft.so_far(reader) for seed, draft in growing.items()}
+        starts = [
+            PathStart(
+                seed, tokens, used, may_stop=bool(thoughts.split(text, reader.extractor.opened)[1])
+            )
+            for seed, (tokens, text) in written.items()
+        ]
+        texts = [text for _, text in written.values()]
+        # An opening mark may take more tokens than a small budget has, so it is watched for.
+        leg = max(budget - used, 1 if any(map(thoughts.may_open, texts)) else 0) or limit - used
+        part = replace(request, prefix=reader.prefix, starts=starts, limit=leg)
+        for seed, drawn in zip(written, (yield from _draw(reader, part, texts)), strict=True):
+            (draft := growing[seed]).add(drawn)
+            if (
+                len(drawn) < leg
+                or drawn[-1] in stop
+                or reader.extractor.is_over(draft.so_far(reader)[1])
+            ):
+                del growing[seed]
+        used += leg
+    return drafts
 
 
 def _draw(reader: PathReader, request: SampleRequest, texts: list[str]) -> Job[Sequence[Tokens]]:

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pyuqfast import _checks
 from pyuqfast.answers.endings import ends
 from pyuqfast.answers.extract import Extractor
 from pyuqfast.answers.similarity import Similarity
 from pyuqfast.answers.statement import as_statement
 from pyuqfast.answers.voting import representatives, tally
 from pyuqfast.method.read import Reasoning
-from pyuqfast.method.render import check_text
 
 # A candidate costs a few tokens under every path, so their number is bounded.
 LEADING_CANDIDATES = 4
@@ -25,7 +25,7 @@ class Spelling(NamedTuple):
     @classmethod
     def named(cls, answer: object, extractor: Extractor) -> "Spelling":
         """An answer that the user names."""
-        statement = check_text("answer", as_statement(answer))
+        statement = _checks.text("answer", as_statement(answer))
         reading = extractor.reader.read(statement, alone=True)
         if reading is None or reading.answer is None:
             kind = (

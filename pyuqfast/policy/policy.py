@@ -19,7 +19,11 @@ _KIND = "pyuqfast policy"
 _MAX_BYTES = 1 << 20
 _LEAST_ANSWERS = 20
 _SOURCES = {None: "a local model", "server": "a model on a server", "completions": "no model"}
-_UNUSED_IF_ABSENT = ("source", "labels", "system")
+# Settings that are recorded only if they are used, after one that is always recorded with them.
+_UNUSED_IF_ABSENT = {
+    "answer_type": ("source", "labels", "system", "chat_template_kwargs"),
+    "temperature": ("top_k", "max_thinking_tokens"),
+}
 
 
 @dataclass(frozen=True)
@@ -146,8 +150,9 @@ def _number(fields: dict[str, Any], name: str, least: float = -1e100, most: floa
 def _difference(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     """The first setting that differs, and how each has it. A model is known by its weights."""
     both: tuple[dict[str, Any], ...] = first, second
-    if all("answer_type" in settings for settings in both):  # they name the scorer's options
-        first, second = both = tuple(dict.fromkeys(_UNUSED_IF_ABSENT) | one for one in both)
+    for usual, others in _UNUSED_IF_ABSENT.items():
+        if all(usual in settings for settings in both):
+            first, second = both = tuple(dict.fromkeys(others) | one for one in both)
     for name in first:
         if name != "model" and first[name] != second.get(name, first[name]):
             if name == "source":

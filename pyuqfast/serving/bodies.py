@@ -11,7 +11,7 @@ from pyuqfast.estimate import Path
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.records import json_rows
 from pyuqfast.records.record import Record, accepted, key
-from pyuqfast.sampling import MAX_NEW_TOKENS, MAX_PATHS
+from pyuqfast.sampling import MAX_NEW_TOKENS, MAX_PATHS, MAX_TOP_K
 
 _M = TypeVar("_M", bound=BaseModel)
 TokenLimit = Annotated[int, Field(ge=1, le=MAX_NEW_TOKENS)]
@@ -39,6 +39,7 @@ class Options(BaseModel):
 
     measures: list[Literal[OPTIONAL_MEASURES]] | None = None  # type: ignore[valid-type]
     model: str | None = Field(None, description="If given, it must be the server's own.")
+    chat_template_kwargs: dict[str, Any] | None = Field(None, description="The same holds here.")
 
 
 class SamplingOptions(Options):
@@ -46,6 +47,8 @@ class SamplingOptions(Options):
     max_new_tokens: TokenLimit | None = None
     temperature: Annotated[float, Field(ge=0, le=1e20), AfterValidator(_temperature)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=1, le=MAX_TOP_K)] | None = None
+    max_thinking_tokens: Annotated[int, Field(ge=0, le=MAX_NEW_TOKENS)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     early_stop: bool | None = None
 

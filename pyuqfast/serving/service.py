@@ -144,7 +144,10 @@ class Service:
         return bytes(body)
 
     def _settings(self, body: bodies.Options) -> tuple[Plan, Sampling]:
-        sampling = self._config.sampling
+        sampling, own = self._config.sampling, self._plan.settings.get("chat_template_kwargs", {})
+        if body.chat_template_kwargs not in (None, own):
+            message = f"This server has {json.dumps(own)}: set others with --chat-template-kwargs."
+            raise InputError(message, "chat_template_kwargs")
         options: dict[str, Any] = {} if self._config.seeded else {"seed": secrets.randbits(63)}
         options |= body.model_dump(include=set(vars(sampling)), exclude_none=True)
         plan = self._plan if body.measures is None else self._plan.measuring(body.measures)

@@ -52,10 +52,14 @@ def test_variants_of_the_native_layers_match(make_engine, changes):
 
 
 def test_a_fallback_says_so_once_and_can_be_forbidden():
-    with pytest.warns(UserWarning, match="ALiBi.*plain backend") as warnings:
-        engine = Engine(tiny("falcon_alibi"))
+    model = tiny("falcon_alibi")
+    model.transformer.h[0].mlp.register_forward_hook(lambda _, inputs, out: out.cumsum(1))
+    with pytest.warns(UserWarning, match="ALiBi.*cached.*plain backend") as warnings:
+        engine = Engine(model)
         engine.score(PREFIX, PATHS, ANSWERS)
     assert (engine.backend, len(warnings)) == ("plain", 1)
+    with pytest.raises(ValueError, match="cannot use the cached backend"):
+        Engine(model, backend="cached")
     with pytest.raises(ValueError, match="cannot use the shared backend"):
         Engine(tiny("falcon_alibi"), backend="shared")
 
@@ -68,10 +72,10 @@ def test_mixing_of_tokens_outside_attention_is_found_by_trial():
     assert_matches_plain_passes(engine, model)
 
 
-def test_a_model_that_accelerate_offloads_is_right_on_the_plain_backend():
+def test_a_model_that_accelerate_offloads_is_right():
     accelerate = pytest.importorskip("accelerate")
-    with pytest.warns(UserWarning, match="plain backend"):
-        engine = Engine(accelerate.cpu_offload(tiny(), execution_device="cpu"))
+    engine = Engine(accelerate.cpu_offload(tiny(), execution_device="cpu"))
+    assert engine.backend == "cached"
     assert_matches_plain_passes(engine, tiny())
 
 

@@ -100,7 +100,7 @@ def check_causal(model: ModelInfo) -> None:
     try:
         with model.inference():
             for _ in range(2):
-                tokens = to_device([start + [rng.randrange(model.vocab_size)]], model.device)
+                tokens = to_device([[*start, rng.randrange(model.vocab_size)]], model.device)
                 output = view_of(model.module)(input_ids=tokens, use_cache=False, return_dict=True)
                 rows.append(output.logits[0, :3].float().nan_to_num(0, 0, 0))
     except torch.OutOfMemoryError:
@@ -111,7 +111,7 @@ def check_causal(model: ModelInfo) -> None:
         _compare(rows[0], rows[1], model)
     except UnsupportedModelError:
         raise ValueError(
-            f"{model.name} lets a token see those after it, and pyuqfast needs a decoder-only model."
+            f"{model.name} lets a token see those after it: use a decoder-only model."
         ) from None
 
 

@@ -88,7 +88,7 @@ class SampleTask(Task):
         self._lease, self._readings = lease, readings if self._request.stats_follow else None
         sampling, with_stats = self._request.sampling, self._readings is not None
         self._draws = [  # by whether a path may stop
-            Draw(sampling.temperature, sampling.top_p, 0, with_stats, barred)
+            Draw(sampling.temperature, sampling.top_p, sampling.top_k or 0, with_stats, barred)
             for barred in (tuple(sorted(self._request.stop)), ())
         ]
         for path in self._growing:

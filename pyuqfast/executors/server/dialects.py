@@ -35,6 +35,7 @@ class Generation:
     limit: int = 1
     temperature: float = 1.0
     top_p: float = 1.0
+    top_k: int | None = None
     seed: int | None = None
     stop: Tokens = ()
     stop_texts: Sequence[str] = ()
@@ -110,7 +111,7 @@ class Vllm(Dialect):
             "max_tokens": how.limit,
             "temperature": how.temperature,
             "top_p": how.top_p,
-            "top_k": -1,
+            "top_k": how.top_k or -1,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "seed": how.seed,
@@ -166,7 +167,7 @@ class Sglang(Dialect):
             "max_new_tokens": how.limit,
             "temperature": how.temperature,
             "top_p": how.top_p,
-            "top_k": -1,
+            "top_k": how.top_k or -1,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "sampling_seed": how.seed,
@@ -233,10 +234,11 @@ class LlamaCpp(Dialect):
             "model": self.model,
             "prompt": prompt,
             "n_predict": how.limit,
-            "samplers": ["temperature", "top_p"],  # by default it cuts the tail first
+            # By default it cuts the tail by top_p before it applies the temperature.
+            "samplers": [*["top_k"] * bool(how.top_k), "temperature", "top_p"],
             "temperature": how.temperature,
             "top_p": how.top_p,
-            "top_k": 0,
+            "top_k": how.top_k or 0,
             "min_p": 0.0,
             "seed": -1 if how.seed is None else how.seed,
             "stop": how.stop_texts,

@@ -62,8 +62,9 @@ class OpenAISampler:
     def __call__(self, request: CompletionRequest) -> Future[list[Completion]]:
         """For the executor: a path for each of the request's seeds."""
         hello = "Hello" if isinstance(request.prompt, str) else [{"role": "user", "content": "Hi"}]
+        simple = replace(request, prompt=hello, chat_options={})
         paths = functools.partial(self._paths, request, request.seeds)
-        trial = functools.partial(self._choices, replace(request, prompt=hello), request.seeds[:1])
+        trial = functools.partial(self._choices, simple, request.seeds[:1])
         return submit(blaming(paths, trial))
 
     async def _paths(self, request: CompletionRequest, seeds: Sequence[str]) -> list[Completion]:
@@ -135,6 +136,8 @@ class OpenAISampler:
             limit_name: sampling.max_new_tokens,
             **({"n": len(seeds)} if len(seeds) > 1 else {}),
             **extras,
+            **({"top_k": sampling.top_k} if sampling.top_k else {}),
+            **request.chat_options,
         }
 
         def read(reply: Any) -> list[Completion]:

@@ -67,10 +67,12 @@ def _generation(dialect: Dialect, request: SampleRequest) -> Generation:
     how = Generation(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
+        top_k=sampling.top_k,
         stop=sorted(request.stop),
         stop_texts=request.likely_ends,
     )
-    if not (dialect.ignores_temperature or sampling.temperature == 1 == sampling.top_p):
+    is_raw = sampling.temperature == 1 == sampling.top_p and not sampling.top_k
+    if not (dialect.ignores_temperature or is_raw):
         return how
     if 0 < len(request.to_be_scored) <= dialect.most_named:
         return replace(how, named=request.to_be_scored)

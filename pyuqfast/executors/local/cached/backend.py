@@ -96,8 +96,8 @@ class CachedBackend:
     def chunks(self, keys: list[Any]) -> Iterator[Chunk]:
         if beyond := [key for key in keys if isinstance(key, tuple)]:
             warnings.warn(
-                f"{self._model.name}'s RoPE changes beyond {self._model.fixed_rope_length:,} tokens, "
-                "so longer sequences take the slower plain backend.",
+                f"{self._model.name}'s RoPE changes beyond {self._model.fixed_rope_length:,} "
+                "tokens, so longer sequences take the slower plain backend.",
                 stacklevel=1,
             )
             yield from self._plain.chunks(beyond)
@@ -173,7 +173,7 @@ class CachedBackend:
         return _Run(start, nodes, stops)
 
     def _next_batch(self, waiting: list[_Run]) -> tuple[list[_Run], int]:
-        """Some runs, and the tokens by which all of them advance. There is no padding among those."""
+        """Some runs, and the tokens by which all advance. There is no padding among those."""
         first, batch, longest = waiting[0], list[_Run](), 0
         if first.start is None:
             count = first.next_stop

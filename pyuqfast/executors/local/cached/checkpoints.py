@@ -1,8 +1,8 @@
 """The places from which a sequence can go on. A recurrent state cannot be rewound.
 
 An answer is scored from a few tokens before its path's end. So checkpoints lie close together near
-each sequence's end and ever further apart behind it: going back by n tokens forwards at most about n
-again, and a path of n tokens keeps about log n of them.
+each sequence's end and ever further apart behind it: going back by n tokens forwards at most about
+n again, and a path of n tokens keeps about log n of them.
 """
 
 from dataclasses import dataclass
