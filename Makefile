@@ -5,7 +5,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-360M-Instruct
 NATIVE := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench wheels gpu-check gpu-proofs test-emulated test-sanitized test-peers test-servers clean
+.PHONY: demo test lint format bench wheels gpu-check gpu-proofs test-emulated test-sanitized test-peers test-servers test-families clean
 
 demo: $(VENV)/.built  ## Answer an easy question and a hard one
 	$(BIN)/pyuqfast ask --model $(DEMO_MODEL) --n-paths 8 --seed 0 \
@@ -65,6 +65,9 @@ test-peers:
 	.venv-peers/bin/pip install -q --no-deps minicons wonderwords  # which asks for transformers 4
 	.venv-peers/bin/python -c "import lm_polygraph, minicons.scorer, trl.trainer.utils"
 	.venv-peers/bin/pytest tests/integrations/test_peers.py
+
+test-families: $(VENV)/.dev  ## A tiny model of every causal type in transformers
+	$(BIN)/python -m tests.families $(ARGS)
 
 # Against a real vLLM and a real llama.cpp. PYUQFAST_RECORD=1 renews what the other tests replay.
 test-servers: $(VENV)/.dev build/servers/model.gguf

@@ -22,7 +22,8 @@ RNG = random.Random(0)
 
 
 def ours(model, name):
-    engine = Engine(model, backend="shared")
+    engine = Engine(model)
+    assert engine.backend != "plain"
     engine._executor.route = "torch" if name == TORCH_ONLY else None
 
     def sample(prompt, paths, tokens, temperature):

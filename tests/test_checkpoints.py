@@ -117,7 +117,7 @@ def test_a_missing_package_is_named_in_one_line(cli, folder, tmp_path, method, p
 
 
 def test_a_checkpoint_that_lacks_weights_is_refused(folder, tmp_path):
-    with pytest.raises(ValueError, match="lacks 9 of the weights.*layers.2"):
+    with pytest.raises(ValueError, match=r"lacks 9 of the weights.*layers.2"):
         load(altered(folder, tmp_path, num_hidden_layers=3))
 
 

@@ -6,6 +6,7 @@ import torch
 from pyuqfast import Engine, Scorer
 from pyuqfast.executors.local.cached import checkpoints
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
+from tests.families.shrink import build
 from tests.models import count_tokens, ids, plain_table, tiny, tiny_tokenizer, tiny_writer
 
 HYBRIDS = ["qwen3_5_text", "granitemoehybrid", "lfm2", "mamba", "llama4_text"]
@@ -79,3 +80,18 @@ def test_a_hooked_head_is_called():
     expected = plain_table(model, prefix, paths, answers)
     assert engine.backend == "cached"
     torch.testing.assert_close(engine.score(prefix, paths, answers), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["zamba2", "mamba2", "falcon_h1"])
+def test_a_limit_on_the_time_step_holds_for_a_lone_token(kind):
+    limit = {"time_step_min": 0.09} if kind == "zamba2" else {"time_step_limit": (0.05, 0.08)}
+    engine, (prefix,) = Engine(model := build(kind, **limit)), ids(9)
+    paths, answers = ids(1, 2, 3, seed=1), ids(3, seed=2)
+    expected = plain_table(model, prefix, paths, answers)
+    assert engine.backend == "cached"
+    torch.testing.assert_close(engine.score(prefix, paths, answers), expected, atol=1e-4, rtol=0)
+
+
+def test_a_model_whose_logits_depend_on_later_tokens_is_refused():
+    with pytest.raises(ValueError, match="later tokens change earlier logits"):
+        Engine(build("prophetnet"))

@@ -18,7 +18,7 @@ from pyuqfast.sampling import Sampling
 from tests.families.shrink import build
 from tests.models import ids, plain_logprobs, plain_table
 
-(PREFIX,), PATHS, ANSWERS = ids(9), ids(0, 3, 11, 30, seed=1), ids(1, 3, seed=2)
+(PREFIX,), PATHS, ANSWERS = ids(9), ids(0, 3, 11, 30, 140, seed=1), ids(1, 3, seed=2)
 TOLERANCE = 1e-4
 
 
@@ -43,7 +43,9 @@ def outcome(kind):
         engine = Engine(model)
     except ValueError as error:
         return "refused", str(error)
-    torch.testing.assert_close(engine.score(PREFIX, PATHS, ANSWERS), expected, atol=TOLERANCE, rtol=1e-5)
+    torch.testing.assert_close(
+        engine.score(PREFIX, PATHS, ANSWERS), expected, atol=TOLERANCE, rtol=1e-5
+    )
     check_draws(engine, model)
     return engine.backend, engine._executor.explain()["backend"] * (engine.backend == "plain")
 

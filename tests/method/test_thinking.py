@@ -239,7 +239,18 @@ def test_a_resumed_run_renders_the_date_on_which_it_began(cli, tmp_path):
     tiny_writer(tokenizer).save_pretrained("model")
     tokenizer.save_pretrained("model")
     (tmp_path / "in.txt").write_text("Why?\nHow?\n")
-    run = "run", "in.txt", "--model", "model", "--dtype", "float32", "--seed", "0", "--max-new-tokens", "6"
+    run = (
+        "run",
+        "in.txt",
+        "--model",
+        "model",
+        "--dtype",
+        "float32",
+        "--seed",
+        "0",
+        "--max-new-tokens",
+        "6",
+    )
     assert cli(*run, "-o", "then.jsonl", "--chat-template-kwargs", '{"date": "2024-02-29"}')[0] == 0
     assert cli(*run, "-o", "out.jsonl")[0] == 0
     then, out = ((tmp_path / name).read_text() for name in ("then.jsonl", "out.jsonl"))

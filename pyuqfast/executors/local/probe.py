@@ -99,8 +99,9 @@ def check_causal(model: ModelInfo) -> None:
     start = [rng.randrange(model.vocab_size) for _ in range(3)]
     try:
         with model.inference():
-            for _ in range(2):
-                tokens = to_device([[*start, rng.randrange(model.vocab_size)]], model.device)
+            for more in 1, 6:
+                rest = [rng.randrange(model.vocab_size) for _ in range(more)]
+                tokens = to_device([start + rest], model.device)
                 output = view_of(model.module)(input_ids=tokens, use_cache=False, return_dict=True)
                 rows.append(output.logits[0, :3].float().nan_to_num(0, 0, 0))
     except torch.OutOfMemoryError:
@@ -111,7 +112,7 @@ def check_causal(model: ModelInfo) -> None:
         _compare(rows[0], rows[1], model)
     except UnsupportedModelError:
         raise ValueError(
-            f"{model.name} lets a token see those after it: use a decoder-only model."
+            f"{model.name} lets later tokens change earlier logits: use a decoder-only model."
         ) from None
 
 

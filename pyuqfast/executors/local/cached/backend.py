@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from pyuqfast.executors.local.backend import Arrays, Chunk
-from pyuqfast.executors.local.cached import caches
+from pyuqfast.executors.local.cached import caches, time_steps
 from pyuqfast.executors.local.cached.checkpoints import Checkpoint, Checkpoints
 from pyuqfast.executors.local.models import head, layers, linear
 from pyuqfast.executors.local.models.info import ModelInfo
@@ -84,6 +84,8 @@ class CachedBackend:
             ]
             with model.inference():
                 self.parts |= layers.use_kernels(modules, "native", abilities.matches)
+        with model.inference():
+            time_steps.limit_in_every_pass(self._view.modules())
         self._cache_name = ""
 
     def row_keys(self, nodes: list[int], ends: list[int]) -> Sequence[Hashable]:
