@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/draw.h"
+#include "core/gradient.h"
 #include "core/logprobs.h"
 #include "tensor.h"
 
@@ -20,24 +21,33 @@ inline void require_temperature(double temperature) {
   require(temperature >= 1e-20 && temperature <= 1e20, "temperature is outside [1e-20, 1e20]");
 }
 
-// Checks dtypes, shapes and devices, and reads no data.
-inline LogprobCall logprob_call(const LogprobTensors& t, double temperature, int64_t ignore_index) {
+// The inputs alone. Without `target_rows`, each row has as many targets.
+inline LogprobCall logprob_inputs(const Tensor& logits, const Tensor& targets,
+                                  const Tensor* target_rows, double temperature,
+                                  int64_t ignore_index) {
   require_temperature(temperature);
-  const Tensor& logits = *t.logits;
   LogprobCall call = {};
   call.logits = logits.as_logits();
-  const int64_t rows = call.logits.rows;
   call.inverse_temperature = 1 / temperature;
-  call.n_targets = t.targets->count();
-  call.targets = t.targets->array<int64_t>(call.n_targets, logits, "targets");
+  call.n_targets = targets.count();
+  call.targets = targets.array<int64_t>(call.n_targets, logits, "targets");
   call.ignore_index = ignore_index;
-  call.logprobs = t.logprobs->array<float>(call.n_targets, logits, "logprobs");
-  if (t.target_rows) {
-    call.target_rows = t.target_rows->array<int64_t>(call.n_targets, logits, "target_rows");
+  if (const int64_t rows = call.logits.rows; target_rows) {
+    call.target_rows = target_rows->array<int64_t>(call.n_targets, logits, "target_rows");
   } else {
     call.targets_per_row = rows ? call.n_targets / rows : 0;
     require(call.targets_per_row * rows == call.n_targets, "each row needs as many targets");
   }
+  return call;
+}
+
+// Checks dtypes, shapes and devices, and reads no data.
+inline LogprobCall logprob_call(const LogprobTensors& t, double temperature, int64_t ignore_index) {
+  const Tensor& logits = *t.logits;
+  LogprobCall call = logprob_inputs(logits, *t.targets, t.target_rows, temperature, ignore_index);
+  const int64_t rows = call.logits.rows;
+  call.logprobs = t.logprobs->array<float>(call.n_targets, logits, "logprobs");
+  call.every_row = t.entropy || t.target_rows;
   if (t.entropy || t.argmax || t.logsumexp) {
     require(t.entropy && t.argmax && t.logsumexp && !t.paths, "give three statistics and no paths");
     call.entropy = t.entropy->array<float>(rows, logits, "entropy");
@@ -60,6 +70,25 @@ inline LogprobCall logprob_call(const LogprobTensors& t, double temperature, int
     call.ensembles = t.ensembles->array<float>(call.n_ensembles, logits, "ensembles");
   }
   return call;
+}
+
+// The last two may be null.
+struct GradientTensors {
+  const Tensor *logits, *targets, *logit_grads, *logprob_grads;
+  const Tensor *entropy_grads, *logsumexp_grads;
+};
+
+inline GradientCall gradient_call(const GradientTensors& t, double temperature,
+                                  int64_t ignore_index) {
+  const Tensor& logits = *t.logits;
+  LogprobCall forward = logprob_inputs(logits, *t.targets, nullptr, temperature, ignore_index);
+  forward.every_row = t.entropy_grads || t.logsumexp_grads;
+  const auto of_rows = [&](const Tensor* grads) {
+    return grads ? grads->array<float>(forward.logits.rows, logits, "a gradient") : nullptr;
+  };
+  return {forward, t.logprob_grads->array<float>(forward.n_targets, logits, "logprob_grads"),
+          of_rows(t.entropy_grads), of_rows(t.logsumexp_grads),
+          t.logit_grads->array_like(logits.count(), logits, "logit_grads")};
 }
 
 // On the CPU a bad target is an error. A GPU gives NaN, since looking would mean waiting for it.

@@ -8,9 +8,11 @@
 #include <numeric>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "arguments.h"
+#include "cpu/decoder.h"
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
 #include "cpu/tile_plan.h"
@@ -101,6 +103,8 @@ using Indices = py::array_t<int64_t, py::array::c_style>;
 
 const cpu::Kernels& kernels() { return *cpu::active_build().kernels; }
 
+const Tensor* given(Optional tensor) { return tensor ? &*tensor : nullptr; }
+
 void require_indices(const int64_t* indices, int64_t count, int64_t limit, const char* message) {
   require(std::all_of(indices, indices + count, [&](int64_t i) { return i >= 0 && i < limit; }),
           message);
@@ -111,7 +115,6 @@ void logprobs(const Argument& logits, const Argument& targets, const Argument& l
               Optional logsumexp, Optional target_rows, Optional path_offsets, Optional paths,
               Optional ensembles, [[maybe_unused]] Optional workspace,
               [[maybe_unused]] uintptr_t stream) {
-  const auto given = [](Optional tensor) { return tensor ? &*tensor : nullptr; };
   const LogprobCall call =
       logprob_call({&logits, &targets, &logprobs, given(entropy), given(argmax), given(logsumexp),
                     given(target_rows), given(path_offsets), given(paths), given(ensembles)},
@@ -130,6 +133,27 @@ void logprobs(const Argument& logits, const Argument& targets, const Argument& l
   kernels().logprobs(call);
 }
 
+void gradient(const Argument& logits, const Argument& targets, const Argument& logit_grads,
+              double temperature, int64_t ignore_index, const Argument& logprob_grads,
+              Optional entropy_grads, Optional logsumexp_grads, [[maybe_unused]] Optional workspace,
+              [[maybe_unused]] uintptr_t stream) {
+  const GradientCall call = gradient_call(
+      {&logits, &targets, &logit_grads, &logprob_grads, given(entropy_grads), given(logsumexp_grads)},
+      temperature, ignore_index);
+  py::gil_scoped_release unlocked;
+#ifdef PYUQFAST_CUDA_ARCHITECTURES
+  if (!logits.on_cpu()) {
+    require(workspace.has_value(), "a CUDA call needs a workspace");
+    const int64_t size = cuda::workspace_size(call.forward.logits, 0);
+    return cuda::gradient(call, workspace->array<double>(size, logits, "workspace"), logits.device,
+                          stream);
+  }
+#endif
+  require(logits.on_cpu(), "logits are on a device that this build has no kernel for");
+  require_targets_in_range(call.forward);
+  kernels().gradient(call);
+}
+
 void draw(const Argument& logits, const Argument& rows, const Argument& uniforms,
           const Argument& tokens, double temperature, double top_p, int64_t top_k,
           [[maybe_unused]] uintptr_t stream) {
@@ -143,14 +167,18 @@ void draw(const Argument& logits, const Argument& rows, const Argument& uniforms
   kernels().draw(call);
 }
 
+cpu::Activation activation_named(const std::string& name) {
+  require(name.empty() || name == "silu" || name == "gelu_tanh", "the activation is unknown");
+  return name.empty()     ? cpu::Activation::kNone
+         : name == "silu" ? cpu::Activation::kSilu
+                          : cpu::Activation::kGeluTanh;
+}
+
 void linear(const Argument& input, const std::vector<Argument>& weights,
             const std::vector<std::optional<Argument>>& biases,
             const std::vector<Argument>& outputs, const std::string& name) {
   require(input.on_cpu(), "input must be on the CPU");
-  require(name.empty() || name == "silu" || name == "gelu_tanh", "the activation is unknown");
-  const auto activation = name.empty()     ? cpu::Activation::kNone
-                          : name == "silu" ? cpu::Activation::kSilu
-                                           : cpu::Activation::kGeluTanh;
+  const cpu::Activation activation = activation_named(name);
   const size_t count = weights.size();
   const bool gated = count == 2 && outputs.size() == 1;
   require(count >= 1 && count <= cpu::LinearCall::kMaxLayers && biases.size() == count &&
@@ -283,40 +311,111 @@ void rotate(const Argument& input, const Argument& cos, const Argument& sin,
   kernels().rotate(call);
 }
 
-void attention(const Argument& query, const Argument& key, const Argument& value,
-               const Argument& cache, const Indices& slots, const cpu::TilePlan& plan,
-               const Argument& output, float scale, float softcap, Optional sinks) {
+// All of the call but its query, key, value and output.
+cpu::AttentionCall planned_attention(const Argument& cache, const Indices& slots,
+                                     const cpu::TilePlan& plan, float scale, float softcap) {
   cpu::AttentionCall call = {};
-  call.dtype = query.dtype();
+  call.dtype = cache.dtype();
   call.tokens = slots.size();
   call.slots = slots.data();
   const int64_t capacity = cache.dims == 4 ? cache.shape[2] : 0;
-  call.query = as_heads(query, call.dtype, call.tokens);
-  call.key = as_heads(key, call.dtype, call.tokens);
-  call.value = as_heads(value, call.dtype, call.tokens);
-  call.output = as_heads(output, call.dtype, call.tokens, 2);
   call.cache = as_heads(cache, call.dtype, capacity);
-  require(call.query.heads % call.key.heads == 0 && call.value.heads == call.key.heads &&
-              call.cache.heads == call.key.heads && call.output.heads == call.query.heads,
-          "the numbers of heads do not fit together");
-  require(call.query.size == call.key.size && call.output.size == call.value.size &&
-              call.cache.size == call.key.size + call.value.size,
-          "the head sizes do not fit together");
   require(plan.slots <= capacity, "the plan reaches past the cache");
   require_indices(call.slots, call.tokens, capacity, "a slot is out of range");
   call.queries = static_cast<int64_t>(plan.rows.size());
   require_indices(plan.rows.data(), call.queries, call.tokens, "the plan is for a larger batch");
   call.scale = scale;
   call.softcap = softcap;
-  call.sinks = sinks ? sinks->array<float>(call.query.heads, query, "sinks") : nullptr;
   call.tile_size = plan.tile_size;
   call.rows = plan.rows.data();
   call.offsets = plan.offsets.data();
   call.keys = plan.keys.data();
   call.seen_by = plan.seen_by.data();
+  return call;
+}
+
+void attention(const Argument& query, const Argument& key, const Argument& value,
+               const Argument& cache, const Indices& slots, const cpu::TilePlan& plan,
+               const Argument& output, float scale, float softcap, Optional sinks) {
+  cpu::AttentionCall call = planned_attention(cache, slots, plan, scale, softcap);
+  call.query = as_heads(query, call.dtype, call.tokens);
+  call.key = as_heads(key, call.dtype, call.tokens);
+  call.value = as_heads(value, call.dtype, call.tokens);
+  call.output = as_heads(output, call.dtype, call.tokens, 2);
+  require(call.query.heads % call.key.heads == 0 && call.value.heads == call.key.heads &&
+              call.cache.heads == call.key.heads && call.output.heads == call.query.heads,
+          "the numbers of heads do not fit together");
+  require(call.query.size == call.key.size && call.output.size == call.value.size &&
+              call.cache.size == call.key.size + call.value.size,
+          "the head sizes do not fit together");
+  call.sinks = sinks ? sinks->array<float>(call.query.heads, query, "sinks") : nullptr;
   py::gil_scoped_release unlocked;
   kernels().attention(call);
 }
+
+// A layer's weights, checked once. It keeps their tensors alive.
+class DecoderLayer {
+  using L = cpu::DecoderLayer;
+
+ public:
+  using Norm = std::optional<std::tuple<Argument, float, float>>;  // weight, epsilon and offset
+
+  DecoderLayer(const std::vector<Argument>& weights,
+               const std::vector<std::optional<Argument>>& biases, const std::vector<Norm>& norms,
+               int64_t head_size, const std::string& activation) {
+    require(weights.size() == L::kProducts && biases.size() == L::kProducts &&
+                norms.size() == L::kNorms && norms[L::kBeforeAttention] && norms[L::kBeforeMlp],
+            "give 7 weights, 7 biases and 6 norms");
+    for (const Argument& weight : weights) {
+      require(weight.on_cpu() && weight.dims == 2 && weight.count() > 0,
+              "a weight must be a matrix on the CPU");
+    }
+    const Argument& like = weights[L::kQ];
+    const int64_t hidden = like.shape[1], q = like.shape[0], k = weights[L::kK].shape[0];
+    const int64_t inner = weights[L::kGate].shape[0];
+    require(head_size > 0 && k % head_size == 0 && q % k == 0, "the heads do not fit together");
+    const auto kept = [&](const Argument& tensor, int64_t size) {
+      owners_.push_back(tensor.owner);
+      return tensor.array_like(size, like, "a weight");
+    };
+    layer_ = {like.dtype(), hidden, head_size, {}, {}, activation_named(activation)};
+    const int64_t outputs[] = {q, k, k, hidden, inner, inner, hidden};
+    for (int i = 0; i < L::kProducts; ++i) {
+      const int64_t inputs = i == L::kO ? q : i == L::kDown ? inner : hidden;
+      layer_.products[i] = {outputs[i], kept(weights[i], outputs[i] * inputs), false,
+                            biases[i] ? kept(*biases[i], outputs[i]) : nullptr, nullptr};
+    }
+    for (int i = 0; i < L::kNorms; ++i) {
+      if (!norms[i]) continue;
+      const auto& [weight, epsilon, offset] = *norms[i];
+      const int64_t size = i == L::kQuery || i == L::kKey ? head_size : hidden;
+      layer_.norms[i] = {kept(weight, size), epsilon, offset};
+    }
+  }
+
+  void run(const Argument& input, const Argument& output, const Argument& cos, const Argument& sin,
+           const Argument& cache, const Indices& slots, const cpu::TilePlan& plan, float scale,
+           float softcap) const {
+    const cpu::AttentionCall attention = planned_attention(cache, slots, plan, scale, softcap);
+    const int64_t tokens = attention.tokens, size = layer_.head_size, turned = cos.last_size();
+    require(attention.dtype == layer_.dtype && attention.cache.size == 2 * size &&
+                attention.cache.heads * size == layer_.products[L::kK].outputs,
+            "the cache is not this layer's");
+    require(tokens > 0 && attention.queries == tokens, "every token must be a query");
+    require(turned > 0 && turned % 2 == 0 && turned <= size, "the rotation does not fit a head");
+    const cpu::RotateCall rotation = {layer_.dtype, tokens, turned, {}, {},
+                                      cos.array_like(tokens * turned, cache, "cos"),
+                                      sin.array_like(tokens * turned, cache, "sin")};
+    const void* from = input.array_like(tokens * layer_.hidden_size, cache, "input");
+    void* to = output.array_like(tokens * layer_.hidden_size, cache, "output");
+    py::gil_scoped_release unlocked;
+    cpu::run_layer(kernels(), layer_, from, to, rotation, attention);
+  }
+
+ private:
+  L layer_;
+  std::vector<py::object> owners_;
+};
 
 py::dict build_info() {
   py::list supported;
@@ -365,6 +464,9 @@ PYBIND11_MODULE(_C, m) {
     return cuda::workspace_size(logits.as_logits(), n_paths);
   });
 #endif
+  m.def("gradient", &gradient, "logits"_a, "targets"_a, "logit_grads"_a, "temperature"_a,
+        "ignore_index"_a, "logprob_grads"_a, "entropy_grads"_a, "logsumexp_grads"_a,
+        "workspace"_a = none, "stream"_a = 0);
   m.def("draw", &draw);
   m.def("linear", &linear);
   m.def("norm", &norm);
@@ -380,4 +482,8 @@ PYBIND11_MODULE(_C, m) {
       .def_property_readonly("seen_by", copy_of(&cpu::TilePlan::seen_by));
   m.def("divided_plan", &divided_plan);
   m.def("attention", &attention);
+  py::class_<DecoderLayer>(m, "DecoderLayer")
+      .def(py::init<const std::vector<Argument>&, const std::vector<std::optional<Argument>>&,
+                    const std::vector<DecoderLayer::Norm>&, int64_t, const std::string&>())
+      .def("run", &DecoderLayer::run);
 }

@@ -26,6 +26,18 @@ def logprobs(
     workspace: Tensor | None = None,
     stream: int = 0,
 ) -> None: ...
+def gradient(
+    logits: Tensor,
+    targets: Tensor,
+    logit_grads: Tensor,
+    temperature: float,
+    ignore_index: int,
+    logprob_grads: Tensor,
+    entropy_grads: Tensor | None,
+    logsumexp_grads: Tensor | None,
+    workspace: Tensor | None = None,
+    stream: int = 0,
+) -> None: ...
 def cuda_workspace_size(logits: Tensor, n_paths: int, /) -> int: ...
 def draw(
     logits: Tensor,
@@ -107,3 +119,29 @@ def attention(
     sinks: Tensor | None,
     /,
 ) -> None: ...
+
+class DecoderLayer:
+    """The lists are ordered as in csrc/cpu/decoder.h. A norm is its weight, epsilon and offset."""
+
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        norms: Sequence[tuple[Tensor, float, float] | None],
+        head_size: int,
+        activation: str,
+        /,
+    ) -> None: ...
+    def run(
+        self,
+        input: Tensor,
+        output: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: Tensor,
+        slots: _Indices,
+        plan: TilePlan,
+        scale: float,
+        softcap: float,
+        /,
+    ) -> None: ...

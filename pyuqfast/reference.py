@@ -1,4 +1,4 @@
-"""The ops in plain PyTorch: their definition, and the route for logits that need gradients."""
+"""The ops in plain PyTorch: their definition, and the route for higher derivatives."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,14 @@ from torch import Tensor
 
 from pyuqfast import _checks
 
-__all__ = ["EnsembleLogprobs", "TokenStats", "ensemble_logprobs", "token_logprobs", "token_stats"]
+__all__ = [
+    "EnsembleLogprobs",
+    "TokenStats",
+    "ensemble_logprobs",
+    "linear_token_stats",
+    "token_logprobs",
+    "token_stats",
+]
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -51,6 +58,34 @@ def check_tensors(logits: Tensor, targets: Tensor, *, paths: bool = False) -> No
             f"{list(logits.shape)}: expected {list(rows)}"
             + ("." if paths else ", or that with one more dimension.")
         )
+
+
+def check_linear(
+    hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, softcap: float | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return `hidden`, `weight` and `bias`, cast as autocast would for a linear layer."""
+    given = [hidden, weight] if bias is None else [hidden, weight, bias]
+    if not all(isinstance(tensor, Tensor) for tensor in given):
+        raise TypeError("hidden, weight and bias must be torch tensors.")
+    kind = hidden.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        given = [x.to(torch.get_autocast_dtype(kind)) if x.dtype in _FLOATS else x for x in given]
+    if any(x.dtype != given[0].dtype or x.device != hidden.device for x in given):
+        found = ", ".join(f"{x.dtype} on {x.device}" for x in given)
+        raise TypeError(f"hidden, weight and bias must share a dtype and a device, not {found}.")
+    fits = weight.dim() == 2 and hidden.shape[-1:] == weight.shape[1:]
+    if not fits or (bias is not None and bias.shape != weight.shape[:1]):
+        found = ", ".join(str(list(x.shape)) for x in given)
+        raise ValueError(f"hidden, weight and bias must be [..., D], [V, D] and [V], not {found}.")
+    if softcap is not None and not 0 < _checks.real_number("softcap", softcap) < math.inf:
+        raise ValueError(f"softcap must be positive or None, and it is {softcap}.")
+    check_tensors(given[0].new_empty(()).expand(*hidden.shape[:-1], weight.shape[0]), targets)
+    return given[0], given[1], None if bias is None else given[2]
+
+
+def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> Tensor:
+    logits = torch.nn.functional.linear(hidden, weight, bias)
+    return (logits / softcap).tanh() * softcap if softcap else logits
 
 
 def _log_softmax(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -114,6 +149,20 @@ def token_stats(
         argmax.masked_fill(logsumexp.isnan(), -1).squeeze(-1),
         logsumexp.squeeze(-1),
     )
+
+
+def linear_token_stats(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+) -> TokenStats:
+    """See `pyuqfast.ops.linear_token_stats`."""
+    logits = logits_of(*check_linear(hidden, weight, targets, bias, softcap), softcap)
+    return token_stats(logits, targets, temperature, ignore_index)
 
 
 def ragged_logprobs(logits: Tensor, rows: Tensor, targets: Tensor, offsets: Tensor) -> Tensor:

@@ -8,7 +8,13 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():  # Triton reads this as it is imported
     os.environ["TRITON_INTERPRET"] = "1"
 
-pytest.register_assert_rewrite("tests.ops.contract", "tests.executors.draws", "tests.models")
+pytest.register_assert_rewrite(
+    "tests.ops.contract",
+    "tests.ops.gradients",
+    "tests.ops.linear",
+    "tests.executors.draws",
+    "tests.models",
+)
 
 settings.register_profile(
     "seeded",

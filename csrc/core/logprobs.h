@@ -22,6 +22,7 @@ struct LogprobCall {
   float* entropy;  // [rows] each; all three or none
   float* logsumexp;
   int64_t* argmax;
+  bool every_row;  // is read, even if all its targets are ignored
 
   int64_t n_paths;
   const int64_t* path_offsets;  // ragged form, [n_paths + 1]; else each path has `path_length`
@@ -43,7 +44,7 @@ struct LogprobCall {
 
   // A row of padding is never read.
   PYUQFAST_INLINE bool needs_row(int64_t row) const {
-    if (entropy || target_rows) return true;
+    if (every_row) return true;
     for (int64_t i = row * targets_per_row; i < (row + 1) * targets_per_row; ++i) {
       if (targets[i] != ignore_index) return true;
     }

@@ -76,7 +76,7 @@ class AttentionTask {
       for (int64_t d = 0; d < call_.value.size; ++d) sums_[j][d] *= inverse;
     }
     unpack_columns(sums_, lanes_, call_.value.size,
-                   [&](int64_t lane) { return row<T>(call_.output, lane); });
+                   [&](int64_t lane, int64_t d, Vec values) { store(row<T>(call_.output, lane) + d, values, call_.value.size - d); });
   }
 
  private:

@@ -36,7 +36,8 @@ inline void norm(const NormCall& call) {
       const float scale = 1 / sqrtf(sum_of(squares) / size + call.epsilon);
       for (int64_t i = 0; i < size; i += kLanes) {
         const auto part = [&](const T* from) { return load(from + i, size - i); };
-        const Vec y = (part(input) - mean) * scale * (part(weight) + call.offset);
+        Vec y = (part(input) - mean) * scale * (part(weight) + call.offset);
+        if (call.residual) y += part(static_cast<const T*>(call.residual) + row * size);
         store(output + i, bias ? y + part(bias) : y, size - i);
       }
     });
@@ -57,8 +58,9 @@ inline void rotate(const RotateCall& call) {
         for (int64_t i = 0; i < half; i += kLanes) {
           const auto low = [&](const T* from) { return load(from + i, half - i); };
           const auto high = [&](const T* from) { return low(from + half); };
-          store(output + i, low(input) * low(cos) - high(input) * low(sin), half - i);
-          store(output + half + i, high(input) * high(cos) + low(input) * high(sin), half - i);
+          const Vec x = low(input), y = high(input);  // first, since the output may be the input
+          store(output + i, x * low(cos) - y * low(sin), half - i);
+          store(output + half + i, y * high(cos) + x * high(sin), half - i);
         }
       }
     });

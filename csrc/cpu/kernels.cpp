@@ -5,11 +5,12 @@
 #include "cpu/attention.h"
 #include "cpu/draw.h"
 #include "cpu/elementwise.h"
+#include "cpu/gradient.h"
 #include "cpu/linear.h"
 #include "cpu/logprobs.h"
 
 namespace pyuqfast::cpu::PYUQFAST_ISA {
 
-extern const Kernels kernels = {logprobs, draw, linear, norm, rotate, attention};
+extern const Kernels kernels = {logprobs, gradient, draw, linear, norm, rotate, attention};
 
 }  // namespace pyuqfast::cpu::PYUQFAST_ISA

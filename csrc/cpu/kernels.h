@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/draw.h"
+#include "core/gradient.h"
 #include "core/logprobs.h"
 #include "core/types.h"
 
@@ -20,6 +21,7 @@ struct LinearCall {
     bool transposed;   // the weight is stored as [inputs, outputs], as GPT-2's are
     const void* bias;  // or null
     void* output;
+    const void* residual = nullptr;  // is added to the output, and may be in its place
   };
 
   DType dtype;
@@ -41,6 +43,7 @@ struct NormCall {
   void* output;
   float epsilon, offset;
   bool centred;  // x is the row less its mean: layer norm, and not RMS norm
+  const void* residual = nullptr;  // is added to the output, and may be in its place
 };
 
 // A [heads, tokens, size] tensor whose last dimension is contiguous.
@@ -82,6 +85,7 @@ struct AttentionCall {
 
 struct Kernels {
   void (*logprobs)(const LogprobCall&);
+  void (*gradient)(const GradientCall&);
   void (*draw)(const DrawCall&);
   void (*linear)(const LinearCall&);
   void (*norm)(const NormCall&);

@@ -20,6 +20,7 @@ struct WeightBlock {
   const T* weight;
   const T* bias;
   T* output;
+  const T* residual;
   int64_t output_stride;
   bool transposed;
 
@@ -32,6 +33,7 @@ struct WeightBlock {
             static_cast<const T*>(layer->weight) + first * (layer->transposed ? 1 : call.inputs),
             layer->bias ? static_cast<const T*>(layer->bias) + first : nullptr,
             static_cast<T*>(layer->output) + first,
+            layer->residual ? static_cast<const T*>(layer->residual) + first : nullptr,
             layer->outputs,
             layer->transposed};
   }
@@ -132,7 +134,10 @@ void linear_task(const LinearCall& call, int64_t first_row, int64_t rows, int64_
                            : activate(call.activation, sums[i]);
     }
     unpack_columns({sums, kBlockOutputs}, rows, block.outputs,
-                   [&](int64_t i) { return block.output + (first_row + i) * block.output_stride; });
+                   [&](int64_t i, int64_t k, Vec values) {
+      const int64_t at = (first_row + i) * block.output_stride + k, left = block.outputs - k;
+      store(block.output + at, block.residual ? values + load(block.residual + at, left) : values, left);
+    });
   }
 }
 

@@ -161,17 +161,15 @@ void pack_columns(RowAt row_at, int64_t count, int64_t size, Columns to) {
   }
 }
 
-// The reverse, from floats.
-template <class RowAt>
-void unpack_columns(Columns from, int64_t count, int64_t size, RowAt row_at) {
+// The reverse, from floats. `put(i, k, values)` takes the elements of row i from k on.
+template <class Put>
+void unpack_columns(Columns from, int64_t count, int64_t size, Put put) {
   for (int64_t first = 0; first < count; first += kLanes) {
     for (int64_t k = 0; k < size; k += kLanes) {
       Vec square[kLanes];
       for (int i = 0; i < kLanes; ++i) square[i] = from[first / kLanes][k + i];
       transpose(square);
-      for (int i = 0; i < kLanes && first + i < count; ++i) {
-        store(row_at(first + i) + k, square[i], size - k);
-      }
+      for (int i = 0; i < kLanes && first + i < count; ++i) put(first + i, k, square[i]);
     }
   }
 }

@@ -40,6 +40,11 @@ void logprobs(const LogprobCall& call, double* workspace, int device, uintptr_t 
   run_plan(call, workspace, OnStream{reinterpret_cast<cudaStream_t>(stream)});
 }
 
+void gradient(const GradientCall& call, double* workspace, int device, uintptr_t stream) {
+  check(cudaSetDevice(device), "select the device");
+  run_plan(call, workspace, OnStream{reinterpret_cast<cudaStream_t>(stream)});
+}
+
 void draw(const DrawCall& call, int device, uintptr_t stream) {
   check(cudaSetDevice(device), "select the device");
   run_plan(call, OnStream{reinterpret_cast<cudaStream_t>(stream)});

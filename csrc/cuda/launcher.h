@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/draw.h"
+#include "core/gradient.h"
 #include "core/logprobs.h"
 
 namespace pyuqfast::cuda {
@@ -12,6 +13,9 @@ int64_t workspace_size(const Logits& logits, int64_t n_paths);
 // Enqueues the call on `stream`. It neither allocates nor waits, so a CUDA graph can capture it.
 // The caller has made `device` torch's current one, and restores the previous one.
 void logprobs(const LogprobCall& call, double* workspace, int device, uintptr_t stream);
+
+// In the same manner, and with the workspace of a call that has no paths.
+void gradient(const GradientCall& call, double* workspace, int device, uintptr_t stream);
 
 // In the same manner. A row that is out of range gives -1.
 void draw(const DrawCall& call, int device, uintptr_t stream);

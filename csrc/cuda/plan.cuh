@@ -6,6 +6,7 @@
 
 #include "cuda/draw.cuh"
 #include "cuda/finish.cuh"
+#include "cuda/gradient.cuh"
 #include "cuda/slice.cuh"
 
 namespace pyuqfast::cuda {
@@ -30,6 +31,13 @@ bool all_rows_aligned(const Logits& logits) {
   return logits.step == 1 && bits % 16 == 0;
 }
 
+template <class T>
+auto slice_reducer(const Logits& logits, bool with_stats) {
+  const bool aligned = all_rows_aligned<T>(logits);
+  return with_stats ? (aligned ? reduce_slices<T, true, true> : reduce_slices<T, false, true>)
+                    : (aligned ? reduce_slices<T, true, false> : reduce_slices<T, false, false>);
+}
+
 // Calls `launch(kernel, grid, threads, arguments...)` at most twice.
 template <class T, class Launch>
 void run_plan_of(const LogprobCall& call, double* workspace, Launch launch) {
@@ -43,10 +51,7 @@ void run_plan_of(const LogprobCall& call, double* workspace, Launch launch) {
   State* states = reinterpret_cast<State*>(workspace);
   const Slices slices = {states, slices_per_row(call.logits)};
 
-  const bool aligned = all_rows_aligned<T>(call.logits);
-  const auto reduce =
-      call.entropy ? (aligned ? reduce_slices<T, true, true> : reduce_slices<T, false, true>)
-                   : (aligned ? reduce_slices<T, true, false> : reduce_slices<T, false, false>);
+  const auto reduce = slice_reducer<T>(call.logits, call.entropy != nullptr);
   launch_unless_empty(reduce, rows, slices.per_row, kSliceThreads, states);
 
   if (call.n_paths == 0 && call.n_ensembles == 0) {
@@ -66,6 +71,21 @@ template <class Launch>
 void run_plan(const LogprobCall& call, double* workspace, Launch launch) {
   with_dtype(call.logits.dtype,
              [&](auto type) { run_plan_of<decltype(type)>(call, workspace, launch); });
+}
+
+template <class Launch>
+void run_plan(const GradientCall& call, double* workspace, Launch launch) {
+  const Logits& logits = call.forward.logits;
+  if (logits.rows > INT32_MAX) throw std::invalid_argument("too many rows for one CUDA grid");
+  if (logits.rows == 0) return;
+  State* states = reinterpret_cast<State*>(workspace);
+  const Slices slices = {states, slices_per_row(logits)};
+  const dim3 grid(static_cast<unsigned>(logits.rows), slices.per_row);
+  with_dtype(logits.dtype, [&](auto type) {
+    using T = decltype(type);
+    launch(slice_reducer<T>(logits, call.entropy_grads != nullptr), grid, kSliceThreads, call.forward, states);
+    launch(write_gradient<T>, grid, kSliceThreads, call, slices);
+  });
 }
 
 template <class Launch>

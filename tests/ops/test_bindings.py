@@ -23,6 +23,14 @@ def attention(query, key, value, cache, output, sinks):
     _C.attention(query, key, value, cache, CHAIN, plan, output, 1.0, 0.0, sinks)
 
 
+def layer(x, output, angles, cache, wide, narrow):
+    tree, norm = _C.TokenTree(), (torch.ones(6), 1e-5, 0.0)
+    plan = _C.TilePlan(tree, tree.walk(-1, CHAIN)[1:], CHAIN, 8, 0)
+    weights = [wide, narrow, narrow, torch.ones(6, 8), wide, wide, torch.ones(6, 8)]
+    whole = _C.DecoderLayer(weights, [None] * 7, [norm, None, None, norm, norm, None], 4, "silu")
+    whole.run(x, output, angles, angles, cache, CHAIN, plan, 1.0, 0.0)
+
+
 def ragged(logits, targets, logprobs, rows, offsets, paths):
     _C.logprobs(
         logits, targets, logprobs, 1.0, -1, target_rows=rows, path_offsets=offsets, paths=paths
@@ -39,6 +47,11 @@ CALLS = {
         lambda *t: _C.logprobs(*t[:3], 1.0, -100, paths=t[3], ensembles=t[4]),
         [(F, 2, 3, 2, 37), (I, 2, 3, 2), (F, 2, 3, 2), (F, 2, 3), (F, 2)],
     ),
+    "gradient": (
+        lambda *t: _C.gradient(*t[:3], 1.0, -100, *t[3:]),
+        [(F, 3, 37), (I, 3, 2), (F, 3, 37), (F, 3, 2), (F, 3), (F, 3)],
+    ),
+    "layer": (layer, [(F, 3, 6), (F, 3, 6), (F, 3, 4), (F, 1, 1, 3, 8), (F, 8, 6), (F, 4, 6)]),
     "ragged": (ragged, [(F, 3, 37), (I, 4), (F, 4), (I, 4), (I, 3), (F, 2)]),
     "draw": (lambda *t: _C.draw(*t, 0.7, 0.9, 5, 0), [(F, 3, 37), (I, 4), (D, 4), (I, 4)]),
     "linear": (

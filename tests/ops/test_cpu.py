@@ -14,9 +14,10 @@ from tests.ops.contract import (
     Contract,
     RaisesOnBadTargets,
     assert_all_ops_match_float64,
-    exact_logprobs,
     peaked,
 )
+from tests.ops.gradients import Gradients
+from tests.ops.linear import LinearStats
 
 OPS = ["token_logprobs", "token_stats", "ensemble_logprobs"]
 
@@ -27,7 +28,7 @@ def device():
 
 
 @pytest.mark.isa
-class TestNative(Contract, RaisesOnBadTargets):
+class TestNative(Contract, Gradients, LinearStats, RaisesOnBadTargets):
     def test_a_row_does_not_depend_on_the_thread_count(self):
         logits, targets = peaked(33, 20000)
         before, results = torch.get_num_threads(), []
@@ -86,17 +87,6 @@ class TestReference(Contract, RaisesOnBadTargets):
 def test_bad_arguments_are_named(impl, arguments, error, message):
     with pytest.raises(error, match=message):
         impl.token_logprobs(*arguments)
-
-
-def test_logits_that_need_gradients_get_them():
-    logits, targets = peaked(2, 3, 50)
-    ours, plain = logits.clone().requires_grad_(), logits.double().requires_grad_()
-    (
-        ops.ensemble_logprobs(ours, targets).ensemble + ops.token_stats(ours, targets).entropy.sum()
-    ).backward()
-    entropy = torch.distributions.Categorical(logits=plain).entropy().sum()
-    (exact_logprobs(plain, targets).sum(-1).logsumexp(-1) + entropy).backward()
-    assert_close(ours.grad, plain.grad.float())
 
 
 def test_ops_compile_into_one_graph():

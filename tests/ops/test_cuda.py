@@ -13,10 +13,12 @@ from tests.ops.contract import (
     exact_logprobs,
     peaked,
 )
+from tests.ops.gradients import Gradients
+from tests.ops.linear import LinearStats
 
 
 @pytest.mark.cuda
-class TestCuda(Contract, GivesNanOnBadTargets):
+class TestCuda(Contract, Gradients, LinearStats, GivesNanOnBadTargets):
     @pytest.fixture
     def device(self):
         assert build_info()["cuda_architectures"], "this would test `reference`: build with nvcc"

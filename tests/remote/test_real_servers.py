@@ -114,6 +114,16 @@ def test_a_greedy_path_is_the_local_one_and_so_are_its_token_measures(server):
     assert math.isclose(found.mean, expected.mean, abs_tol=1e-3)
 
 
+def test_top_k_and_a_thinking_budget_hold_there_too(server):
+    messages = [{"role": "user", "content": CASES["number"][1]}]
+    messages.append({"role": "assistant", "content": "<think>\nFirst, Tom"})
+    how = {"n_paths": 1, "max_new_tokens": 12, "max_thinking_tokens": 4, "seed": 0}
+    (found,) = on_server(server).ask(messages, temperature=2, top_k=1, **how).paths
+    (expected,) = Scorer(*local_model()).ask(messages, temperature=0, **how).paths
+    assert found.text == expected.text
+    assert "</think>" in found.text[:40]
+
+
 def test_another_tokenizer_is_refused(server):
     with pytest.raises(ValueError, match="is not the server's"):
         Scorer.from_server(server[1], tokenizer="openai-community/gpt2")

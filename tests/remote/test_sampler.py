@@ -50,6 +50,20 @@ def test_fetched_paths_are_cut_and_scored_here(stub, monkeypatch):
     assert pickle.loads(pickle.dumps(scorer)).ask("Why?", n_paths=3).answer == "5"
 
 
+def test_top_k_and_the_options_of_the_chat_template_are_sent(stub):
+    stub.choices = lambda _: [{"message": {"content": " 54."}, "finish_reason": "stop"}]
+    tokenizer, own = (
+        tiny_tokenizer(chat=CHAT + "{{ tone }}"),
+        {"chat_template_kwargs": {"tone": ""}},
+    )
+    scorer = Scorer(
+        tiny_writer(tokenizer), tokenizer, sampler=OpenAISampler(stub.url, "big"), **own
+    )
+    begun = [{"role": "user", "content": "6 x 9?"}, {"role": "assistant", "content": "It is"}]
+    assert scorer.ask(begun, n_paths=1, top_k=20).answer == "54"
+    assert (own | {"top_k": 20, "continue_final_message": True}).items() <= stub.seen[0].items()
+
+
 def test_a_chat_goes_as_messages_and_keeps_its_thinking(stub):
     message = {"reasoning_content": "The answer is 1.", "content": "Answer: 2"}
     stub.choices = lambda _: [{"message": message, "finish_reason": "stop"}]

@@ -68,6 +68,16 @@ inline unsigned __float_as_uint(float value) {
 
 inline uint16_t __ushort_as_half(uint16_t bits) { return bits; }
 
+inline uint16_t __half_as_ushort(uint16_t bits) { return bits; }
+
+inline uint16_t __float2half_rn(float value) {
+  const float magnitude = fabsf(value);
+  const int sign = __float_as_uint(value) >> 16 & 0x8000;
+  if (!(magnitude < 65520)) return sign | (value == value ? 0x7c00 : 0x7e00);
+  const int exponent = magnitude < 0x1p-14f ? -14 : ilogbf(magnitude);
+  return sign | (((exponent + 14) << 10) + lrintf(ldexpf(magnitude, 10 - exponent)));
+}
+
 inline float __half2float(uint16_t bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
   const float magnitude = exponent == 31  ? (fraction ? NAN : INFINITY)

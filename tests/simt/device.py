@@ -91,7 +91,8 @@ class Device:
         self.seeds = itertools.count()
         self.library = ctypes.CDLL(str(build(mutation)))
         self.library.simt_workspace_size.restype = ctypes.c_int64
-        self.library.simt_logprobs.restype = self.library.simt_draw.restype = ctypes.c_char_p
+        for kernel in "logprobs", "gradient", "draw":
+            getattr(self.library, f"simt_{kernel}").restype = ctypes.c_char_p
 
     def allow(self, tensors):
         """The next launch may touch only these, and has a schedule of its own."""
@@ -117,14 +118,23 @@ class Device:
         for name in {"entropy", "logsumexp", "paths", "ensembles"} & named.keys():
             named[name].fill_(12345.0)  # so that a result which is never written shows
         logprobs.fill_(12345.0)
+        n_paths = named["paths"].numel() if "paths" in named else 0
+        self._run(self.library.simt_logprobs, tensors, n_paths, temperature, ignore_index)
+
+    def gradient(self, logits, targets, logit_grads, temperature, ignore_index, *grads):
+        """Takes the arguments of `_C.gradient`."""
+        tensors = [logits, targets, logit_grads.fill_(12345.0), *grads]
+        self._run(self.library.simt_gradient, tensors, 0, temperature, ignore_index)
+
+    def _run(self, kernel, tensors, n_paths, temperature, ignore_index):
         described = [None if tensor is None else Described.of(tensor) for tensor in tensors]
         pointers = [one and ctypes.addressof(one) for one in described]
 
-        n_paths = ctypes.c_int64(named["paths"].numel() if "paths" in named else 0)
+        n_paths = ctypes.c_int64(n_paths)
         size = self.library.simt_workspace_size(ctypes.c_void_p(pointers[0]), n_paths)
         workspace = torch.full((size,), math.pi, dtype=torch.float64)
         self.allow([*tensors, workspace])
-        error = self.library.simt_logprobs(
+        error = kernel(
             (ctypes.c_void_p * len(pointers))(*pointers),
             ctypes.c_double(temperature),
             ctypes.c_int64(ignore_index),

@@ -36,6 +36,13 @@ EXPORT const char* simt_logprobs(const LogprobTensors* tensors, double temperatu
   });
 }
 
+EXPORT const char* simt_gradient(const GradientTensors* tensors, double temperature,
+                                 int64_t ignore_index, double* workspace) {
+  return simulate([&](auto launch) {
+    cuda::run_plan(gradient_call(*tensors, temperature, ignore_index), workspace, launch);
+  });
+}
+
 EXPORT const char* simt_draw(const Tensor* t, double temperature, double top_p, int64_t top_k) {
   return simulate([&](auto launch) {
     cuda::run_plan(draw_call(t[0], t[1], t[2], t[3], temperature, top_p, top_k), launch);

@@ -7,6 +7,7 @@ import torch
 
 from pyuqfast import _C, ops
 from tests.ops.contract import Contract, GivesNanOnBadTargets, peaked
+from tests.ops.gradients import Gradients
 from tests.simt.device import Device, SimulatorError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator needs ELF")
@@ -17,10 +18,11 @@ def simulator():
     return Device()
 
 
-class TestSimulated(Contract, GivesNanOnBadTargets):
+class TestSimulated(Contract, Gradients, GivesNanOnBadTargets):
     @pytest.fixture
     def device(self, simulator, monkeypatch):
         monkeypatch.setattr(_C, "logprobs", simulator.logprobs)
+        monkeypatch.setattr(_C, "gradient", simulator.gradient)
         return "cpu"
 
     def test_no_result_depends_on_the_schedule(self, device):
@@ -45,6 +47,10 @@ def far_rows(contract):
     contract.test_offsets_are_64_bit(ops, "cpu")
 
 
+def gradients(_):
+    Gradients().test_gradients_match_float64("cpu", torch.float32, 4099, 0.7)
+
+
 SLICE, FINISH = "cuda/slice.cuh", "cuda/finish.cuh"
 WRONG = "not close|not equal"
 MUTANTS = {
@@ -54,6 +60,13 @@ MUTANTS = {
     "tail dropped": (SLICE, "index < vocab ?", "index < vocab / 8 * 8 ?", edges, WRONG),
     "tail overrun": (SLICE, "index < vocab ?", "index <= vocab ?", edges, "out of bounds"),
     "unaligned load": (SLICE, "kWidth - before;", "kWidth;", edges, "misaligned"),
+    "gradient overrun": (
+        "cuda/gradient.cuh",
+        "if (index < vocab) put",
+        "put",
+        gradients,
+        "out of bounds",
+    ),
     "32-bit offset": ("core/types.h", "int64_t offset", "int offset", far_rows, "out of bounds"),
 }
 
@@ -61,6 +74,7 @@ MUTANTS = {
 @pytest.mark.parametrize("name", MUTANTS)
 def test_a_mutant_is_caught(name, monkeypatch):
     *mutation, case, symptom = MUTANTS[name]
-    monkeypatch.setattr(_C, "logprobs", Device(tuple(mutation)).logprobs)
+    monkeypatch.setattr(_C, "logprobs", (mutant := Device(tuple(mutation))).logprobs)
+    monkeypatch.setattr(_C, "gradient", mutant.gradient)
     with pytest.raises((AssertionError, SimulatorError), match=symptom):
         case(Contract())

@@ -10,7 +10,7 @@ from pyuqfast.executors.local.attention import interface
 from pyuqfast.executors.local.attention.triton_tiles import AttentionShape, TritonPlans
 from pyuqfast.executors.local.backend import Arrays
 from pyuqfast.executors.local.gpu import checks, graphs
-from pyuqfast.executors.local.models import fingerprint, head, layers, linear
+from pyuqfast.executors.local.models import decoder, fingerprint, head, layers, linear
 from pyuqfast.executors.local.models.info import ModelInfo
 from pyuqfast.executors.local.models.view import is_hooked, view_of
 from pyuqfast.executors.local.pool import HIDDEN_ROWS
@@ -66,9 +66,12 @@ class Runner:
         )
         modules, where = list(self._view.modules()), (self._device, model.dtype)
         self.parts = {"attention": "native" if route == "native" else "torch's"}
+        whole = decoder.DecoderLayers(modules) if route == "native" and findings.shapes else None
         if route == "native" or (route == "triton" and checks.passes("layer", *where)):
             with model.inference():
                 self.parts |= layers.use_kernels(modules, route, findings.matches)
+        if whole:
+            self.parts["layers"] = whole.fuse(self.attention, findings.shapes)
         if route == "triton" and all(
             checks.passes("attention", *where, s) for s in set(findings.shapes)
         ):

@@ -58,16 +58,14 @@ class NativeTiles:
             if tasks >= 4 * threads or tasks % threads == 0:
                 break
             size //= 2
-        self._plan, self._slots = queries.plan(size), np.array(queries.nodes)
-        self._complete = len(queries.rows) == len(queries.nodes)
+        self.plan, self.slots = queries.plan(size), np.array(queries.nodes)
+        self.complete = len(queries.rows) == len(queries.nodes)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         cache, scale, softcap, sinks = layer
         query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value))
-        output = _new_output(query, value, complete=self._complete)
-        _C.attention(
-            query, key, value, cache, self._slots, self._plan, output, scale, softcap, sinks
-        )
+        output = _new_output(query, value, complete=self.complete)
+        _C.attention(query, key, value, cache, self.slots, self.plan, output, scale, softcap, sinks)
         return output
 
 

@@ -53,5 +53,22 @@ _BY_MODULE = {
 }
 
 
+# The families whose whole layer is one native call, and their norms in the order of decoder.h.
+_LLAMA = "input_layernorm", None, None, None, "post_attention_layernorm", None
+_PER_HEAD = "self_attn.q_norm", "self_attn.k_norm"
+_SANDWICH = "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
+_LAYER_NORMS: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(["llama", "mistral", "ministral", "qwen2", "smollm3", "gemma"], _LLAMA),
+    "qwen3": (_LLAMA[0], *_PER_HEAD, *_LLAMA[3:]),
+    "gemma2": (*_LLAMA[:3], *_SANDWICH),
+    "gemma3": (_LLAMA[0], *_PER_HEAD, *_SANDWICH),
+}
+
+
+def norms_of_layer(layer_class: type) -> tuple[str | None, ...] | None:
+    package, _, name = layer_class.__module__.rpartition(".modeling_")
+    return _LAYER_NORMS.get(name) if package == f"transformers.models.{name}" else None
+
+
 def family_of(layer_class: type) -> Family:
     return _BY_MODULE.get(layer_class.__module__, Family())

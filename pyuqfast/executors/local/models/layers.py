@@ -19,7 +19,7 @@ from pyuqfast.executors.local.models.families import family_of
 from pyuqfast.executors.local.models.linear import Linears, is_plain
 from pyuqfast.executors.local.models.view import is_hooked
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     **dict.fromkeys([nn.SiLU, ACT2CLS["silu"]], "silu"),
     **dict.fromkeys([ACT2CLS["gelu_new"], ACT2CLS["gelu_pytorch_tanh"]], "gelu_tanh"),
 }
@@ -121,11 +121,11 @@ def _mlp(block: Any, kernels: _Kernels) -> _Outcome:
     if shape is None or not all(hasattr(block, name) for name in names):
         return _UNLISTED
     *projections, activation = (getattr(block, n) for n in (*shape.projections, shape.activation))
-    if type(activation) not in _ACTIVATIONS:
+    if type(activation) not in ACTIVATIONS:
         return f"there is no kernel for {type(activation).__name__}"
     if any(map(is_hooked, [*projections, activation])):
         return "a hook watches the values inside it"
-    name = _ACTIVATIONS[type(activation)]
+    name = ACTIVATIONS[type(activation)]
     if kernels.module is not _C:
         if len(projections) == 1 and not shape.packed:
             return None

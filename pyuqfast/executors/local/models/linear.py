@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from pyuqfast import _C
+from pyuqfast.ops.products import most_native_rows
 
 NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-_THIN_ROWS = 128  # up to here, torch spends much of a product on repacking the weights
 
 
 def is_plain(layer: nn.Module) -> bool:
@@ -26,26 +25,13 @@ def is_plain(layer: nn.Module) -> bool:
     )
 
 
-@functools.cache
-def _most_native_rows(dtype: torch.dtype) -> float:
-    """torch's wide product wins where it can use matrix units or vectors that ours does not."""
-    if dtype == torch.float32:
-        torch_is_faster = _C.build_info()["cpu_isa"] == "baseline"
-    else:  # without the processor's help, it multiplies these at an eighth of the speed
-        probe = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
-        torch_is_faster = (
-            torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, probe)()
-        )
-    return _THIN_ROWS if torch_is_faster else float("inf")
-
-
 class Linears:
     """Linear layers that share an input. Each weight is [outputs, inputs]."""
 
     def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
         self.weights, self.biases = weights, biases
         self._sizes = [weight.shape[0] for weight in weights]
-        self._most = _most_native_rows(weights[0].dtype) * weights[0].shape[1]
+        self._most = most_native_rows(weights[0].dtype) * weights[0].shape[1]
         self._input: Tensor | None = None
         self._waiting: dict[int, Tensor] = {}
 
