@@ -29,7 +29,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: $(VENV)/.dev  ## Compare with the rivals; ARGS="--model NAME --device cuda"
+bench: $(VENV)/.dev  ## The headline table; ARGS="--long", or "--model NAME --device cuda"
 	$(BIN)/pytest benchmarks $(ARGS)
 
 wheels: $(VENV)/.dev  ## Build the CPU and CUDA wheels, and run each outside the checkout

@@ -24,6 +24,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--device", default="cpu")
     add("--dtype", help="of the model, for every contender; default: the device's fastest")
     add("--shrink", type=int, default=1, help="divide the lengths in SCORE and SAMPLE by this")
+    add("--long", action="store_true", help="also the long suites, the ablations and more sizes")
+    add("--llama-cpp", type=Path, help="the folder that benchmarks/build_llama_cpp has filled")
     add("--vllm-python", help="the Python of an environment that has vLLM")
     add("--release-python", help="the Python of an environment that has an earlier pyuqfast")
     add("--server", help="the URL of a vLLM, without /v1")
@@ -36,7 +38,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[ROWS] = []
     config.option.benchmark_quiet = True
+    config.addinivalue_line("markers", "long: runs only with --long")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not config.option.long:
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 """Times one workload for each line of input, with whichever pyuqfast this Python has installed.
 
-python -P benchmarks/release_worker.py MODEL DTYPE
+python -P benchmarks/release_worker.py MODEL DTYPE [QUESTIONS]
 """
 
 import json
@@ -30,6 +30,10 @@ def main() -> None:
         return engine.sample(prompt, n_paths=FULL.paths, stop_token_ids=(), **options)
 
     def ask_many() -> object:
+        if sys.argv[3:]:
+            lines = Path(sys.argv[3]).read_text().splitlines()[:64]
+            questions = [json.loads(line)["question"] for line in lines]
+            return list(scorer.ask_many(questions, n_paths=4, seed=0))
         questions = [question for question, _ in problems(64, rng.random())]
         return list(scorer.ask_many(questions, n_paths=4, max_new_tokens=64, seed=0))
 

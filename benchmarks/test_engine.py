@@ -11,13 +11,14 @@ import pytest
 import torch
 
 from benchmarks import measure, rivals
-from benchmarks.report import OURS
+from benchmarks.report import OURS, Row
 from benchmarks.workloads import SMALL, TEMPERATURE, request
 from pyuqfast import Engine
 from pyuqfast.executors.local.models import layers
 
 TORCH_ONLY, ATTENTION_ONLY = "ablation: shared prefix only", "ablation: with native attention"
 VLLM = ["vLLM, eager", "vLLM, compiled"]
+ROUNDS = 5  # on a GPU, the first ones capture the graphs and check them
 RNG = random.Random(0)
 
 
@@ -33,10 +34,7 @@ def ours(model, name):
     def score(request):
         return engine.score(request[0], request[1], [request[2]])[:, 0].tolist()
 
-    # On a GPU, the first rounds capture the graphs and check them.
-    return SimpleNamespace(
-        score=score, sample=sample, rounds=3 if model.device.type == "cpu" else 5
-    )
+    return SimpleNamespace(score=score, sample=sample, rounds=ROUNDS)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +46,7 @@ def contender(request, loaded, pytestconfig, device):
         score, sample = partial(rivals.full_passes, model), partial(rivals.generate, model)
         yield name, SimpleNamespace(score=score, sample=sample, rounds=1)
     elif name == "transformers, expanded cache":
-        yield name, SimpleNamespace(score=partial(rivals.expanded_cache, model), rounds=3)
+        yield name, SimpleNamespace(score=partial(rivals.expanded_cache, model), rounds=ROUNDS)
     elif name not in VLLM:
         with pytest.MonkeyPatch.context() as patch:
             if name == ATTENTION_ONLY:
@@ -67,11 +65,14 @@ def contender(request, loaded, pytestconfig, device):
                 return json.loads(worker.stdout.readline())
 
             score, sample = lambda request: call("score", *request), partial(call, "sample")
-            yield name, SimpleNamespace(score=score, sample=sample, rounds=3)
+            yield name, SimpleNamespace(score=score, sample=sample, rounds=ROUNDS)
 
 
-NAMES = [OURS, "transformers, expanded cache", *VLLM, ATTENTION_ONLY, TORCH_ONLY, "transformers"]
-pytestmark = pytest.mark.parametrize("contender", NAMES, indirect=True)
+NAMES = [OURS, VLLM[0], "transformers, expanded cache", "transformers"]
+NAMES += [
+    pytest.param(name, marks=pytest.mark.long) for name in (VLLM[1], ATTENTION_ONLY, TORCH_ONLY)
+]
+every_contender = pytest.mark.parametrize("contender", NAMES, indirect=True)
 
 
 @torch.inference_mode()
@@ -106,16 +107,27 @@ def floor(model, size, *, decoding):
     return prefill + seconds(tokens, keys, size.paths * size.answer_tokens)
 
 
+def title(work, model, size):
+    lengths = f"{size.prompt} + {size.paths} x {size.path_tokens} tokens"
+    return f"{work}, {lengths}, {str(model.dtype).removeprefix('torch.')}"
+
+
 def enter(timed, work, model, size, contender, run):
     name, tool = contender
     if name == "transformers":
         name += ", generate" if work == "SAMPLE" else ", full passes"
     least = floor(model, size, decoding=work == "SAMPLE")
-    lengths = f"{size.prompt} + {size.paths} x {size.path_tokens} tokens"
-    title = f"{work}, {lengths}, {str(model.dtype).removeprefix('torch.')}"
-    timed(title, name, run, rounds=tool.rounds, floor=least, in_process=name not in VLLM)
+    timed(
+        title(work, model, size),
+        name,
+        run,
+        rounds=tool.rounds,
+        floor=least,
+        in_process=name not in VLLM,
+    )
 
 
+@every_contender
 def test_score(timed, loaded, size, contender):
     model, score = loaded[0], contender[1].score
     fresh = partial(request, vocab=model.config.vocab_size, rng=RNG)
@@ -126,6 +138,7 @@ def test_score(timed, loaded, size, contender):
     enter(timed, "SCORE", model, size, contender, lambda: score(fresh(size)))
 
 
+@every_contender
 def test_sample(timed, loaded, size, contender):
     model, sample = loaded[0], getattr(contender[1], "sample", None)
     if sample is None:
@@ -141,3 +154,28 @@ def test_sample(timed, loaded, size, contender):
         assert [len(path) for path in paths] == [size.path_tokens] * size.paths
 
     enter(timed, "SAMPLE", model, size, contender, run)
+
+
+def test_sample_on_llama_cpp(benchmark, rows, loaded, size, pytestconfig):
+    """Its own benchmark times the model's passes, and leaves out the draws."""
+    model, folder = loaded[0], pytestconfig.option.llama_cpp
+    if not folder:
+        pytest.skip("give --llama-cpp")
+    assert "SmolLM2-135M" in model.name_or_path, "that is the model that was converted"
+    command = [folder / "bin" / "llama-batched-bench", "--output-format", "jsonl", "-kvu", "-pps"]
+    command += ["-m", folder / f"{str(model.dtype).removeprefix('torch.')}.gguf"]
+    command += [
+        "-t",
+        torch.get_num_threads(),
+        "-c",
+        size.prompt + 2 * size.paths * size.path_tokens,
+    ]
+    command += ["-npp", size.prompt, "-ntg", size.path_tokens, "-npl", f"{size.paths},{size.paths}"]
+
+    def seconds():
+        for flash in "on", "off":
+            lines = subprocess.check_output([*map(str, command), "-fa", flash], text=True)
+            yield from (json.loads(line)["t"] for line in lines.splitlines() if line[:1] == "{")
+
+    best = benchmark.pedantic(lambda: min(seconds()))
+    rows.append(Row(title("SAMPLE", model, size), "llama.cpp, model passes only", best))

@@ -9,6 +9,8 @@ import pytest
 from benchmarks.report import Row
 from pyuqfast import extract_answer
 
+pytestmark = pytest.mark.long
+
 PIECES = [
     "The answer is ",
     "\\boxed{",

@@ -25,8 +25,10 @@ def pytest_generate_tests(metafunc):
     """On a CPU the contenders take turns, so that a slow spell of the machine decides no ratio."""
     on_gpu = metafunc.config.option.device.startswith("cuda")
     cases = GPU_CASES if on_gpu else CPU_CASES
+    long = metafunc.config.option.long
+    cases = cases if long or on_gpu else cases[2:]
     metafunc.parametrize("case", cases, ids=lambda case: "-".join(map(str, case)), scope="module")
-    metafunc.parametrize("op", ["token_logprobs", "ensemble_logprobs"])
+    metafunc.parametrize("op", ["token_logprobs", "ensemble_logprobs"][: 1 + long])
     metafunc.parametrize("turn", range(1 if on_gpu else 4))
     metafunc.parametrize("name", [OURS, FLOOR, "torch.compile", "eager", "Liger", "TRL"])
 

@@ -6,6 +6,8 @@ import pytest
 
 from benchmarks.report import OURS
 
+pytestmark = pytest.mark.long
+
 QUESTIONS = 16
 
 

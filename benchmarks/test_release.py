@@ -11,13 +11,14 @@ import pytest
 from benchmarks.report import OURS, Row
 
 
-@pytest.mark.parametrize(("work", "rounds"), [("SCORE", 9), ("SAMPLE", 9), ("ask_many", 3)])
+@pytest.mark.parametrize(("work", "rounds"), [("SCORE", 5), ("SAMPLE", 5), ("ask_many", 2)])
 def test_against_a_release(benchmark, rows, pytestconfig, work, rounds):
     options = pytestconfig.option
     if not options.release_python:
         pytest.skip("give --release-python")
     dtype, results = options.dtype or "float32", {OURS: [], "the release": []}
     script = ["-P", Path(__file__).with_name("release_worker.py"), options.model, dtype]
+    script += [options.questions] if options.questions else []
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with ExitStack() as stack:
         pythons = sys.executable, options.release_python

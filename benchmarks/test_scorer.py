@@ -12,6 +12,8 @@ from benchmarks.workloads import Size, problems, request
 from pyuqfast import Engine, Scorer
 from pyuqfast.method.jobs import Method
 
+pytestmark = pytest.mark.long
+
 
 def test_what_voting_and_scoring_add_to_sampling(benchmark, rows, loaded, monkeypatch):
     scorer, marks, conclude = Scorer(*loaded), [], Method.estimate

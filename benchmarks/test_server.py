@@ -12,6 +12,8 @@ from benchmarks.workloads import problems
 from pyuqfast import Scorer
 from tests.servers import metric, served
 
+pytestmark = pytest.mark.long
+
 QUEUE = 48
 
 

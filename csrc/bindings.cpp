@@ -137,9 +137,9 @@ void gradient(const Argument& logits, const Argument& targets, const Argument& l
               double temperature, int64_t ignore_index, const Argument& logprob_grads,
               Optional entropy_grads, Optional logsumexp_grads, [[maybe_unused]] Optional workspace,
               [[maybe_unused]] uintptr_t stream) {
-  const GradientCall call = gradient_call(
-      {&logits, &targets, &logit_grads, &logprob_grads, given(entropy_grads), given(logsumexp_grads)},
-      temperature, ignore_index);
+  const GradientCall call = gradient_call({&logits, &targets, &logit_grads, &logprob_grads,
+                                           given(entropy_grads), given(logsumexp_grads)},
+                                          temperature, ignore_index);
   py::gil_scoped_release unlocked;
 #ifdef PYUQFAST_CUDA_ARCHITECTURES
   if (!logits.on_cpu()) {
@@ -403,7 +403,11 @@ class DecoderLayer {
             "the cache is not this layer's");
     require(tokens > 0 && attention.queries == tokens, "every token must be a query");
     require(turned > 0 && turned % 2 == 0 && turned <= size, "the rotation does not fit a head");
-    const cpu::RotateCall rotation = {layer_.dtype, tokens, turned, {}, {},
+    const cpu::RotateCall rotation = {layer_.dtype,
+                                      tokens,
+                                      turned,
+                                      {},
+                                      {},
                                       cos.array_like(tokens * turned, cache, "cos"),
                                       sin.array_like(tokens * turned, cache, "sin")};
     const void* from = input.array_like(tokens * layer_.hidden_size, cache, "input");

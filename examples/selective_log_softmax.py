@@ -1,7 +1,4 @@
-"""Per-token log-probabilities for a reference or reward model, in place of TRL's function.
-
-Where logits need gradients, `ops` hands them to plain PyTorch, so the gain is in inference.
-"""
+"""Per-token log-probabilities for a reference or reward model, in place of TRL's function."""
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -1,11 +1,13 @@
 """The README's samples and the examples run, and give what plain PyTorch gives."""
 
+import math
 import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+from torch.autograd import grad
 from torch.testing import assert_close
 
 from tests.models import SMOL, plain_score
@@ -27,6 +29,18 @@ def test_selective_log_softmax():
     found = runpy.run_path(f"{ROOT}/examples/selective_log_softmax.py")
     expected = found["logits"].double().log_softmax(-1).gather(-1, found["targets"][..., None])
     assert_close(found["logprobs"].double(), expected[..., 0], atol=1e-4, rtol=0)
+
+
+def test_dpo_step():
+    found = runpy.run_path(f"{ROOT}/examples/dpo_step.py")
+    assert math.isclose(found["losses"][0], math.log(2), abs_tol=1e-5)
+    assert found["losses"] == sorted(set(found["losses"]), reverse=True)
+    model, labels = found["model"], found["labels"]
+    ours, plain = found["reply_logprobs"]().sum(), -model(**found["batch"], labels=labels).loss
+    plain = plain * (labels != -100).sum()
+    weights = [model.lm_head.weight, model.model.norm.weight]
+    assert_close(ours, plain, atol=1e-3, rtol=0)
+    assert_close(grad(ours, weights), grad(plain, weights), atol=1e-2, rtol=1e-3)
 
 
 def test_conditional_score():

@@ -2,7 +2,8 @@
 //
 // A task is one tile of queries and one key head. Each (query, grouped head) pair has a lane, so a
 // shared key is read once for all of them and the softmax needs no horizontal step. A block of keys
-// visits only the columns whose queries see it, so ragged paths need no padding.
+// visits only the columns whose queries see it, so ragged paths need no padding. Where there are
+// too few tasks for the threads, each takes a part of its tile's keys, and the parts are merged.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -12,6 +13,7 @@
 namespace pyuqfast::cpu::PYUQFAST_ISA {
 
 constexpr int kBlockKeys = 48;
+constexpr int kLeastPartKeys = 192;
 
 // cap * tanh(x / cap)
 PYUQFAST_INLINE Vec soft_cap(Vec x, float cap) {
@@ -26,7 +28,14 @@ class AttentionTask {
   using Words = WordsOf<T>;
 
  public:
-  AttentionTask(const AttentionCall& call, int64_t tile, int64_t head)
+  // A state is what the tile has summed so far: for each column, its values, maximum and total.
+  static int64_t state_vectors(const AttentionCall& call) {
+    const int64_t lanes = lesser(call.tile_size, call.queries) * call.query.heads / call.key.heads;
+    return ceil_div(lanes, kLanes) * (round_up(call.value.size, kRowMultiple) + 2);
+  }
+
+  // Without a `state`, it has one of its own.
+  AttentionTask(const AttentionCall& call, int64_t tile, int64_t head, Vec* state = nullptr)
       : call_(call),
         tile_(tile),
         head_(head),
@@ -36,47 +45,69 @@ class AttentionTask {
         depth_(ceil_div(call.key.size, Words::kElements)) {
     const int64_t key_words = round_up(depth_, kLanes);
     const int64_t value_words = round_up(call.value.size, kRowMultiple);
-    const int64_t vectors = columns_ * (key_words + value_words + kBlockKeys + 3) +
+    const int64_t vectors = state_vectors(call) + columns_ * (key_words + kBlockKeys + 1) +
                             kBlockKeys * (key_words + value_words) / kLanes;
     Vec* free = static_cast<Vec*>(scratch(Slot::kTask, vectors * sizeof(Vec)));
-    std::memset(free, 0, vectors * sizeof(Vec));
     const auto take = [&](int64_t count, int64_t stride) {
       return Columns{std::exchange(free, free + count * stride), stride};
     };
     queries_ = take(columns_, key_words);
-    sums_ = take(columns_, value_words);
     scores_ = take(columns_, kBlockKeys);
+    query_bit_ = reinterpret_cast<Bits*>(take(columns_, 1).vectors);
     keys_ = take(kBlockKeys, key_words / kLanes);
     values_ = take(kBlockKeys, value_words / kLanes);
-    max_ = take(columns_, 1).vectors;
-    total_ = take(columns_, 1).vectors;
-    query_bit_ = reinterpret_cast<Bits*>(take(columns_, 1).vectors);
+    gathered_bytes_ = (free - keys_.vectors) * sizeof(Vec);
+    sums_ = {state ? state : free, value_words};
+    max_ = sums_[columns_];
+    total_ = max_ + columns_;
   }
 
-  void run() {
+  void attend_to(int64_t part, int64_t parts) {
+    const int64_t start = call_.offsets[tile_], keys = call_.offsets[tile_ + 1] - start;
+    const int64_t first = start + keys * part / parts, end = start + keys * (part + 1) / parts;
+    NextSlots{this, call_.keys + first, call_.keys + end, kBlockKeys}.on_tile();
+    // A product's spare rows are never used, but leftover bits could be slow subnormals.
+    std::memset(keys_.vectors, 0, gathered_bytes_);
+    std::memset(sums_.vectors, 0, columns_ * (sums_.stride + 2) * sizeof(Vec));
+    std::memset(query_bit_, 0, columns_ * sizeof(Bits));
     pack_columns<Words>([&](int64_t lane) { return row<const T>(call_.query, lane); }, lanes_,
                         call_.key.size, queries_);
     // Finite, so that a lane which has seen no key yet avoids -inf - -inf.
     for (int64_t j = 0; j < columns_; ++j) max_[j] = splat(-1e30f);
     for (int64_t lane = 0; lane < lanes_; ++lane) {
       query_bit_[lane / kLanes][lane % kLanes] = 1u << (lane / group_);
-      if (!call_.sinks) continue;
-      max_[lane / kLanes][lane % kLanes] = call_.sinks[head_ * group_ + lane % group_];
+      if (!call_.sinks || part > 0) continue;
+      max_[lane / kLanes][lane % kLanes] = call_.sinks[head_ * group_ + lane % group_] * kLog2E;
       total_[lane / kLanes][lane % kLanes] = 1;
     }
-
-    for (int64_t first = call_.offsets[tile_], end = call_.offsets[tile_ + 1]; first < end;) {
-      const Block block = next_block(first, end);
+    for (int64_t next = first; next < end;) {
+      const Block block = next_block(next, end);
       attend(block, end);
-      first += block.count;
+      next += block.count;
     }
+  }
 
+  void merge(const Vec* other) {
+    const Vec* other_max = other + columns_ * sums_.stride;
+    for (int64_t j = 0; j < columns_; ++j, other += sums_.stride) {
+      const Vec top = max(max_[j], other_max[j]);
+      const Vec own = power_of_two<false>(max_[j] - top),
+                its = power_of_two<false>(other_max[j] - top);
+      for (int64_t d = 0; d < call_.value.size; ++d)
+        sums_[j][d] = sums_[j][d] * own + other[d] * its;
+      total_[j] = total_[j] * own + other_max[columns_ + j] * its;
+      max_[j] = top;
+    }
+  }
+
+  void finish() {
     for (int64_t j = 0; j < columns_; ++j) {
       const Vec inverse = 1 / total_[j];
       for (int64_t d = 0; d < call_.value.size; ++d) sums_[j][d] *= inverse;
     }
-    unpack_columns(sums_, lanes_, call_.value.size,
-                   [&](int64_t lane, int64_t d, Vec values) { store(row<T>(call_.output, lane) + d, values, call_.value.size - d); });
+    unpack_columns(sums_, lanes_, call_.value.size, [&](int64_t lane, int64_t d, Vec values) {
+      store(row<T>(call_.output, lane) + d, values, call_.value.size - d);
+    });
   }
 
  private:
@@ -91,7 +122,7 @@ class AttentionTask {
     const int32_t *next, *end;
     int64_t per_tile;
 
-    PYUQFAST_INLINE void on_word() {}
+    PYUQFAST_INLINE void on_lines(int) {}
     PYUQFAST_INLINE void on_tile() {
       const Heads& cache = task->call_.cache;
       for (int64_t i = 0; i < per_tile && next < end; ++i, ++next) {
@@ -122,48 +153,74 @@ class AttentionTask {
 
   void gather(const Block& block) {
     const int64_t key_size = call_.key.size, value_size = call_.value.size;
-    for (int64_t i = 0; i < block.count; ++i) {
-      const T* slot = call_.cache.at<T>(head_, call_.keys[block.first + i]);
-      copy_words<Words>(slot, key_size, keys_[i]);
-      copy_words<FloatWords>(slot + key_size, value_size, values_[i]);
-    }
-    if constexpr (Words::kElements == 2) pair_up(values_, block.count, values_.stride);
-  }
-
-  // Merges entries 2i and 2i + 1, each of `size` vectors, into entry i.
-  static void pair_up(Columns entries, int64_t count, int64_t size) {
-    for (int64_t i = 0; i < count; i += 2) {
-      for (int64_t d = 0; d < size; ++d) {
-        entries[i / 2][d] =
-            PairWords::pair(entries[i][d], i + 1 < count ? entries[i + 1][d] : Vec{});
+    const int64_t stride = call_.cache.token_stride, count = block.count;
+    const T* cache = call_.cache.at<T>(head_, 0);
+    const int32_t* slots = call_.keys + block.first;
+    const Columns keys = keys_, values = values_;
+    for (int64_t i = 0; i < count; ++i)
+      copy_words<Words>(cache + slots[i] * stride, key_size, keys[i]);
+    for (int64_t i = 0; i < count; i += Words::kElements) {
+      const T* value = cache + slots[i] * stride + key_size;
+      if constexpr (Words::kElements == 1) {
+        copy_words<Words>(value, value_size, values[i]);
+      } else {  // a word holds the same element of two keys' values; a spare one has no weight
+        const T* odd = cache + slots[lesser(i + 1, count - 1)] * stride + key_size;
+        for (int64_t d = 0; d < value_size; d += kLanes) {
+          const int64_t left = value_size - d;
+          values[i / 2][d / kLanes] =
+              (Vec)((Bits)load(value + d, left) >> 16 | (Bits)load(odd + d, left));
+        }
       }
     }
   }
 
-  // Turns a column's scores into weights, and rescales what the column has summed so far.
+  // Turns a column's scores into weights, and rescales what the column has summed so far. Maxima
+  // are in powers of two.
   void soften(const Block& block, int64_t j) {
     Vec* scores = scores_[j];
-    Vec top = max_[j];
-    const float scale = call_.scale, cap = call_.softcap;
-    const bool masked = block.seen_by_all != ~0u >> (32 - lanes_ / group_);
-    for (int64_t i = 0; i < block.count; ++i) {
-      Vec score = scores[i] * scale;
-      if (cap != 0) score = soft_cap(score, cap);
-      if (masked) {
-        score = (query_bit_[j] & call_.seen_by[block.first + i]) != 0 ? score : splat(-INFINITY);
+    const int64_t count = block.count;
+    float scale = call_.scale * static_cast<float>(kLog2E);
+    if (const float cap = call_.softcap; cap != 0 || !(scale > 0)) {
+      for (int64_t i = 0; i < count; ++i) {
+        scores[i] = cap != 0 ? soft_cap(scores[i] * call_.scale, cap) : scores[i] * call_.scale;
       }
-      scores[i] = score;
-      top = max(score, top);
+      scale = static_cast<float>(kLog2E);
     }
-    const Exp exp(1);
-    const Vec shrink = exp(max_[j] - top);
-    Vec total = total_[j] * shrink;
-    for (int64_t i = 0; i < block.count; ++i) total += scores[i] = exp(scores[i] - top);
-    Vec* sums = sums_[j];
-    for (int64_t d = 0, size = call_.value.size; d < size; ++d) sums[d] *= shrink;
-    max_[j] = top;
-    total_[j] = total;
-    if constexpr (Words::kElements == 2) pair_up({scores, 1}, block.count, 1);
+    if (block.seen_by_all != ~0u >> (32 - lanes_ / group_)) {
+      const Bits bit = query_bit_[j];
+      const uint32_t* seen_by = call_.seen_by + block.first;
+      for (int64_t i = 0; i < count; ++i)
+        scores[i] = (bit & seen_by[i]) != 0 ? scores[i] : splat(-INFINITY);
+    }
+    if (count % 2) scores[count] = splat(-INFINITY);
+    Vec even = splat(-INFINITY), odd = even;
+    for (int64_t i = 0; i < count; i += 2) {
+      even = max(scores[i], even);
+      odd = max(scores[i + 1], odd);
+    }
+    // Whole, so that most blocks leave it as it is, and there is then nothing to rescale.
+    const Vec top = max((max(even, odd) * scale + 0x1.8p23f) - 0x1.8p23f + 1, max_[j]);
+    if (any_above(top, max_[j])) {
+      const Vec shrink = power_of_two<false>(max_[j] - top);
+      Vec* sums = sums_[j];
+      for (int64_t d = 0, size = call_.value.size; d < size; ++d) sums[d] *= shrink;
+      total_[j] *= shrink;
+      max_[j] = top;
+    }
+    constexpr bool kPairs = Words::kElements == 2;  // whose weights are rounded to 8 bits anyway
+    Vec total = {};
+    for (int64_t i = 0; i < count; i += 2) {
+      even = power_of_two<kPairs>(scores[i] * scale - top);
+      odd = power_of_two<kPairs>(scores[i + 1] * scale - top);
+      total += even + odd;
+      if constexpr (kPairs) {
+        scores[i / 2] = PairWords::pair_of_weights(even, odd);
+      } else {
+        scores[i] = even;
+        scores[i + 1] = odd;
+      }
+    }
+    total_[j] += total;
   }
 
   void attend(const Block& block, int64_t end) {
@@ -175,12 +232,13 @@ class AttentionTask {
     const int64_t tiles = tile_count(block.count, columns) + tile_count(call_.value.size, columns);
     NextSlots upcoming = {this, call_.keys + next, call_.keys + lesser(next + kBlockKeys, end),
                           ceil_div(kBlockKeys, tiles)};
-    multiply<Words>({keys_.vectors, keys_.stride * kLanes, 1}, block.count, queries_.from(first),
-                    columns, depth_, scores_.from(first), false, upcoming);
+    multiply<Words, true>({keys_.vectors, keys_.stride * kLanes, 1}, block.count,
+                          queries_.from(first), columns, depth_, scores_.from(first), false,
+                          upcoming);
     for (int64_t j = first; j < first + columns; ++j) soften(block, j);
-    multiply<Words>({values_.vectors, 1, values_.stride * kLanes}, call_.value.size,
-                    scores_.from(first), columns, ceil_div(block.count, Words::kElements),
-                    sums_.from(first), true, upcoming);
+    multiply<Words, false>({values_.vectors, 1, values_.stride * kLanes}, call_.value.size,
+                           scores_.from(first), columns, ceil_div(block.count, Words::kElements),
+                           sums_.from(first), true, upcoming);
   }
 
   const AttentionCall& call_;
@@ -188,6 +246,7 @@ class AttentionTask {
   Columns queries_, sums_, scores_, keys_, values_;
   Vec *max_, *total_;
   Bits* query_bit_;
+  size_t gathered_bytes_;
 };
 
 template <class T>
@@ -203,10 +262,31 @@ void attention_of(const AttentionCall& call) {
       }
     }
   });
-  // Head by head, so that its keys stay in the cache, and the late, long tiles first.
-  const int64_t tiles = ceil_div(call.queries, call.tile_size);
-  parallel_for(tiles * heads, [&](int64_t task) {
-    AttentionTask<T>(call, tiles - 1 - task % tiles, task / tiles).run();
+  const int64_t tiles = ceil_div(call.queries, call.tile_size), tasks = tiles * heads;
+  const int64_t threads = thread_count();
+  const int64_t parts = tasks == 0 || tasks % threads == 0
+                            ? 1
+                            : lesser(ceil_div(3 * threads, tasks),
+                                     ceil_div(call.offsets[tiles], tiles * kLeastPartKeys));
+  if (parts == 1) {
+    // Head by head, so that its keys stay in the cache, and the late, long tiles first.
+    return parallel_for(tasks, [&](int64_t i) {
+      AttentionTask<T> task(call, tiles - 1 - i % tiles, i / tiles);
+      task.attend_to(0, 1);
+      task.finish();
+    });
+  }
+  const int64_t size = AttentionTask<T>::state_vectors(call);
+  Vec* states = static_cast<Vec*>(scratch(Slot::kCall, parts * tasks * size * sizeof(Vec)));
+  // First parts first: more queries see those keys, so they take longer.
+  parallel_for(parts * tasks, [&](int64_t i) {
+    AttentionTask<T>(call, i % tiles, i % tasks / tiles, states + i * size)
+        .attend_to(i / tasks, parts);
+  });
+  parallel_for(tasks, [&](int64_t i) {
+    AttentionTask<T> task(call, i % tiles, i / tiles, states + i * size);
+    for (int64_t part = 1; part < parts; ++part) task.merge(states + (part * tasks + i) * size);
+    task.finish();
   });
 }
 

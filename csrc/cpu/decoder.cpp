@@ -20,7 +20,7 @@ void run_layer(const Kernels& kernels, const DecoderLayer& layer, const void* in
   // The MLP's inner values take the place of attention's.
   const int64_t of_attention = 2 * (bytes(width(L::kQ)) + bytes(width(L::kK)));
   char* free = static_cast<char*>(
-      scratch(Slot::kCall, bytes(hidden) + std::max(of_attention, bytes(width(L::kGate)))));
+      scratch(Slot::kLayer, bytes(hidden) + std::max(of_attention, bytes(width(L::kGate)))));
   const auto take = [&](int64_t columns) { return std::exchange(free, free + bytes(columns)); };
   char *normed = take(hidden), *inner = free;
   char *q = take(width(L::kQ)), *k = take(width(L::kK)), *v = take(width(L::kV));
@@ -52,13 +52,20 @@ void run_layer(const Kernels& kernels, const DecoderLayer& layer, const void* in
   };
 
   norm(L::kBeforeAttention, input, normed, tokens, hidden);
-  kernels.linear({dtype, tokens, hidden, normed, 3,
-                  {product(L::kQ, q), product(L::kK, k), product(L::kV, v)}, false, Activation::kNone});
+  kernels.linear({dtype,
+                  tokens,
+                  hidden,
+                  normed,
+                  3,
+                  {product(L::kQ, q), product(L::kK, k), product(L::kV, v)},
+                  false,
+                  Activation::kNone});
   attention.query = heads(q, L::kQ);
   attention.key = heads(k, L::kK);
   attention.value = heads(v, L::kV);
   attention.output = heads(attended, L::kQ);
-  for (const auto& [which, part] : {std::pair{L::kQuery, attention.query}, {L::kKey, attention.key}}) {
+  for (const auto& [which, part] :
+       {std::pair{L::kQuery, attention.query}, {L::kKey, attention.key}}) {
     norm(which, part.data, part.data, tokens * part.heads, size);
     rotation.input = rotation.output = part;
     kernels.rotate(rotation);
@@ -67,8 +74,14 @@ void run_layer(const Kernels& kernels, const DecoderLayer& layer, const void* in
   finish(L::kO, attended, width(L::kQ), L::kAfterAttention, input);
 
   norm(L::kBeforeMlp, output, normed, tokens, hidden);
-  kernels.linear({dtype, tokens, hidden, normed, 2,
-                  {product(L::kGate, inner), product(L::kUp, inner)}, true, layer.activation});
+  kernels.linear({dtype,
+                  tokens,
+                  hidden,
+                  normed,
+                  2,
+                  {product(L::kGate, inner), product(L::kUp, inner)},
+                  true,
+                  layer.activation});
   finish(L::kDown, inner, width(L::kGate), L::kAfterMlp, output);
 }
 

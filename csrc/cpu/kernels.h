@@ -42,7 +42,7 @@ struct NormCall {
   const void* bias;  // or null
   void* output;
   float epsilon, offset;
-  bool centred;  // x is the row less its mean: layer norm, and not RMS norm
+  bool centred;                    // x is the row less its mean: layer norm, and not RMS norm
   const void* residual = nullptr;  // is added to the output, and may be in its place
 };
 

@@ -10,6 +10,7 @@ namespace pyuqfast::cpu::PYUQFAST_ISA {
 using RowState = SoftmaxState<double>;
 
 constexpr int kTile = 512;
+constexpr int kRunTiles = 16;
 constexpr int kPrefetchBytes = 4096;
 
 // Two vectors' worth of logits, in any order.
@@ -26,8 +27,8 @@ PYUQFAST_INLINE void load_two(const BFloat16* from, Vec (&x)[2]) {
 }
 
 struct TileSums {
-  float max;
-  float rest, weighted;  // meaningless if `max` is above the origin
+  Vec max;             // each lane's
+  Vec rest, weighted;  // less Exp::kFactor; meaningless if a logit is above the origin
 };
 
 // Sums exp((x - origin) / temperature) over a whole tile.
@@ -57,8 +58,7 @@ PYUQFAST_INLINE TileSums sum_tile(const T* tile, float origin, const Exp& exp) {
     }
   }
   add_terms();
-  return {max_of(max(top[0], top[1])), sum_of(rest[0] + rest[1]) * Exp::kFactor,
-          kEntropy ? sum_of(weighted[0] + weighted[1]) * Exp::kFactor : 0};
+  return {max(top[0], top[1]), rest[0] + rest[1], weighted[0] + weighted[1]};
 }
 
 // The state of a tile alone, which may be short or strided.
@@ -80,7 +80,8 @@ RowState reduce_tile(const T* from, int64_t count, int64_t step, double inverse_
   const bool empty = top == -INFINITY;
   if (!empty) tile[argmax] = -INFINITY;
   const TileSums sums = sum_tile<kEntropy>(tile, empty ? 0 : top, Exp(inverse_temperature));
-  return {top, sums.rest, sums.weighted * inverse_temperature, argmax};
+  return {top, sum_of(sums.rest) * Exp::kFactor,
+          sum_of(sums.weighted) * Exp::kFactor * inverse_temperature, argmax};
 }
 
 // Few tiles raise the running maximum. So each is summed on the bet that it does not, and only a
@@ -89,19 +90,27 @@ template <bool kEntropy, class T>
 RowState reduce_row(const T* row, int64_t vocab, int64_t step, double inverse_temperature) {
   const Exp exp(inverse_temperature);
   RowState state = RowState::empty();
-  for (int64_t start = 0; start < vocab; start += kTile) {
-    if (step == 1 && start + kTile <= vocab && state.max > -INFINITY) {
-      const TileSums sums = sum_tile<kEntropy>(row + start, static_cast<float>(state.max), exp);
-      if (sums.max <= state.max) {
-        state.rest += sums.rest;
-        state.weighted += sums.weighted * inverse_temperature;
-        continue;
-      }
+  for (int64_t start = 0; start < vocab;) {
+    // A run of tiles is summed in floats, lane by lane, and the runs in doubles.
+    const bool may_bet = step == 1 && state.max > -INFINITY;
+    const int64_t end = may_bet ? lesser(start + kRunTiles * kTile, vocab) : start;
+    const int64_t run_start = start;
+    const float origin = static_cast<float>(state.max);
+    Vec rest = {}, weighted = {};
+    for (; start + kTile <= end; start += kTile) {
+      const TileSums sums = sum_tile<kEntropy>(row + start, origin, exp);
+      if (any_above(sums.max, splat(origin))) break;
+      rest += sums.rest;
+      weighted += sums.weighted;
     }
+    state.rest += sum_of(rest) * Exp::kFactor;
+    if (kEntropy) state.weighted += sum_of(weighted) * Exp::kFactor * inverse_temperature;
+    if (start == vocab || start == run_start + kRunTiles * kTile) continue;
     RowState tile =
         reduce_tile<kEntropy>(row + start * step, vocab - start, step, inverse_temperature);
     tile.argmax += static_cast<int32_t>(start);
     state = merge(state, tile, inverse_temperature);
+    start += kTile;
   }
   return state;
 }

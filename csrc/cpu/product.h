@@ -37,6 +37,11 @@ struct PairWords {
     return (Vec)(round_to_bfloat16(even) >> 16 | round_to_bfloat16(odd));
   }
 
+  // For values of at most 1 that are not NaN, or whose NaN shows elsewhere.
+  static PYUQFAST_INLINE Vec pair_of_weights(Vec even, Vec odd) {
+    return (Vec)(((Bits)even + 0x8000) >> 16 | (((Bits)odd + 0x8000) & 0xffff0000));
+  }
+
   static PYUQFAST_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
 #ifdef __AVX512BF16__
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
@@ -73,9 +78,20 @@ struct Columns {  // entry i of column c is at vectors[c * stride + i]
   }
 };
 
+constexpr int kTurnWords = 4;  // of depth, in one turn of the inner loop
+
+constexpr int turn_lines(int rows) { return ceil_div(rows * kTurnWords * 4, 64); }
+
+// Keeps the compiler from deriving further pointers from this one, for which it lacks registers.
+template <class T>
+PYUQFAST_INLINE void opaque(T& value) {
+  asm("" : "+r"(value));
+}
+
 // `upcoming` fetches the memory that is needed next, bit by bit while the arithmetic runs: it hears
-// of every tile and of every word of depth.
-template <class Words, int kRows, int kColumns, class Upcoming>
+// of every tile, and of the cache lines that each turn uses up. If `kAlongRows`, a row's words are
+// neighbours. Otherwise the rows are.
+template <class Words, int kRows, int kColumns, bool kAlongRows, class Upcoming>
 PYUQFAST_INLINE void multiply_tile(Broadcast a, Columns b, int64_t depth, Columns c, bool add,
                                    Upcoming& upcoming) {
   upcoming.on_tile();
@@ -84,17 +100,47 @@ PYUQFAST_INLINE void multiply_tile(Broadcast a, Columns b, int64_t depth, Column
   for (int i = 0; i < kColumns * kRows; ++i) {
     sums[i / kRows][i % kRows] = add ? c[i / kRows][i % kRows] : Vec{};
   }
-  const char* words = static_cast<const char*>(a.words);
-  for (int64_t k = 0; k < depth; ++k, words += 4 * a.step) {
-    upcoming.on_word();
+  constexpr int kBases = kAlongRows ? ceil_div(kRows, 3) : 1;  // an address reaches three rows
+  const int64_t row_bytes = kAlongRows ? 4 * a.row_stride : 4,
+                word_bytes = kAlongRows ? 4 : 4 * a.step;
+  const char* bases[kBases];
+  const Vec* columns[kColumns];
+  for (int i = 0; i < kBases; ++i) bases[i] = static_cast<const char*>(a.words) + 3 * i * row_bytes;
+  for (int j = 0; j < kColumns; ++j) columns[j] = b[j];
+
+  const auto turn = [&](auto count) __attribute__((always_inline)) {
+    constexpr int words = count.value;
+#pragma GCC unroll 8
+    for (int k = 0; k < words; ++k) {
 #pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r) {
-      const Vec word = (Vec)(Bits{} + read<uint32_t>(words + 4 * r * a.row_stride));
-#pragma GCC unroll 3
-      for (int j = 0; j < kColumns; ++j)
-        sums[j][r] = Words::multiply_add(sums[j][r], word, b[j][k]);
+      for (int r = 0; r < kRows; ++r) {
+        const char* row = kAlongRows ? bases[r / 3] + r % 3 * row_bytes : bases[0] + 4 * r;
+#ifdef __AVX512BF16__
+        // The instruction can broadcast its own operand, which GCC does not know.
+        if constexpr (kColumns == 1 && Words::kElements == 2) {
+          using Word = uint32_t __attribute__((may_alias, aligned(1)));
+          asm("vdpbf16ps %2%{1to16%}, %1, %0"
+              : "+v"(sums[0][r])
+              : "v"(columns[0][k]), "m"(*reinterpret_cast<const Word*>(row + k * word_bytes)));
+          continue;
+        }
+#endif
+        const Vec word = (Vec)(Bits{} + read<uint32_t>(row + k * word_bytes));
+#pragma GCC unroll 4
+        for (int j = 0; j < kColumns; ++j)
+          sums[j][r] = Words::multiply_add(sums[j][r], columns[j][k], word);
+      }
     }
+#pragma GCC unroll 4
+    for (auto& base : bases) opaque(base += words * word_bytes);
+#pragma GCC unroll 4
+    for (auto& column : columns) opaque(column += words);
+  };
+  for (; depth >= kTurnWords; depth -= kTurnWords) {
+    upcoming.on_lines(turn_lines(kRows));
+    turn(std::integral_constant<int, kTurnWords>{});
   }
+  for (; depth > 0; --depth) turn(std::integral_constant<int, 1>{});
 #pragma GCC unroll 24
   for (int i = 0; i < kColumns * kRows; ++i) c[i / kRows][i % kRows] = sums[i / kRows][i % kRows];
 }
@@ -116,7 +162,17 @@ constexpr int64_t tile_count(int64_t rows, int64_t columns) {
   return tiles;
 }
 
-template <class Words, int kColumns, class Upcoming>
+// The cache lines that `upcoming` hears of in one turn of each tile.
+constexpr int64_t line_count(int64_t rows, int64_t columns) {
+  int64_t lines = 0;
+  for (; columns > 0; columns -= tile_columns(columns)) {
+    const int height = tile_rows(tile_columns(columns));
+    lines += ceil_div(rows, height) * turn_lines(height);
+  }
+  return lines;
+}
+
+template <class Words, int kColumns, bool kAlongRows, class Upcoming>
 __attribute__((noinline)) Upcoming multiply_panel(Broadcast a, int64_t rows, Columns b,
                                                   int64_t depth, Columns c, bool add,
                                                   Upcoming upcoming) {
@@ -124,21 +180,21 @@ __attribute__((noinline)) Upcoming multiply_panel(Broadcast a, int64_t rows, Col
   for (int64_t r = 0; r < rows; r += kRows) {
     const Broadcast part = {static_cast<const char*>(a.words) + 4 * r * a.row_stride, a.row_stride,
                             a.step};
-    multiply_tile<Words, kRows, kColumns>(part, b, depth, c.from(0, r), add, upcoming);
+    multiply_tile<Words, kRows, kColumns, kAlongRows>(part, b, depth, c.from(0, r), add, upcoming);
   }
   return upcoming;
 }
 
 // c[j][r] = sum over k of a(r, k) * b[j][k], added to what `c` holds if `add` is set. The sum runs
 // in the order of k whatever the shapes are, so a token's result does not depend on its batch.
-template <class Words, class Upcoming>
+template <class Words, bool kAlongRows, class Upcoming>
 void multiply(Broadcast a, int64_t rows, Columns b, int64_t columns, int64_t depth, Columns c,
               bool add, Upcoming& upcoming) {
   for (int64_t j = 0; j < columns;) {
     const int width = tile_columns(columns - j);
-    const auto panel = width == 3   ? multiply_panel<Words, 3, Upcoming>
-                       : width == 2 ? multiply_panel<Words, 2, Upcoming>
-                                    : multiply_panel<Words, 1, Upcoming>;
+    const auto panel = width == 1   ? multiply_panel<Words, 1, kAlongRows, Upcoming>
+                       : width == 2 ? multiply_panel<Words, 2, kAlongRows, Upcoming>
+                                    : multiply_panel<Words, 3, kAlongRows, Upcoming>;
     upcoming = panel(a, rows, b.from(j), depth, c.from(j), add, upcoming);
     j += width;
   }

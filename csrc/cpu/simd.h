@@ -75,6 +75,16 @@ PYUQFAST_INLINE float max_of(Vec v) {
   return v[0];
 }
 
+PYUQFAST_INLINE bool any_above(Vec a, Vec b) {
+#if defined(PYUQFAST_X86) && PYUQFAST_LANES == 16
+  return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0;
+#elif defined(PYUQFAST_X86)
+  return _mm256_movemask_ps((Vec)(a > b)) != 0;
+#else
+  return max_of(a > b ? splat(1) : Vec{}) > 0;
+#endif
+}
+
 PYUQFAST_INLINE void transpose(Vec (&square)[kLanes]) {
 #pragma GCC unroll 4
   for (int n = kLanes; n > 1; n /= 2) {
@@ -127,7 +137,14 @@ PYUQFAST_INLINE void store_halves(void* to, Bits bits) {
 }
 
 PYUQFAST_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
-PYUQFAST_INLINE void store(BFloat16* to, Vec v) { store_halves(to, round_to_bfloat16(v) >> 16); }
+PYUQFAST_INLINE void store(BFloat16* to, Vec v) {
+#if PYUQFAST_LANES == 16 && defined(__AVX512BF16__)  // which takes subnormals for 0
+  const auto halves = _mm512_cvtneps_pbh(v);
+  std::memcpy(to, &halves, sizeof halves);
+#else
+  store_halves(to, round_to_bfloat16(v) >> 16);
+#endif
+}
 PYUQFAST_INLINE void store(Float16* to, Vec v) {
   const Bits bits = (Bits)v, magnitude = bits & 0x7fffffff;
   const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
@@ -153,6 +170,27 @@ PYUQFAST_INLINE void store(T* to, Vec v, int64_t count) {
   T lanes[kLanes];
   store(lanes, v);
   std::memcpy(to, lanes, count * sizeof(T));
+}
+
+// 2^x for x <= 0, to a relative 2e-7, or to 8e-5 if `kRough`. Exactly 0 for -inf, and NaN for NaN.
+template <bool kRough>
+PYUQFAST_INLINE Vec power_of_two(Vec x) {
+  const auto polynomial = [](Vec f) __attribute__((always_inline)) {  // minimax on [-0.5, 0.5]
+    if (kRough) return ((f * 0.0551716685f + 0.242611125f) * f + 0.693260968f) * f + 0.999928057f;
+    const Vec high = (f * 0.00132647291f + 0.00967151264f) * f + 0.0555073374f;
+    return ((high * f + 0.240222421f) * f + 0.693146978f) * f + 1;
+  };
+#if PYUQFAST_LANES == 16 && defined(__AVX512DQ__)
+  const Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  // Masked, since a subnormal result is slow on some processors.
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-126), _CMP_NLT_UQ), polynomial(f),
+                                x - f);
+#else
+  constexpr float kRound = 0x1.8p23f + 127;  // see Exp::split
+  x = max(splat(-127), x);
+  const Vec rounded = x + kRound;
+  return polynomial(x - (rounded - kRound)) * (Vec)((Bits)rounded << 23);
+#endif
 }
 
 // exp(d / temperature) for d <= 0. Exactly 0 for -inf, and NaN for NaN.

@@ -23,7 +23,7 @@ void parallel_for(int64_t count, const Body& body) {
 }
 
 // 64-byte aligned and uninitialised. It lasts until the same thread asks for the same `slot` again.
-enum class Slot { kTask, kCall };
+enum class Slot { kTask, kCall, kLayer };
 void* scratch(Slot slot, size_t bytes);
 
 }  // namespace pyuqfast::cpu

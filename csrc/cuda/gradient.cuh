@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kSliceThreads)
       if (place >= kSliceThreads * kShare || place % kSliceThreads != 0) continue;
       const float own = call.target_grad(t) * scale;
 #pragma unroll
-      for (int i = 0; i < kShare; ++i) x[i] += static_cast<int>(place) == i * kSliceThreads ? own : 0;
+      for (int i = 0; i < kShare; ++i)
+        x[i] += static_cast<int>(place) == i * kSliceThreads ? own : 0;
     }
   }
 

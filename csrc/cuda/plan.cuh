@@ -83,7 +83,8 @@ void run_plan(const GradientCall& call, double* workspace, Launch launch) {
   const dim3 grid(static_cast<unsigned>(logits.rows), slices.per_row);
   with_dtype(logits.dtype, [&](auto type) {
     using T = decltype(type);
-    launch(slice_reducer<T>(logits, call.entropy_grads != nullptr), grid, kSliceThreads, call.forward, states);
+    launch(slice_reducer<T>(logits, call.entropy_grads != nullptr), grid, kSliceThreads,
+           call.forward, states);
     launch(write_gradient<T>, grid, kSliceThreads, call, slices);
   });
 }

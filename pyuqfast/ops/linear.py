@@ -24,7 +24,9 @@ _ELSEWHERE = -1  # a target that is ignored, or lies in another part
 
 
 def _tile_shape(hidden: Tensor) -> tuple[int, int]:
-    return _CPU_TILE if hidden.is_cpu else _GPU_TILE
+    """Few rows take wider tiles, since each tile has a fixed cost."""
+    rows, columns = _CPU_TILE if hidden.is_cpu else _GPU_TILE
+    return (rows // 8, columns * 8) if hidden.shape[0] <= rows // 8 else (rows, columns)
 
 
 class _Inputs(NamedTuple):
@@ -192,9 +194,10 @@ def token_stats(
     barring = None if softcap else bias
     if barring is not None:
         bias = barring.clamp(min=torch.finfo(barring.dtype).min / 2)
+    hidden = hidden.reshape(rows, hidden.shape[-1])
     with torch.autocast(hidden.device.type, enabled=False) if not hidden.is_meta else nullcontext():
         within, entropies, logsumexps, argmax = _part_stats(
-            hidden.reshape(rows, hidden.shape[-1]),
+            hidden,
             weight,
             bias,
             marked,

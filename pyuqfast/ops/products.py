@@ -16,6 +16,8 @@ def most_native_rows(dtype: torch.dtype) -> float:
     """torch's wide product wins where it can use matrix units or vectors that ours does not."""
     if dtype == torch.float32:
         torch_is_faster = _C.build_info()["cpu_isa"] == "baseline"
+    elif dtype == torch.bfloat16 and _C.build_info()["cpu_bf16_dot"]:
+        torch_is_faster = torch.cpu._is_amx_tile_supported()  # noqa: SLF001
     else:  # without the processor's help, it multiplies these at an eighth of the speed
         probe = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
         torch_is_faster = (

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 from pyuqfast import _C, Engine
 from pyuqfast.executors.local.attention import tiles
-from tests.models import ids, tiny
+from pyuqfast.executors.local.models import head
+from tests.models import ids, plain_table, tiny
 from tests.ops.contract import DTYPES, every_dtype
 
 pytestmark = pytest.mark.isa
@@ -169,7 +170,13 @@ def test_tree_attention_matches_a_dense_mask(
     "name", ["llama", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "gpt2"]
 )
 def test_the_native_layers_are_the_ones_that_run(name, monkeypatch):
-    engine, calls = Engine(tiny(name)), []
+    engine, calls = Engine(model := tiny(name)), []
+    assert engine._executor.explain()["layers"].startswith("native") == (
+        name not in ("phi3", "gpt2")
+    )
+    for module in model.modules():  # with a hook, a layer runs in parts
+        if type(module).__name__.endswith("DecoderLayer"):
+            module.register_forward_hook(lambda *_: None)
     for kernel in "linear", "norm", "rotate", "attention":
         real = getattr(_C, kernel)
         monkeypatch.setattr(_C, kernel, lambda *a, k=kernel, f=real: calls.append(k) or f(*a))
@@ -181,6 +188,62 @@ def test_the_native_layers_are_the_ones_that_run(name, monkeypatch):
     assert calls.count("norm") >= 5
     parts = engine._executor.explain()
     assert [parts[part] for part in ("attention", "linear", "mlp", "norm")] == ["native"] * 4
+
+
+@every_dtype
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gemma3_text"])
+def test_a_whole_layer_is_one_call_and_matches_float64(name, dtype, monkeypatch):
+    sizes = {
+        "hidden_size": 104,
+        "intermediate_size": 150,
+        "head_dim": 26,
+        "initializer_range": 0.05,
+    }
+    model = tiny(name, "eager", attention_bias=True, **sizes).to(dtype)
+    engine, (prefix,), paths, answers = Engine(model), ids(40), ids(30, 1, 7, seed=1), ids(3)
+    calls, real = [], _C.DecoderLayer.run
+    monkeypatch.setattr(_C.DecoderLayer, "run", lambda *a: calls.append(1) or real(*a))
+    found = engine.score(prefix, paths, answers)
+    assert (
+        len(calls) == len(model.model.layers) - 1
+    )  # the last layer skips the rows that none reads
+    expected = plain_table(model.double(), prefix, paths, answers)
+    assert_close(found, expected, atol=20 * torch.finfo(dtype).eps + 1e-4, rtol=0)
+
+
+def test_a_layer_whose_class_was_patched_runs_as_it_is(monkeypatch):
+    model, (prefix,), answers = tiny(), ids(9), ids(3)
+    kind, engine = type(model.model.layers[0]), Engine(model)
+    monkeypatch.setattr(kind, "forward", lambda *a, f=kind.forward, **k: f(*a, **k).tanh())
+    expected = plain_table(model, prefix, [[]], answers)
+    assert_close(engine.score(prefix, [[]], answers), expected, atol=1e-4, rtol=0)
+
+
+@every_dtype
+@pytest.mark.parametrize("threads", [2, 5])
+def test_attention_in_parts_of_the_keys_matches_a_dense_mask(dtype, threads):
+    torch.manual_seed(0)
+    tree, slots, visible = random_tree(900, 0.003, 0)
+    query, key, value = (randn(1, heads, 900, 24, dtype=dtype) for heads in (3, 1, 1))
+    cache, sinks = torch.empty(1, 1, tree.slots, 48, dtype=dtype), torch.randn(3)
+    cache[:, :, slots] = torch.cat((key, value), -1)
+    rows = sorted(visible.sum(1).topk(400).indices[::57].tolist())
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        native = tiles.NativeTiles(tiles.Queries(tree, slots, rows, 0), query, 1)
+        found = native.attend(query, key, value, tiles.Layer(cache, 0.3, 0.0, sinks))
+    finally:
+        torch.set_num_threads(before)
+    assert len(native.plan.keys) > 2 * 192  # enough for three parts
+    expected = dense_attention(query, key, value, visible, 0.3, 0.0, sinks)
+    assert_rounded(found[:, rows], expected[:, rows], slack=4)
+
+
+def test_the_engine_scores_without_logits(monkeypatch):
+    engine = Engine(tiny())
+    monkeypatch.setattr(head.Head, "__call__", None)
+    assert engine.score(*ids(5), [[]], [[3]]).isfinite().all()
 
 
 X, LONGS = torch.zeros(2, 4), torch.zeros(2).long()

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pyuqfast.executors.local.models.head import Head
+
 Arrays = list[NDArray[Any]]
 
 
@@ -16,6 +18,7 @@ class Chunk(NamedTuple):
     # Returns the logits [rows, V], and the given arrays on the device. Those travel with the
     # model's inputs, so that a step has one transfer to the device.
     compute: Callable[[Arrays], tuple[Tensor, list[Tensor]]]
+    head: Head | None = None  # with one, `compute` returns the hidden rows in place of the logits
 
 
 class Backend(Protocol):

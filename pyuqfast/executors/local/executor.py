@@ -57,7 +57,7 @@ class LocalExecutor:
     def _choose(self, backend: str) -> None:
         name = self.model.name
         for kind in ("shared", "cached") if backend == "auto" else [backend]:
-            if kind != "shared":  # which has its own mask
+            if kind != "shared" and self.model.device.type != "meta":  # shared has its own mask
                 probe.check_causal(self.model)
             try:
                 self._findings = probe.for_sharing(self.model) if kind == "shared" else None

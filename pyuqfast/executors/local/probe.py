@@ -159,7 +159,11 @@ def _probe(
         for counts in steps:
             tips = [grow(tip, count) for tip, count in zip(tips, counts, strict=True)]
             rows = list(backend.row_keys(tips, tips))
-            parts = ((c.keys, c.compute([])[0]) for c in backend.chunks(list(dict.fromkeys(rows))))
-            found = {row: x for part, values in parts for row, x in zip(part, values, strict=True)}
+            found: dict[object, Tensor] = {}
+            for chunk in backend.chunks(list(dict.fromkeys(rows))):
+                values = chunk.compute([])[0]
+                found.update(
+                    zip(chunk.keys, chunk.head(values) if chunk.head else values, strict=True)
+                )
             logits += [found[row] for row in rows]
         return torch.stack(logits).float().nan_to_num(neginf=0.0)

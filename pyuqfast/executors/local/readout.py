@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from pyuqfast import ops
 from pyuqfast.executors.local import sampler
 from pyuqfast.executors.local.backend import Arrays, Backend
 from pyuqfast.executors.local.gpu.checks import draws_natively
+from pyuqfast.executors.local.models.head import Head
 from pyuqfast.executors.local.transfer import download, to_device
 from pyuqfast.requests import TokenSet
 
@@ -51,6 +53,25 @@ class Pick:
 
     def __call__(self, logits: Tensor, rows: Tensor, tokens: Tensor) -> _Columns:
         return _picked(logits, rows, tokens, self.with_stats)
+
+
+@dataclass(frozen=True, eq=False)
+class _PickFromHidden:
+    """All of a chunk's picks, where nothing else needs its logits."""
+
+    head: Head
+    row_count: int
+
+    def arrays(self, rows: _Rows, tokens: Values) -> Arrays:
+        order, columns = np.argsort(rows, kind="stable"), np.empty_like(rows)
+        columns[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+        targets = np.full((self.row_count, columns.max() + 1), -100)
+        targets[rows, columns] = tokens
+        return [targets, rows, columns]
+
+    def __call__(self, hidden: Tensor, targets: Tensor, rows: Tensor, columns: Tensor) -> _Columns:
+        logprob, entropy, argmax, _ = self.head.token_stats(hidden, targets)
+        return {LOGPROB: logprob[rows, columns], ENTROPY: entropy[rows], LIKELIEST: argmax[rows]}
 
 
 @dataclass(frozen=True)
@@ -150,11 +171,22 @@ class Readout:
         for chunk in backend.chunks(list(numbers)):
             row_of_key = np.full(len(numbers), -1)
             row_of_key[numbered(chunk.keys)] = np.arange(len(chunk.keys))
-            rows, due = row_of_key[number_of_read], []
-            for kind, number in self._kinds.items():
-                if len(reads := np.flatnonzero((kinds == number) & (rows >= 0))):
-                    due.append((kind, reads, kind.arrays(rows[reads], arguments[reads])))
+            rows, head = row_of_key[number_of_read], chunk.head
+            groups: dict[Any, _Rows] = {
+                kind: reads
+                for kind, number in self._kinds.items()
+                if len(reads := np.flatnonzero((kinds == number) & (rows >= 0)))
+            }
+            if head and head.has_fused_op and all(isinstance(kind, Pick) for kind in groups):
+                groups, head = (
+                    {_PickFromHidden(head, len(chunk.keys)): np.flatnonzero(rows >= 0)},
+                    None,
+                )
+            due = [
+                (k, reads, k.arrays(rows[reads], arguments[reads])) for k, reads in groups.items()
+            ]
             logits, tensors = chunk.compute([array for *_, arrays in due for array in arrays])
+            logits = head(logits) if head else logits
             logits = logits.float() if logits.dtype == torch.float64 else logits
             for kind, reads, arrays in due:
                 columns, tensors = kind(logits, *tensors[: len(arrays)]), tensors[len(arrays) :]

@@ -47,21 +47,22 @@ class SharedBackend:
         passes = self._passes([node for node, is_known in known if not is_known], None)
         for start in range(0, len(keys), self._most_rows):
             some = keys[start : start + self._most_rows]
-            yield Chunk(some, functools.partial(self._logits, [] if start else passes, some))
+            yield Chunk(
+                some,
+                functools.partial(self._hidden, [] if start else passes, some),
+                self.runner.head,
+            )
 
-    def _logits(
+    def _hidden(
         self, passes: list[Pass], nodes: list[int], arrays: Arrays
     ) -> tuple[Tensor, list[Tensor]]:
-        assert self.runner.head
         arrays = [np.array(nodes), *arrays]
         for one in passes[:-1]:
             self.runner.run(one, [])
         slots, *tensors = (
             self.runner.run(passes[-1], arrays)[1] if passes else upload(arrays, self._device)
         )
-        return self.runner.head(
-            self._pool.layers[HIDDEN_ROWS][0, 0].index_select(0, slots)
-        ), tensors
+        return self._pool.layers[HIDDEN_ROWS][0, 0].index_select(0, slots), tensors
 
     def _passes(self, wanted: list[int], most_read: int | None) -> list[Pass]:
         left, is_wanted, passes = self._tree.to_forward(wanted), set(wanted), []

@@ -51,12 +51,10 @@ def _new_output(query: Tensor, value: Tensor, *, complete: bool) -> Tensor:
 
 class NativeTiles:
     def __init__(self, queries: Queries, query: Tensor, key_heads: int) -> None:
-        # A task is a tile and a key head. Smaller tiles pay only while threads would stand idle.
+        # A task is a tile, a key head and a part of the keys. Smaller tiles share less, so they pay
+        # only while threads would stand idle.
         size, threads = _TILE, torch.get_num_threads()
-        while size > 8:
-            tasks = math.ceil(len(queries.rows) / size) * key_heads
-            if tasks >= 4 * threads or tasks % threads == 0:
-                break
+        while size > 8 and 4 * math.ceil(len(queries.rows) / size) * key_heads < threads:
             size //= 2
         self.plan, self.slots = queries.plan(size), np.array(queries.nodes)
         self.complete = len(queries.rows) == len(queries.nodes)

@@ -110,15 +110,14 @@ class CachedBackend:
                 yield Chunk(read, functools.partial(self._uploaded, logits))
         for start in range(0, len(nodes) if self.head else 0, self._model.max_logit_rows):
             some = nodes[start : start + self._model.max_logit_rows]
-            yield Chunk(some, functools.partial(self._logits, some))
+            yield Chunk(some, functools.partial(self._hidden, some), self.head)
 
     def _uploaded(self, logits: Tensor, arrays: Arrays) -> tuple[Tensor, list[Tensor]]:
         return logits, upload(arrays, self._model.device)
 
-    def _logits(self, nodes: list[int], arrays: Arrays) -> tuple[Tensor, list[Tensor]]:
-        assert self.head
+    def _hidden(self, nodes: list[int], arrays: Arrays) -> tuple[Tensor, list[Tensor]]:
         slots, *tensors = upload([np.array(nodes), *arrays], self._model.device)
-        return self.head(self._pool.layers[HIDDEN_ROWS][0, 0].index_select(0, slots)), tensors
+        return self._pool.layers[HIDDEN_ROWS][0, 0].index_select(0, slots), tensors
 
     # Which nodes go into which pass
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyuqfast import ops
 from pyuqfast.executors.local.models import linear
 from pyuqfast.executors.local.models.info import ModelInfo
 from pyuqfast.executors.local.models.view import is_hooked, view_of
@@ -41,6 +42,16 @@ class Head:
         if self.native:
             return self.finish(linear.Linears([self.weight], [self.bias]).one(hidden))
         return self.finish(nn.functional.linear(hidden, self.weight, self.bias))
+
+    @property
+    def has_fused_op(self) -> bool:
+        is_plain = type(self.weight) is nn.Parameter and self.weight.dtype in linear.NATIVE_DTYPES
+        return is_plain and self.scale > 0
+
+    def token_stats(self, hidden: Tensor, targets: Tensor) -> ops.TokenStats:
+        """Without the logits. The scale moves outside the cap, where it is a temperature."""
+        cap, temperature = self.cap / self.scale or None, 1 / self.scale
+        return ops.linear_token_stats(hidden, self.weight, targets, self.bias, cap, temperature)
 
     def finish(self, logits: Tensor) -> Tensor:
         logits = logits if self.scale == 1 else logits.mul_(self.scale)

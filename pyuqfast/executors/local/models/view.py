@@ -15,6 +15,14 @@ def _clone(original: _T) -> _T:
     return clone
 
 
+class _Layers(nn.ModuleList):
+    """Models slice all their layers in every pass, which would build a new list each time."""
+
+    def __getitem__(self, index: Any) -> Any:
+        is_all = isinstance(index, slice) and index.indices(len(self)) == (0, len(self), 1)
+        return self if is_all else super().__getitem__(index)
+
+
 def view_of(model: nn.Module, **config_fields: Any) -> Any:
     """Return a view in evaluation mode, whose configs have `config_fields` set.
 
@@ -37,6 +45,8 @@ def view_of(model: nn.Module, **config_fields: Any) -> Any:
         if id(module) not in clones:
             fields = vars(clones.setdefault(id(module), _clone(module)))
             fields["training"] = False
+            if type(module) is nn.ModuleList:
+                clones[id(module)].__class__ = _Layers
             fields.pop("_compiled_call_impl", None)  # bound to the original
             # Length-dependent RoPE replaces its buffers as it runs.
             fields["_buffers"] = dict(fields["_buffers"])
