@@ -84,7 +84,9 @@ def head(device, dtype):
     return hidden.flip(1), weight / 8, 60 * torch.arange(len(hidden), device=device)
 
 
-@pytest.mark.parametrize("name", OF_HIDDEN)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.long] * n.startswith("torch")) for n in OF_HIDDEN]
+)
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 def test_from_hidden_states(timed, head, turn, backward, name):
     if name == BARE if backward else name not in (OURS, BARE):
