@@ -94,7 +94,7 @@ def count(name: str = "random-8B") -> Step:
     config, rng = model.config, np.random.default_rng(0)
     storages = [p.untyped_storage() for p in model.parameters()]
     weights, replayed, plans, steps = set(map(id, storages)), [], [], []
-    # The probe needs numbers, so its findings are given.
+    # The trial needs numbers, so its findings are given.
     heads = config.num_attention_heads, config.num_key_value_heads
     shape = AttentionShape(*heads, config.head_dim, config.head_dim, 0, 0.0, False)
     executor = LocalExecutor(model, "plain", prefix_cache_tokens=0)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pyuqfast.measures.statistics import Summary, summarize
     from pyuqfast.measures.texts import text_measures
     from pyuqfast.policy import Policy
+    from pyuqfast.probing.probe import Probe
     from pyuqfast.scorer import Scorer
 
 # Run from a checkout, this folder hides the installed package, which holds the native module.
@@ -31,6 +32,7 @@ __all__ = [
     "OpenAISampler",
     "Path",
     "Policy",
+    "Probe",
     "Scorer",
     "Summary",
     "Vote",
@@ -53,6 +55,7 @@ _HOMES = {
     "OpenAISampler": "executors.server.sampler",
     "Path": "estimate",
     "Policy": "policy",
+    "Probe": "probing.probe",
     "Scorer": "scorer",
     "Summary": "measures.statistics",
     "Vote": "answers.voting",

@@ -24,6 +24,12 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
     return int(value)
 
 
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}.")
+    return value
+
+
 def real_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}.")

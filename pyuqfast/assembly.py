@@ -3,7 +3,8 @@
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from pyuqfast import _checks
 from pyuqfast.answers.extract import Extractor
@@ -12,13 +13,15 @@ from pyuqfast.executors.base import Executor
 from pyuqfast.measures.catalog import of_source
 from pyuqfast.method.chat import ChatOptions
 from pyuqfast.method.jobs import Method
-from pyuqfast.method.read import Member
+from pyuqfast.method.read import Member, ProbeFacts
 from pyuqfast.method.render import BUILT_IN_TEMPLATES, Prompter
 from pyuqfast.method.vocabulary import Vocabulary
 from pyuqfast.pipeline import Pipeline
 from pyuqfast.policy import Policy
+from pyuqfast.probing.probe import Probe, fitted_of
 
 if TYPE_CHECKING:
+    from pyuqfast.executors.local.executor import LocalExecutor
     from pyuqfast.executors.server.connection import Connection
 
 
@@ -43,8 +46,11 @@ class Options:
         similarity: str = "exact",
         policy: Policy | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        probe: Probe | None = None,
     ) -> None:
         _checks.optional("policy", policy, Policy)
+        _checks.optional("probe", probe, Probe)
+        self.probe = probe
         self.extractor, self.similarity = (
             Extractor(answer_type, cue, labels),
             Similarity(similarity),
@@ -74,9 +80,16 @@ class Options:
         member = Member(prompter, self.extractor, vocabulary, context, bool(sampler_name))
         settings = self.settings | ({"system": _digest(self._system)} if self._system else {})
         settings["template"] = template if template in BUILT_IN_TEMPLATES else _digest(template)
+        check = None
+        if self.probe:
+            fitted = fitted_of(self.probe)
+            fitted.check(executor.describe() | settings)
+            check, settings["probe"] = fitted.check, fitted.digest
+            executor = cast("LocalExecutor", executor).tapping(fitted.layers, fitted.weights)
+            member = replace(member, probe=ProbeFacts(fitted.bias, fitted.has_seen))
         method = Method([member], self.similarity)
         pipeline = Pipeline(
-            method, executor, settings, self.policy, sampler_name, unavailable or {}
+            method, executor, settings, self.policy, sampler_name, unavailable or {}, check
         )
         if self.policy:
             pipeline.plan()  # refuses one that was fitted for another model
@@ -92,6 +105,10 @@ def on_server(
     from pyuqfast.executors.server.executor import ServerExecutor
 
     _checks.optional("model", model, str)
+    if options.probe:
+        raise ValueError(
+            "A probe reads hidden states, which a server does not give: load the model."
+        )
     served = submit(discovery.identify(connection, model)).result()
     if tokenizer is None or isinstance(tokenizer, (str, os.PathLike)):
         tokenizer = loading.load_tokenizer(tokenizer or served.tokenizer)

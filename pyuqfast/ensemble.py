@@ -51,14 +51,15 @@ class Ensemble:
 
     @classmethod
     def _of(cls, scorer: Scorer, views: list[nn.Module]) -> Self:
-        """The scorer's options without its policy and its sampler, on each view of its model."""
+        """The scorer's options without its policy, probe and sampler, on each view of its model."""
         base, local = pipeline_of(scorer), _executor_of(scorer)
-        member = replace(base.method.members[0], samples_outside=False)
+        member = replace(base.method.members[0], samples_outside=False, probe=None)
         method = replace(base.method, members=[member])
+        options = {name: value for name, value in base.options.items() if name != "probe"}
         batching = local.backend, local.max_batch_tokens, local.cache_tokens
         ensemble = object.__new__(cls)
         ensemble._pipeline = _joined(
-            [Pipeline(method, LocalExecutor(view, *batching), base.options) for view in views]
+            [Pipeline(method, LocalExecutor(view, *batching), options) for view in views]
         )
         return ensemble
 
@@ -112,6 +113,8 @@ def _joined(parts: list[Pipeline]) -> Pipeline:
     _checks.whole_number("The number of members", len(parts), 1, _MAX_MEMBERS)
     if any(part.policy for part in parts):
         raise ValueError("A member has a policy, which holds for that model alone.")
+    if any("probe" in part.options for part in parts):
+        raise ValueError("A member has a probe, which holds for that model's own paths alone.")
     options = {
         name: [one.options.get(name) for one in parts] for part in parts for name in part.options
     }

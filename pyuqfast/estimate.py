@@ -16,6 +16,8 @@ class Path:
     status: str
     """``"ok"``; ``"forced"`` if `ask` had to make the model finish; ``"uncued"`` if the answer
     stands alone or is the last number; ``"no_answer"`` if the path casts no vote."""
+    probe: float | None = None
+    """With a `Probe`: the probability that its own answer is right."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,8 @@ class Estimate:
     """The probability that the answer is right. Only a `Policy` fills this in."""
     abstain: bool | None = None
     """Whether the policy says to give no answer."""
+    seen_by_probe: bool = False
+    """Whether the probe was fitted on this question. Such a result must not calibrate anything."""
     candidates: dict[str, float] = field(default_factory=dict)
     """The leading answers' mean probabilities, highest first."""
     measures: dict[str, float] = field(default_factory=dict)

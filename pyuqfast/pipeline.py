@@ -1,7 +1,7 @@
 """The method on an executor. `Scorer`, `Ensemble`, batch runs and the server all go through it."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -40,6 +40,10 @@ class Plan:
                 )
                 message = f"{name} cannot be measured, since {self.unavailable[name]}. These can:"
                 raise InputError(f"{message} {others}.", "measures")
+        if self.settings.get("weighted") and "probe" not in self.settings:
+            raise InputError(
+                "A weighted vote needs a probe: give one, or leave it out.", "weighted"
+            )
         if self.policy:
             check_settings(self.policy, self.settings)
 
@@ -66,6 +70,7 @@ class Pipeline:
     policy: Policy | None = None
     sampler_name: str | None = None
     unavailable: Mapping[str, str] = field(default_factory=dict)  # as in `Plan`
+    check_model: Callable[[dict[str, Any]], None] | None = None  # raises if a probe is another's
     forced: ForcedPaths = field(default_factory=ForcedPaths)
 
     @property
@@ -74,6 +79,8 @@ class Pipeline:
 
     def plan(self, measures: Sequence[str] = ()) -> Plan:
         settings = self.executor.describe() | self.options
+        if self.check_model:  # at every call, since a model may be trained between two
+            self.check_model(settings)
         return Plan(settings, (), self.policy, self.unavailable).measuring(measures)
 
     def plan_to_ask(self, plan: Plan, sampling: Sampling) -> Plan:
@@ -93,6 +100,12 @@ class Pipeline:
                 )
         return plan.with_settings(mode=mode, sampler=self.sampler_name, **sampling.settings())
 
+    def plan_to_score(self, plan: Plan, weighted: bool, answer: object = None) -> Plan:
+        mode = "score" if answer is None else "score a named answer"
+        return plan.with_settings(
+            mode=mode, **{"weighted": True} if _checks.flag("weighted", weighted) else {}
+        )
+
     def ask(self, prompt: Prompt | Briefed, sampling: Sampling, plan: Plan) -> Job[Estimate]:
         """`plan` is from `plan_to_ask`."""
         return (yield from self.ask_with_paths(prompt, sampling, plan))[0]
@@ -103,7 +116,7 @@ class Pipeline:
         groups = yield from self.method.sample(prompt, sampling, plan.measures)
         rendered = groups[0].reader.prompt
         plan = plan.with_settings(prompt=rendered.form)
-        estimate = yield from self.method.estimate(groups, plan.measures)
+        estimate = yield from self.method.estimate(groups, plan.measures, None, sampling.weighted)
         self.forced.add(estimate, instructed=rendered.instructed)
         return plan.decide(estimate), groups
 
@@ -114,13 +127,13 @@ class Pipeline:
         plan: Plan,
         answer: object = None,
     ) -> Job[Estimate]:
+        """`plan` is from `plan_to_score`."""
         named = None if answer is None else Spelling.named(answer, self.extractor)
-        group = self.method.read(prompt, texts)
-        mode = "score a named answer" if named else "score"
-        plan = plan.with_settings(
-            mode=mode, n_paths=len(group.paths), prompt=group.reader.prompt.form
+        group, weighted = self.method.read(prompt, texts), "weighted" in plan.settings
+        plan = plan.with_settings(n_paths=len(group.paths), prompt=group.reader.prompt.form)
+        return plan.decide(
+            (yield from self.method.estimate([group], plan.measures, named, weighted))
         )
-        return plan.decide((yield from self.method.estimate([group], plan.measures, named)))
 
     def run(self, jobs: Iterable[Job[_T]], pacing: Pacing | None = None) -> Iterator[_T]:
         yield from self.executor.run(jobs, pacing)

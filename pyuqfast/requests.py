@@ -112,6 +112,22 @@ class TokenStatsRequest:
 
 
 @dataclass(frozen=True)
+class HiddenMeansRequest:
+    """The reply is an array for each sequence, [spans, values]: means of what a probe taps.
+
+    A sequence follows the prefix. Its spans begin at its `starts`, and run to its end.
+    """
+
+    prefix: Tokens
+    sequences: Sequence[Tokens]
+    starts: Sequence[Sequence[int]]
+
+    @property
+    def most_tokens(self) -> int:
+        return sum(map(len, self.sequences))
+
+
+@dataclass(frozen=True)
 class CompletionRequest:
     """Have an outside server write a path for each seed. The reply is a `Completion` for each."""
 
@@ -133,6 +149,6 @@ class UseMember:
     number: int
 
 
-Work = SampleRequest | ScoreRequest | TokenStatsRequest | CompletionRequest
+Work = SampleRequest | ScoreRequest | TokenStatsRequest | HiddenMeansRequest | CompletionRequest
 _T = TypeVar("_T")
 Job = Generator[Work | Resume | UseMember, Any, _T]

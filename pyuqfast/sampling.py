@@ -24,6 +24,7 @@ class Sampling:
     early_stop: bool = False
     top_k: int | None = None
     max_thinking_tokens: int | None = None
+    weighted: bool = False
 
     @classmethod
     def checked(
@@ -36,9 +37,8 @@ class Sampling:
         early_stop: bool = False,
         top_k: int | None = None,
         max_thinking_tokens: int | None = None,
+        weighted: bool = False,
     ) -> "Sampling":
-        if not isinstance(early_stop, bool):
-            raise TypeError(f"early_stop must be True or False, not {type(early_stop).__name__}.")
         if not 0 < _checks.real_number("top_p", top_p) <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, and it is {top_p}.")
         if top_k is not None:
@@ -51,14 +51,16 @@ class Sampling:
             _checks.temperature(temperature, greedy=True),
             float(top_p),
             secrets.randbits(63) if seed is None else _checks.whole_number("seed", seed, -(2**63)),
-            early_stop,
+            _checks.flag("early_stop", early_stop),
             top_k,
             thinking,
+            _checks.flag("weighted", weighted),
         )
 
     def settings(self) -> dict[str, Any]:
         """An option that is not used is left out, so that earlier policies still match."""
-        return {n: value for n, value in vars(self).items() if n != "seed" and value is not None}
+        used = vars(self) | {"seed": None, "weighted": self.weighted or None}
+        return {name: value for name, value in used.items() if value is not None}
 
     def path_seeds(self, prefix: Sequence[int]) -> list[str]:
         """Path i's random stream depends on the seed, the prefix and i alone."""

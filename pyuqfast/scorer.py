@@ -17,6 +17,7 @@ from pyuqfast.executors.server.sampler import OpenAISampler
 from pyuqfast.method.render import Prompt
 from pyuqfast.pipeline import Pipeline
 from pyuqfast.policy import Policy
+from pyuqfast.probing.probe import Probe
 from pyuqfast.requests import Job
 from pyuqfast.sampling import Sampling
 
@@ -38,6 +39,7 @@ class Scorer:
         similarity: How answers are compared, as in `text_measures`. Free-text answers that mean
             the same also share their votes.
         policy: Fills in each estimate's `confidence` and `abstain`.
+        probe: Gives each path's `probe`, and ``measures["probe"]``.
         sampler: Draws the paths from a server, in place of the model.
         backend, max_batch_tokens, prefix_cache_tokens: As for `Engine`.
     """
@@ -55,6 +57,7 @@ class Scorer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         similarity: str = "exact",
         policy: Policy | None = None,
+        probe: Probe | None = None,
         sampler: OpenAISampler | None = None,
         backend: str = "auto",
         max_batch_tokens: int | None = None,
@@ -63,7 +66,15 @@ class Scorer:
         _checks.tokenizer(tokenizer)
         _checks.optional("sampler", sampler, OpenAISampler)
         options = Options(
-            template, answer_type, cue, labels, system, similarity, policy, chat_template_kwargs
+            template,
+            answer_type,
+            cue,
+            labels,
+            system,
+            similarity,
+            policy,
+            chat_template_kwargs,
+            probe,
         )
         executor = LocalExecutor(model, backend, max_batch_tokens, prefix_cache_tokens, sampler)
         info = executor.model
@@ -139,11 +150,13 @@ class Scorer:
         max_thinking_tokens: int | None = None,
         seed: int | None = None,
         early_stop: bool = False,
+        weighted: bool = False,
         measures: Sequence[str] = (),
     ) -> Estimate:
         """Sample `n_paths` paths for a string or a list of chat messages, vote, and score.
 
         With `early_stop`, paths are sampled four at a time until the vote is settled.
+        With `weighted`, each vote counts by the probe's value of its path.
         `max_new_tokens` counts thinking too. A thought that is still open after
         `max_thinking_tokens` is closed, and the model goes on to its reply.
         """
@@ -156,6 +169,7 @@ class Scorer:
             early_stop,
             top_k,
             max_thinking_tokens,
+            weighted,
         )
         return self._pipeline.ask_one(prompt, sampling, measures)
 
@@ -165,11 +179,13 @@ class Scorer:
         paths: Iterable[str],
         *,
         answer: str | float | None = None,
+        weighted: bool = False,
         measures: Sequence[str] = (),
     ) -> Estimate:
         """Vote on paths from anywhere, and score. `answer` is scored in place of the vote's."""
         pipeline = self._pipeline
-        return pipeline.one(pipeline.score(prompt, paths, pipeline.plan(measures), answer))
+        plan = pipeline.plan_to_score(pipeline.plan(measures), weighted, answer)
+        return pipeline.one(pipeline.score(prompt, paths, plan, answer))
 
     def ask_many(
         self,
@@ -183,6 +199,7 @@ class Scorer:
         max_thinking_tokens: int | None = None,
         seed: int | None = None,
         early_stop: bool = False,
+        weighted: bool = False,
         measures: Sequence[str] = (),
     ) -> Iterator[Estimate]:
         """`ask` for each prompt: lazy, in order and batched. A bad prompt gives an error result."""
@@ -195,14 +212,19 @@ class Scorer:
             early_stop,
             top_k,
             max_thinking_tokens,
+            weighted,
         )
         return self._pipeline.ask_many(prompts, sampling, measures)
 
     def score_many(
-        self, pairs: Iterable[tuple[Prompt, Iterable[str]]], *, measures: Sequence[str] = ()
+        self,
+        pairs: Iterable[tuple[Prompt, Iterable[str]]],
+        *,
+        weighted: bool = False,
+        measures: Sequence[str] = (),
     ) -> Iterator[Estimate]:
         """`score` for each ``(prompt, paths)``, in the manner of `ask_many`."""
-        plan = self._pipeline.plan(measures).with_settings(mode="score")
+        plan = self._pipeline.plan_to_score(self._pipeline.plan(measures), weighted)
 
         def job(pair: Any) -> Job[Estimate]:
             if not isinstance(pair, (tuple, list)) or len(pair) != 2:

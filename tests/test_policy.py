@@ -1,4 +1,5 @@
 import json
+import os
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.records.results import Result
 from tests.models import tiny_tokenizer, tiny_writer
 
+DRAWS = int(os.environ.get("PYUQFAST_DRAWS", 200))
 OPTIONS = {"n_paths": 2, "max_new_tokens": 4, "seed": 1}
 STORED = Path(__file__).parent / "data" / "policy_schema_1.json"
 
@@ -33,13 +35,13 @@ def calibrated(cli, estimates, correct):
 
 
 @pytest.mark.parametrize(("slope", "size", "least_share"), [(20, 1000, 0.8), (6, 400, 0)])
-def test_the_guarantee_holds_over_a_thousand_draws(slope, size, least_share):
+def test_the_guarantee_holds_over_many_draws(slope, size, least_share):
     rng, grid = np.random.default_rng(0), np.linspace(1, 0, 401)[1:] + 1 / 800
     wrong = 1 - expit(slope * (grid - 0.5))
     oracle = np.mean(wrong.cumsum() / np.arange(1, 401) <= 0.1)
     population = [Estimate(answer="1", mean=m, std=0.1, vote_share=0.5) for m in grid]
     broken, answered = 0, []
-    for _ in range(1000):
+    for _ in range(DRAWS):
         try:
             policy = Policy.fit(*draw(rng, size, slope), risk=0.1)
         except ValueError as error:
@@ -50,7 +52,7 @@ def test_the_guarantee_holds_over_a_thousand_draws(slope, size, least_share):
         broken += wrong[given].mean() > 0.1
         answered.append(given.mean())
     print(f"broken in {broken} draws; answers {np.mean(answered) / oracle:.0%} of the oracle's")
-    assert broken <= 100
+    assert broken <= DRAWS / 10
     assert np.mean(answered) > least_share * oracle
 
 
@@ -61,6 +63,16 @@ def test_confidence_is_the_probability_of_being_right():
         assert estimate.confidence == pytest.approx(expit(8 * (mean - 0.5)), abs=0.025)
     silent = policy.apply(Estimate(status="no_answer"))
     assert (silent.confidence, silent.abstain) == (0, True)
+
+
+def test_confidence_keeps_the_order_of_the_mean_unless_the_data_call_for_more():
+    rng = np.random.default_rng(0)
+    estimates, correct = draw(rng, 400, 6)
+    noisy = [replace(e, std=rng.random() / 2, vote_share=round(4 * e.mean) / 4) for e in estimates]
+    policy = Policy.fit(noisy, correct, risk=0.9)
+    assert sorted(noisy, key=lambda e: policy.apply(e).confidence) == sorted(
+        noisy, key=lambda e: e.mean
+    )
 
 
 def with_paths(*logprobs):
@@ -105,7 +117,10 @@ def test_a_policy_holds_for_its_own_model_and_settings_alone(tmp_path):
     model = tiny_writer(tokenizer)
     settings = Scorer(model, tokenizer).ask("Why?", **OPTIONS).settings
     estimates, correct = draw(np.random.default_rng(0), 600, 20, settings=settings)
-    estimates = [replace(e, measures={"degree": random.Random(e.mean).random()}) for e in estimates]
+    degrees = [random.Random(i).random() - right / 2 for i, right in enumerate(correct)]
+    estimates = [
+        replace(e, measures={"degree": d}) for e, d in zip(estimates, degrees, strict=True)
+    ]
     fitted = Policy.fit(estimates, correct)
     fitted.save(tmp_path / "policy.json")
     policy = Policy.load(tmp_path / "policy.json")

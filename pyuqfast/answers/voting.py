@@ -1,7 +1,7 @@
 """The majority vote."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +12,8 @@ from pyuqfast.answers.units import split_by_unit
 
 ROUND = 4  # the paths that are sampled between two looks at the vote
 _SETTLED = 0.8  # docs/quality.md has what it saves and costs
+WEIGHTED_ROUND = 2  # after the first round; weights can settle a vote on fewer paths
+_WEIGHTED_LEAD = 5 / 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,23 @@ def tally(normal_forms: list[str | None]) -> Vote:
     answer, votes = ranked[0]
     tied = len(ranked) > 1 and ranked[1][1] == votes
     return Vote(answer, votes / len(normal_forms), dict(ranked), tied)
+
+
+def weighed(normal_forms: Sequence[str | None], weights: Sequence[float]) -> dict[str, float]:
+    """Each answer's total, which does not depend on the order of the paths."""
+    own = defaultdict(list)
+    for answer, weight in zip(normal_forms, weights, strict=True):
+        if answer is not None:
+            own[answer].append(weight)
+    return {answer: math.fsum(some) for answer, some in own.items()}
+
+
+def is_settled_by_weight(
+    normal_forms: Sequence[str | None], weights: Sequence[float], most_paths: int
+) -> bool:
+    """Whether the leader's weight is well above the runner-up's."""
+    first, second, *_ = [*sorted(weighed(normal_forms, weights).values(), reverse=True), 0, 0]
+    return len(normal_forms) == most_paths or first > _WEIGHTED_LEAD * second
 
 
 def is_settled(normal_forms: list[str | None], most_paths: int) -> bool:

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from pyuqfast.cli import ask, calibrate, evaluate, info, options, run, serve
+from pyuqfast.cli import ask, calibrate, evaluate, info, options, probe, run, serve
 
 app = typer.Typer(
     help="Say how far to trust a language model's answer.",
@@ -18,6 +18,7 @@ app.command()(ask.ask)
 app.command()(run.run)
 app.command("eval")(evaluate.evaluate)
 app.command()(calibrate.calibrate)
+app.command()(probe.probe)
 app.command()(serve.serve)
 app.command()(info.info)
 

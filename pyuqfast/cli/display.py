@@ -60,6 +60,7 @@ def _paths(estimate: Estimate, width: int) -> Table:
     room = max(width - 32, 16)
     for number, path in enumerate(estimate.paths, 1):
         status = "" if path.status == "ok" else f" ({path.status})"
+        status += "" if path.probe is None else f" (probe {_probability(path.probe)})"
         text = " ".join(path.text.split()) + status
         table.add_row(
             str(number),

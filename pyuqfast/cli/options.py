@@ -84,13 +84,22 @@ class Shared:
     measures: Annotated[list[str] | None, _answers("Names, with commas between, or 'all'.")] = None
     similarity: Annotated[str, _answers("exact, jaccard, nli, or an NLI model.")] = "exact"
     policy: Annotated[Path | None, _answers("From `calibrate`: adds confidence, abstain.")] = None
+    probe: Annotated[Path | None, _answers("From `pyuqfast probe`: rates each path.")] = None
+    weighted: Annotated[
+        bool, Option("--weighted", help="A vote counts by its probe.", rich_help_panel="Answers")
+    ] = False
     given: frozenset[str] = frozenset()  # the options that the user typed
     date: str | None = None  # on which a run began, for a chat template that writes today's
 
     def sampling(self) -> Sampling:
         options = self.n_paths, self.max_new_tokens, self.temperature, self.top_p
         return Sampling.checked(
-            *options, self.seed, self.early_stop, self.top_k, self.max_thinking_tokens
+            *options,
+            self.seed,
+            self.early_stop,
+            self.top_k,
+            self.max_thinking_tokens,
+            self.weighted,
         )
 
     def measure_names(self) -> tuple[str, ...]:
@@ -129,6 +138,10 @@ class Shared:
         """Before the slow load."""
         self.sampling(), self.measure_names(), self.label_names()
         self.json_option("model_kwargs"), self.json_option("chat_template_kwargs")
+        if self.weighted and not self.probe:
+            raise ValueError("--weighted needs --probe.")
+        if self.probe and self.server:
+            raise ValueError("--probe reads hidden states, which a server does not give.")
         if self.server:
             self.refuse([*_OF_LOCAL_MODELS, "sampler_url", "sampler_model"], "with --server")
         else:
@@ -141,7 +154,7 @@ class Shared:
 
         fitted = Policy.load(self.policy).settings if self.policy else {}
         names = {"answer_type", "cue", "similarity", *(() if self.server else ["dtype"])}
-        names |= set(vars(self.sampling())) if fitted.get("mode") == "ask" else set()
+        names |= set(vars(self.sampling())) if fitted.get("mode") == "ask" else {"weighted"}
         values = {name: fitted[name] for name in names & fitted.keys()}
         if fitted.get("template", "") in BUILT_IN_TEMPLATES:  # any other is known by its digest
             values["template"] = fitted["template"] or "none"
@@ -161,6 +174,7 @@ class Shared:
     def scorer_options(self) -> dict[str, Any]:
         """The keywords of `Scorer.from_pretrained`, or of `Scorer.from_server`."""
         from pyuqfast.executors.server.sampler import OpenAISampler
+        from pyuqfast.probing.probe import Probe
 
         options = self.answer_options() | {"system": self.system}
         options["template"] = None if self.template == "none" else self.template
@@ -175,11 +189,13 @@ class Shared:
         elif self.sampler_model:
             raise ValueError("--sampler-model needs --sampler-url.")
         options |= {name: getattr(self, name) for name in _OF_LOCAL_MODELS}
-        return options | {"model_kwargs": self.json_option("model_kwargs")}
+        probe = self.probe and Probe.load(self.probe)
+        return options | {"model_kwargs": self.json_option("model_kwargs"), "probe": probe}
 
     def decisive(self) -> dict[str, Any]:
         """The options that a resumed run must share. Its seed and dtype are settled apart."""
         from pyuqfast.policy.policy import as_stored
+        from pyuqfast.probing.probe import Probe, fitted_of
 
         policy, folder = self.answer_options()["policy"], Path(self.model)
         free = {"device", "dtype", "max_batch_tokens", "seed", "sampler_url", "sampler_timeout"}
@@ -194,6 +210,8 @@ class Shared:
             "labels": self.label_names(),
             "chat_template_kwargs": self.json_option("chat_template_kwargs"),
             "model_kwargs": loading or None,
+            "probe": self.probe and fitted_of(Probe.load(self.probe)).digest,
+            "weighted": self.weighted or None,
             "policy": policy and as_stored(policy),
         }
 
@@ -236,11 +254,11 @@ def with_shared(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
-def check_replaceable(path: Path, mark: str, kind: str) -> None:
+def check_replaceable(path: Path, mark: str, kind: str, within: int = 1024) -> None:
     """A command may replace what it wrote before, and nothing else."""
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
-            if mark.encode() not in file.read(1024):
+            if mark.encode() not in file.read(within):
                 raise ValueError(f"{path} exists and is not {kind}: choose another name.")
 
 

@@ -19,6 +19,14 @@ def _ray(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Many machines")
 
 
+FormatOption = Annotated[Format | None, _input("Default: by its name and its start.", "--format")]
+EncodingOption = Annotated[str | None, _input("Default: Unicode, or else Windows-1252.")]
+DecimalOption = Annotated[Decimal | None, _input("The decimal mark of `gold` in a CSV file.")]
+QuestionColumn = Annotated[str | None, _input("The field that holds the prompt.")]
+GoldColumn = Annotated[str, _input("The field that holds the right answer.")]
+PathsColumn = Annotated[str, _input("The field that holds paths to score.")]
+
+
 @options.with_shared
 def run(
     shared: options.Shared,
@@ -26,15 +34,13 @@ def run(
     output: Annotated[
         Path | None, Option("--output", "-o", help="JSON Lines. Default: standard output.")
     ] = None,
-    kind: Annotated[
-        Format | None, _input("Default: by its name and its start.", "--format")
-    ] = None,
-    encoding: Annotated[str | None, _input("Default: Unicode, or else Windows-1252.")] = None,
-    decimal: Annotated[Decimal | None, _input("The decimal mark of `gold` in a CSV file.")] = None,
-    question_column: Annotated[str | None, _input("The field that holds the prompt.")] = None,
-    gold_column: Annotated[str, _input("The field that holds the right answer.")] = "gold",
+    kind: FormatOption = None,
+    encoding: EncodingOption = None,
+    decimal: DecimalOption = None,
+    question_column: QuestionColumn = None,
+    gold_column: GoldColumn = "gold",
     id_column: Annotated[str, _input("The field that names the record.")] = "id",
-    paths_column: Annotated[str, _input("The field that holds paths to score.")] = "paths",
+    paths_column: PathsColumn = "paths",
     keep: Annotated[
         list[str] | None, _input("A field to copy into the result's `input`. Repeatable.")
     ] = None,

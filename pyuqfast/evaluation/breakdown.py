@@ -17,7 +17,7 @@ def groups(results: Iterable[Result], field: str) -> dict[str, list[Result]]:
     """The graded results, by a column that `run --keep` kept, a field of theirs, or a setting."""
     found, exists = defaultdict(list), False
     for result in results:
-        if result.correct is None:
+        if result.correct is None or result.estimate.seen_by_probe:
             continue
         estimate = replace(result.estimate, paths=())  # which are most of a file
         fields = estimate.settings | vars(estimate) | {"id": result.id, "gold": result.gold}
@@ -42,7 +42,7 @@ def policy_figures(results: Iterable[Result], policy: Policy) -> dict[str, Any]:
 
     total = answered = wrong = 0
     for result in results:
-        if result.correct is not None:
+        if result.correct is not None and not result.estimate.seen_by_probe:
             total, given = total + 1, not result.estimate.abstain
             answered, wrong = answered + given, wrong + (given and not result.correct)
     figures = {"promised_risk": policy.risk, "threshold": policy.threshold, "answered": answered}

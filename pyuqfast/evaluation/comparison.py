@@ -11,6 +11,7 @@ import numpy as np
 
 from pyuqfast.evaluation.metrics import Array, Ranking, ece_interval
 from pyuqfast.measures.catalog import FIELDS, MEASURES, Measure
+from pyuqfast.policy.policy import SEEN_BY_PROBE
 from pyuqfast.records.results import Result
 
 BASELINE = "vote_share"
@@ -24,7 +25,7 @@ class Comparison:
     def __init__(self, results: Iterable[Result]) -> None:
         self.notes: list[str] = []
         self.mistakes: list[Result] = []
-        self._ungraded = 0
+        self._ungraded = self._seen = 0
         labels, scored, values = self._collect(results)
         scores = {}
         for name in sorted(values, key=lambda name: (name not in MEASURES, _place(name), name)):
@@ -62,6 +63,9 @@ class Comparison:
             if result.correct is None:
                 self._ungraded += 1
                 continue
+            if estimate.seen_by_probe:
+                self._seen += 1
+                continue
             scored.append(estimate.status == "ok")
             labels.append(result.correct and scored[-1])
             if not scored[-1]:
@@ -72,6 +76,10 @@ class Comparison:
                     values[name].append(value if math.isfinite(value) else math.nan)
             if not result.correct:
                 self.mistakes = heapq.nlargest(_MISTAKES, [*self.mistakes, result], _boldness)
+        if self._seen:
+            self.notes.append(SEEN_BY_PROBE.format(self._seen))
+        if self._seen and not labels:
+            raise ValueError(f"{self.notes[-1]} That leaves none: run on other questions.")
         if not labels:
             raise ValueError(
                 "No result says whether it is `correct`: run on records that have `gold`, or name "
@@ -112,6 +120,7 @@ class Comparison:
             "n": size,
             "n_unscored": int(size - self.scored.sum()),
             "n_ungraded": self._ungraded,
+            "n_seen_by_probe": self._seen,
             "accuracy": float(self.correct.mean()),
             "measures": measures,
             "notes": self.notes,

@@ -42,6 +42,7 @@ class ScoreBatch:
         max_thinking_tokens: int | None = None,
         seed: int | None = None,
         early_stop: bool = False,
+        weighted: bool = False,
         measures: Sequence[str] = (),
         question_column: str | None = None,
         gold_column: str = "gold",
@@ -56,6 +57,7 @@ class ScoreBatch:
             early_stop,
             top_k,
             max_thinking_tokens,
+            weighted,
         )
         self._fields = Fields(question_column, gold=gold_column)
         self._processor = _load(model, Sampling.checked(*how), measures, options)

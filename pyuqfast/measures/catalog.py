@@ -20,6 +20,7 @@ MEASURES: Mapping[str, Measure] = MappingProxyType(
         "std": Measure(False),
         "nll": Measure(False),
         "vote_share": Measure(True, is_probability=True),
+        "probe": Measure(True, is_probability=True),
         "sequence_logprob": Measure(True),
         "perplexity": Measure(False),
         "token_entropy": Measure(False),
@@ -39,13 +40,13 @@ _SOURCES = {
     "table": ("predictive_entropy", "mutual_information"),
     "texts": ("num_sets", "degree", "eigv", "eccentricity", "semantic_entropy"),
 }
-OPTIONAL_MEASURES = tuple(name for name in MEASURES if name not in FIELDS)
+OPTIONAL_MEASURES = tuple(name for name in MEASURES if name not in (*FIELDS, "probe"))
 
 
 def checked(measures: Iterable[str]) -> tuple[str, ...]:
     if isinstance(measures, str) or not isinstance(measures, Iterable):
         raise TypeError("measures must be a list of names.")
-    names = tuple(measures)
+    names = tuple(name for name in measures if name != "probe")  # which comes with a probe
     for name in names:
         _checks.one_of("A measure", name, OPTIONAL_MEASURES)
     return names

@@ -40,3 +40,7 @@ def summarize(logprobs: Iterable[float]) -> Summary:
 def is_exact(low: Any, high: Any) -> Any:
     """Whether bounds of a mean count as one value: to 1e-3, and its `nll` to 1e-2."""
     return (high - low <= 9e-4) & (high - low <= 9e-3 * high)
+
+
+def sigmoid(logit: float) -> float:
+    return 1 / (1 + math.exp(-max(logit, -700)))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -12,11 +13,13 @@ from pyuqfast.answers.units import split_by_unit
 from pyuqfast.completions import Completion
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures.catalog import need
+from pyuqfast.measures.statistics import sigmoid
 from pyuqfast.measures.table import table_measures
 from pyuqfast.measures.texts import measures_of
 from pyuqfast.measures.tokens import token_measures
 from pyuqfast.method import score
 from pyuqfast.method.conclude import conclude
+from pyuqfast.method.probed import probed
 from pyuqfast.method.read import Member, PathReader, Reasoning
 from pyuqfast.method.render import Briefed, Prompt
 from pyuqfast.method.sample import sample
@@ -55,18 +58,25 @@ class Method:
         return Paths(reader, reader.given(texts))
 
     def estimate(
-        self, groups: Sequence[Paths], measures: Sequence[str], named: Spelling | None = None
+        self,
+        groups: Sequence[Paths],
+        measures: Sequence[str],
+        named: Spelling | None = None,
+        weighted: bool = False,
     ) -> Job[Estimate]:
         """Vote, have each member score the candidates after its own paths, and conclude."""
+        if weighted:  # otherwise the probe waits for the table, which forwards the same tokens
+            ((reader, own),) = groups
+            groups = [Paths(reader, (yield from probed(reader, own)))]
         answers = iter(split_by_unit([path.found for group in groups for path in group.paths]))
         groups = [
             Paths(reader, [replace(p, found=next(answers)) for p in own]) for reader, own in groups
         ]
         paths, first = [path for group in groups for path in group.paths], groups[0].reader
-        voting = first.prompt.question, first.extractor, self.similarity, named
+        voting = first.prompt.question, first.extractor, self.similarity, named, weighted
         ballot = Ballot(paths, *voting)
         if not ballot.candidates:
-            return conclude(paths, ballot, None, {})
+            return _with_probe(conclude(paths, ballot, None, {}), first, paths)
         if len(ballot.contenders) > MOST_TIED_CANDIDATES and not ballot.labels:
             support = Counter[str]()
             for number, group in enumerate(groups):
@@ -84,16 +94,34 @@ class Method:
         table = np.concatenate(parts, axis=1)
         if ballot.labels:  # all of them are candidates, so the vote can wait for the table
             paths = score.choose_labels(paths, ballot.candidates, table[0])
-            ballot = Ballot(paths, *voting)
+        paths = yield from probed(first, paths)
+        ballot = Ballot(paths, *voting) if ballot.labels else ballot
 
         found = token_measures(readings) if readings else {}
         if need("table", measures):
             found |= table_measures(table[0])
         if need("texts", measures):
             found |= measures_of(ballot.compared, self.similarity, first.prompt.question)
-        return conclude(paths, ballot, table, {name: found[name] for name in measures})
+        estimate = conclude(paths, ballot, table, {name: found[name] for name in measures})
+        return _with_probe(estimate, first, paths)
 
     def _on(self, member: int, job: Job[_T]) -> Job[_T]:
         if self.is_ensemble:
             yield UseMember(member)
         return (yield from job)
+
+
+def _with_probe(estimate: Estimate, reader: PathReader, paths: Sequence[Reasoning]) -> Estimate:
+    """The answer's value is the mean logit of the paths that gave it."""
+    if not (probe := reader.member.probe):
+        return estimate
+    pairs = list(zip(estimate.paths, paths, strict=True))
+    logits = [
+        own.probe_logit or 0.0 for p, own in pairs if p.answer and p.answer == estimate.answer
+    ]
+    return replace(
+        estimate,
+        measures=estimate.measures | ({"probe": sigmoid(fmean(logits))} if logits else {}),
+        seen_by_probe=probe.has_seen(reader.prompt.asked),
+        paths=tuple(replace(path, probe=own.probe) for path, own in pairs),
+    )

@@ -1,13 +1,15 @@
 """Reads each path's answer, and cuts the path where that answer begins."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from pyuqfast import _checks
 from pyuqfast.answers import thoughts
 from pyuqfast.answers.extract import Extractor, Found
 from pyuqfast.completions import Completion
 from pyuqfast.errors import checking
+from pyuqfast.measures.statistics import sigmoid
 from pyuqfast.method.chat import begun_reply
 from pyuqfast.method.render import Briefed, Prompt, Prompter
 from pyuqfast.method.vocabulary import Vocabulary, common_length
@@ -15,6 +17,13 @@ from pyuqfast.requests import Tokens
 from pyuqfast.sampling import MAX_PATHS
 
 _PROMPT_TAIL = 16  # a path may retokenise the end of the prompt, but not this far back
+
+
+class ProbeFacts(NamedTuple):
+    """What the method knows of a probe. The executor has its weights."""
+
+    bias: float
+    has_seen: Callable[[str], bool]  # whether it was fitted on this question
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class Member:
     vocabulary: Vocabulary
     context: int | None  # the most tokens in a sequence
     samples_outside: bool  # a server writes its paths
+    probe: ProbeFacts | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class Reasoning:
     gap: str  # the space, if any, that goes between the cut and an answer
     drawn: list[int] | None  # like `context`, but to the path's end; None if it was not sampled
     sampled: int = 0  # the number of tokens that the model wrote for it
+    probe_logit: float | None = None
 
     @property
     def answer(self) -> str | None:
@@ -48,6 +59,17 @@ class Reasoning:
     @property
     def spelling(self) -> str:
         return self.text[self.found.start : self.found.end].lstrip() if self.found else ""
+
+    @property
+    def probe(self) -> float:
+        """The probability that its answer is right: 0 if it has none."""
+        return 0.0 if self.probe_logit is None else sigmoid(self.probe_logit)
+
+    def with_label(self, label: str) -> "Reasoning":
+        """For a path that ends on its cue."""
+        text = self.text + (label + "}" if self.text.endswith("{") else " " + label)
+        found = Found(label, "label", len(self.text), len(text.removesuffix("}")))
+        return replace(self, text=text, status="forced", found=found)
 
 
 def checked_paths(texts: Iterable[str | Completion]) -> list[Completion]:
@@ -156,6 +178,23 @@ class PathReader:
         context, rest = self._split(text, tokens)
         keep, more = self._words.join(context, rest)
         return context[:keep] + more
+
+    def up_to_answer(self, path: Reasoning) -> tuple[list[int], int]:
+        """The prompt's tail and the path to its answer's end, and where the path begins."""
+        assert path.found
+        text = path.text[: path.found.end]
+        if path.drawn is None:
+            tokens = self.tokens_for(self.spaced(text), self.tail)
+        else:
+            tokens, rest = self._split(text, path.drawn)
+            if rest:  # the answer ends inside a token, or was chosen for the path
+                tokens = (
+                    self.tokens_for(text, path.drawn)
+                    if tokens == path.drawn
+                    else path.drawn[: len(tokens) + 1]
+                )
+        _checks.fits("The prompt with a path", len(self.prefix) + len(tokens), self.member.context)
+        return tokens, min(common_length([tokens, self.tail]), len(tokens) - 1)
 
     def cut(
         self, text: str, status: str, found: Found | None, tokens: list[int] | None = None

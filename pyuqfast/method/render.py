@@ -33,6 +33,7 @@ class Rendered:
     question: str = ""  # without the template
     messages: Messages | None = None  # if the text is a chat's
     form: str = "text"  # or "messages": what the user gave
+    asked: str = ""  # all that the user asked, with its context: a probe knows a question by this
     instructed: bool = True  # whether it may say what form the answer should take
 
 
@@ -77,17 +78,24 @@ class Prompter:
         context = context and _checks.text("The context", context)
         system = _checks.text("The system prompt", system) if system else self._system
         if isinstance(prompt, (list, tuple)):
-            return self._conversation(checked_messages(prompt), context, system)
+            messages = checked_messages(prompt)
+            asked = _paragraphs(
+                context, *(m.get("content") for m in messages if m["role"] == "user")
+            )
+            return replace(self._conversation(messages, context, system), asked=asked)
         if not isinstance(prompt, str):
             kind = type(prompt).__name__
             raise TypeError(f"A prompt must be a string or a list of chat messages, not {kind}.")
         if not _checks.text("The prompt", prompt).strip():
             raise ValueError("The prompt is empty: give a question.")
+        asked = _paragraphs(context, prompt)
         if self._template in ("auto", "instruction"):
-            return replace(self._worked(prompt, context, system), question=prompt)
+            return replace(self._worked(prompt, context, system), question=prompt, asked=asked)
         fields = {"question": prompt, "context": context, "system": system, "labels": self._labels}
         rendered = self._plain(_filled(self._template or "{question}", fields))
-        return replace(rendered, question=prompt, instructed=self._template is not None)
+        return replace(
+            rendered, question=prompt, asked=asked, instructed=self._template is not None
+        )
 
     def refuse_far_too_long(self, name: str, text: str) -> None:
         """Judged by its start, since tokenising all of it could take seconds."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from pyuqfast import _checks
 from pyuqfast.answers import thoughts
-from pyuqfast.answers.voting import ROUND, is_settled
+from pyuqfast.answers.voting import ROUND, WEIGHTED_ROUND, is_settled, is_settled_by_weight
+from pyuqfast.method.probed import probed
 from pyuqfast.method.read import PathReader, Reasoning, status_of
 from pyuqfast.method.vocabulary import CLOSING_MARKS
 from pyuqfast.requests import (
@@ -52,8 +53,9 @@ class _Draft:
 def sample(reader: PathReader, sampling: Sampling, *, stats_follow: bool) -> Job[list[Reasoning]]:
     prompt, seeds = reader.prompt, sampling.path_seeds(reader.prompt.tokens)
     paths: list[Reasoning] = []
-    while not is_settled([path.answer for path in paths], sampling.n_paths):
-        some = seeds[len(paths) :][: ROUND if sampling.early_stop else None]
+    while not _is_settled(paths, sampling):
+        size = WEIGHTED_ROUND if paths and sampling.weighted else ROUND
+        some = seeds[len(paths) :][: size if sampling.early_stop else None]
         if reader.member.samples_outside:
             chat = reader.member.prompter.chat
             options = chat.for_a_server(prompt.messages) if prompt.messages else {}
@@ -62,7 +64,16 @@ def sample(reader: PathReader, sampling: Sampling, *, stats_follow: bool) -> Job
             paths += reader.completed(replies)
         else:
             paths += yield from _round(reader, some, sampling, stats_follow)
+        if sampling.weighted:
+            paths = yield from probed(reader, paths)
     return paths
+
+
+def _is_settled(paths: list[Reasoning], sampling: Sampling) -> bool:
+    answers = [path.answer for path in paths]
+    if sampling.weighted:
+        return is_settled_by_weight(answers, [path.probe for path in paths], sampling.n_paths)
+    return is_settled(answers, sampling.n_paths)
 
 
 def _round(

@@ -10,14 +10,13 @@ of bounds, which is narrowed as far as the result needs.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyuqfast import _checks
 from pyuqfast.answers.endings import ends
-from pyuqfast.answers.extract import Found
 from pyuqfast.measures.statistics import is_exact
 from pyuqfast.method.read import PathReader, Reasoning
 from pyuqfast.method.vocabulary import common_length
@@ -115,10 +114,7 @@ def choose_labels(
     chosen = list(paths)
     for i, path in enumerate(paths):
         if path.found is None and table[i].max() > -math.inf:
-            label = labels[int(table[i].argmax())]
-            text = path.text + (label + "}" if path.text.endswith("{") else " " + label)
-            found = Found(label, "label", len(path.text), len(text.removesuffix("}")))
-            chosen[i] = replace(path, text=text, status="forced", found=found)
+            chosen[i] = path.with_label(labels[int(table[i].argmax())])
     return chosen
 
 

@@ -9,7 +9,7 @@ from pyuqfast.answers.endings import ends
 from pyuqfast.answers.extract import Extractor
 from pyuqfast.answers.similarity import Similarity
 from pyuqfast.answers.statement import as_statement
-from pyuqfast.answers.voting import representatives, tally
+from pyuqfast.answers.voting import representatives, tally, weighed
 from pyuqfast.method.read import Reasoning
 
 # A candidate costs a few tokens under every path, so their number is bounded.
@@ -40,7 +40,7 @@ class Spelling(NamedTuple):
 
 
 class Ballot:
-    """A `named` answer takes the place of the winner."""
+    """A `named` answer takes the place of the winner. If `weighted`, a vote counts by its probe."""
 
     def __init__(
         self,
@@ -49,6 +49,7 @@ class Ballot:
         extractor: Extractor,
         similarity: Similarity,
         named: Spelling | None,
+        weighted: bool = False,
     ) -> None:
         used = [Spelling(p.spelling, p.found.answer, p.found.kind) for p in paths if p.found]
         used += [named] if named else []
@@ -68,9 +69,11 @@ class Ballot:
         self.compared = self.answers if is_math else [path.answer for path in paths]
 
         counts = self.counts = tally(self.answers).counts
-        most = max(counts.values(), default=0)
+        weights = [path.probe for path in paths] if weighted else [1.0] * len(paths)
+        totals = weighed(self.answers, weights)
+        most = max(totals.values(), default=0)
         # Those that may become the answer, and those that are scored under every path.
-        self.contenders = [named.answer] if named else [a for a in counts if counts[a] == most]
+        self.contenders = [named.answer] if named else [a for a in counts if totals[a] == most]
         self.candidates = list(
             extractor.labels or dict.fromkeys(self.contenders + list(counts)[:LEADING_CANDIDATES])
         )

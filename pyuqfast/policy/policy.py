@@ -18,10 +18,12 @@ SCHEMA = 1
 _KIND = "pyuqfast policy"
 _MAX_BYTES = 1 << 20
 _LEAST_ANSWERS = 20
+SEEN_BY_PROBE = "{:,} results are left out, since the probe was fitted on their questions."
 _SOURCES = {None: "a local model", "server": "a model on a server", "completions": "no model"}
 # Settings that are recorded only if they are used, after one that is always recorded with them.
 _UNUSED_IF_ABSENT = {
     "answer_type": ("source", "labels", "system", "chat_template_kwargs"),
+    "mode": ("weighted",),
     "temperature": ("top_k", "max_thinking_tokens"),
 }
 
@@ -153,6 +155,8 @@ def _difference(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     for usual, others in _UNUSED_IF_ABSENT.items():
         if all(usual in settings for settings in both):
             first, second = both = tuple(dict.fromkeys(others) | one for one in both)
+    if "answer_type" in second:  # a policy that reads a probe needs it, and another can ignore it
+        first, second = both = first, {"probe": None} | second
     for name in first:
         if name != "model" and first[name] != second.get(name, first[name]):
             if name == "source":
@@ -197,11 +201,14 @@ def _answered(
         raise TypeError("estimates must be the results of a Scorer.")
     if any(label not in (False, True) for label in labels):
         raise TypeError("correct must hold True or False for each estimate.")
+    if seen := sum(estimate.seen_by_probe for estimate in estimates):
+        warnings.warn(SEEN_BY_PROBE.format(seen), stacklevel=1)
     distinct = {  # results with no probabilities may be alike without being repeats
         i if estimate.mean is None else repr(estimate): (estimate, label)
         for i, (estimate, label) in enumerate(zip(estimates, labels, strict=True))
+        if not estimate.seen_by_probe
     }
-    warn_of_repeats(len(estimates) - len(distinct))
+    warn_of_repeats(len(estimates) - seen - len(distinct))
     estimates, labels = [e for e, _ in distinct.values()], [x for _, x in distinct.values()]
     kept = [i for i, estimate in enumerate(estimates) if estimate.status == "ok"]
     if len(kept) < _LEAST_ANSWERS:

@@ -7,15 +7,22 @@ from typing import Any, Self
 
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
+from pyuqfast.measures.statistics import sigmoid
 
 _STATISTICS = ("mean", "logit_mean", "std", "vote_share")
 _BEST_PATH = "logit_best_path"
-FEATURES = (*_STATISTICS, _BEST_PATH, *OPTIONAL_MEASURES)
+_OF_PROBED_PATHS = ("logit_probe_support", "probe_share")
+_OF_PROBE = ("logit_probe", *_OF_PROBED_PATHS)
+FEATURES = (*_STATISTICS, _BEST_PATH, *_OF_PROBE, *OPTIONAL_MEASURES)
 
-# These two usually hold most of the signal. The others' weights are then mostly noise, so their
+# These usually hold most of the signal. The others' weights are then mostly noise, so their
 # prior is narrower by one of these factors: that under which the answers are most likely.
-_LEADING = ("mean", "vote_share")
+_LEADING = ("mean", "vote_share", *_OF_PROBE)
 _RESTRAINTS = (5, 1)
+
+# Answers with the same votes differ in `mean` by very little, and that little ranks them well. Any
+# noisy feature drowns it. So a fit with more features must be more likely by so many nats.
+_MARGIN = 2.0
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class Regression:
 
     @classmethod
     def fit(cls, estimates: Sequence[Estimate], correct: Sequence[bool]) -> Self:
-        """On every feature that all the estimates have."""
+        """On as many of the features that all the estimates have as the data call for."""
         import numpy as np
         from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
@@ -40,22 +47,29 @@ class Regression:
         if all(e.mean is None for e in estimates):  # replies without log-probabilities
             names = ["vote_share"]
         names += [name for name in OPTIONAL_MEASURES if all(name in e.measures for e in estimates)]
-        features = np.array([[_feature(e, name) for name in names] for e in estimates])
-        scaler = StandardScaler().fit(features)
+        probed = []
+        if all("probe" in e.measures for e in estimates):
+            has_paths = all(e.paths and e.paths[0].probe is not None for e in estimates)
+            probed = list(_OF_PROBE if has_paths else _OF_PROBE[:1])
+        leading = [name for name in names if name in _LEADING]
+        forms = [(leading[:1], 1, 0), (leading, 1, 1), *((names, r, 2) for r in _RESTRAINTS)]
+        table = {name: [_feature(e, name) for e in estimates] for name in names + probed}
         fits = []
-        for restraint in _RESTRAINTS:
-            scale = scaler.scale_ * [1 if name in _LEADING else restraint for name in names]
+        for some, restraint, level in forms:
+            features = np.array([table[name] for name in some + probed]).T
+            scaler = StandardScaler().fit(features)
+            scale = scaler.scale_ * [1 if name in _LEADING else restraint for name in some + probed]
             scaled = (features - scaler.mean_) / scale
             model = LogisticRegression(max_iter=1000).fit(scaled, correct)
-            fits.append((_evidence(model, scaled, correct), model, scale))
-        _, model, scale = max(fits, key=lambda fit: fit[0])
-        weights = model.coef_[0] / scale
-        intercept = float(model.intercept_[0] - weights @ scaler.mean_)
-        return cls(dict(zip(names, weights.tolist(), strict=True)), intercept)
+            weights = model.coef_[0] / scale
+            intercept = float(model.intercept_[0] - weights @ scaler.mean_)
+            fit = cls(dict(zip(some + probed, weights.tolist(), strict=True)), intercept)
+            fits.append((_evidence(model, scaled, correct) - level * _MARGIN, fit))
+        return max(fits, key=lambda fit: fit[0])[1]
 
     def confidence(self, estimate: Estimate) -> float:
         terms = (weight * _feature(estimate, name) for name, weight in self.weights.items())
-        return 1 / (1 + math.exp(-max(self.intercept + math.fsum(terms), -700)))
+        return sigmoid(self.intercept + math.fsum(terms))
 
 
 def _evidence(model: Any, features: Any, correct: Sequence[bool]) -> float:
@@ -72,8 +86,14 @@ def _evidence(model: Any, features: Any, correct: Sequence[bool]) -> float:
 
 def _feature(estimate: Estimate, name: str) -> float:
     """Bounded, so that one extreme or infinite value cannot decide a fit."""
-    if name == "logit_mean":
-        return _logit(_feature(estimate, "mean"))
+    if name in ("logit_mean", "logit_probe", "logit_probe_support"):
+        return _logit(_feature(estimate, name.removeprefix("logit_")))
+    if name in ("probe_support", "probe_share"):  # the answer's weight: per path, and of all weight
+        if not estimate.paths or any(path.probe is None for path in estimate.paths):
+            raise ValueError("An estimate's paths have no `probe`, which the policy needs.")
+        own = math.fsum(p.probe or 0 for p in estimate.paths if p.answer == estimate.answer)
+        total = math.fsum(path.probe or 0 for path in estimate.paths)
+        return own / (len(estimate.paths) if name == "probe_support" else total or 1)
     if name == _BEST_PATH:
         if not estimate.paths:
             raise ValueError("An estimate has an answer but no `paths`, which the policy needs.")

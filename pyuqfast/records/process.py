@@ -31,7 +31,7 @@ class Processor:
 
     @functools.cached_property
     def _plan_to_score(self) -> Plan:
-        return self.plan.with_settings(mode="score")
+        return self._pipeline.plan_to_score(self.plan, self._sampling.weighted)
 
     def lines(self, records: Iterable[Record], pacing: Pacing | None = None) -> Iterator[Any]:
         """A bad record gives a line that says so."""

@@ -76,6 +76,7 @@ def from_line(line: dict[str, Any]) -> Result:
             answer=path.get("answer"),
             logprob=_number("logprob", path.get("logprob"), most=0),
             status=path.get("status", "ok"),
+            probe=_number("probe", path.get("probe")),
         )
         for path in _field(line, "paths", list)
         if isinstance(path, dict)
@@ -84,6 +85,7 @@ def from_line(line: dict[str, Any]) -> Result:
         answer=line.get("answer"),
         status=status,
         mean_bounds=_bounds(line.get("mean_bounds")),
+        seen_by_probe=line.get("seen_by_probe") is True,
         measures=measures,
         paths=paths,
         settings=_field(line, "settings", dict),

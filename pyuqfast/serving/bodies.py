@@ -38,6 +38,7 @@ class Options(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     measures: list[Literal[OPTIONAL_MEASURES]] | None = None  # type: ignore[valid-type]
+    weighted: bool | None = None
     model: str | None = Field(None, description="If given, it must be the server's own.")
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="The same holds here.")
 
@@ -115,6 +116,7 @@ class Result(BaseModel):
     error: None
     confidence: float | None
     abstain: bool | None
+    seen_by_probe: bool
     candidates: dict[str, float]
     measures: dict[str, float | None]
     paths: list[Path]

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from pyuqfast import Engine
 from pyuqfast.executors.local import runner
 from pyuqfast.executors.local.gpu import graphs
+from pyuqfast.requests import HiddenMeansRequest
 from tests.executors.test_scheduler import sampling_job
 from tests.gpu.stand_ins import ON_GPU, triton_engine, use_graphs
 from tests.models import ids, plain_table, tiny
@@ -62,6 +63,26 @@ def test_graphs_outlive_a_call_but_not_a_move_of_the_pool_or_a_change_of_the_mod
     model.model.norm.weight.data.mul_(0.5)  # a graph reads the weights where they lie
     assert_scores_are_right(engine, model)
     assert set(replays) == earlier
+
+
+def test_a_probe_is_read_inside_the_graph(replays):
+    engine = triton_engine(model := tiny(**NARROW))
+    weights = torch.linspace(-1, 1, 2 * model.config.hidden_size).view(-1, 2)
+    executor, (prefix, *paths) = engine._executor.tapping([1], weights.numpy()), ids(20, 2, 3, 2, 1)
+
+    def job():
+        found = []
+        for path in paths:
+            found.append((yield HiddenMeansRequest(prefix, [path], [[0]]))[0, 0].tolist())
+        return found
+
+    list(executor.run([job()]))  # after which the pool has stopped growing
+    replays.clear()
+    for path, found in zip(paths, next(executor.run([job()])), strict=True):
+        tokens = torch.tensor([prefix + path], device=model.device)
+        rows = model(tokens, output_hidden_states=True).hidden_states[1][0, len(prefix) :]
+        assert found == pytest.approx((rows.mean(0).cpu() @ weights).tolist(), abs=1e-4)
+    assert len(replays) >= 3
 
 
 def test_a_hook_is_never_skipped(replays):

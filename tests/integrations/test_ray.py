@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from pyuqfast import Scorer
+from pyuqfast import Scorer, loading
 from pyuqfast.integrations.ray import ScoreBatch
 from pyuqfast.records.shards import OutputFolder
 from tests.release import cases
 from tests.release.test_release import assert_holds, lines, stored  # noqa: F401
+from tests.test_probe import PATHS, random_probe
 
 ray = pytest.importorskip("ray")
 
@@ -88,3 +89,14 @@ def test_a_folder_that_the_release_began_is_finished(cli, stored):  # noqa: F811
     status, _, err = cli("run", "in.jsonl", "-o", "shards", "--ray", *cases.RUN)
     assert (status, "Resumed after 16. 4 in" in err) == (0, True)
     assert_holds(lines(*sorted(Path("shards").glob("part-*"))), lines("finished.jsonl"))
+
+
+def test_a_probe_travels_to_the_actors(cli, folder):
+    random_probe(*loading.load(folder, "cpu", "float32", None)).save("probe.safetensors")
+    Path("in.jsonl").write_text(json.dumps({"question": "Why?", "paths": PATHS}))
+    command = ["run", "in.jsonl", "--model", folder, "--dtype", "float32", "--template", "none"]
+    command += ["--probe", "probe.safetensors", "--weighted"]
+    expected = json.loads(cli(*command)[1])["measures"]["probe"]
+    assert cli(*command, "--ray", "-o", "out")[0] == 0
+    found = json.loads(Path("out/part-00000000.jsonl").read_text())
+    assert found["measures"]["probe"] == pytest.approx(expected, abs=1e-5)

@@ -1,16 +1,19 @@
 """Ties a model to its backend and its store."""
 
+import copy
 import os
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from pyuqfast import _checks
 from pyuqfast.executors.base import Pacing
-from pyuqfast.executors.local import probe
+from pyuqfast.executors.local import trial
 from pyuqfast.executors.local.attention.interface import UnsupportedModelError
 from pyuqfast.executors.local.cached.backend import Abilities, CachedBackend
 from pyuqfast.executors.local.models.fingerprint import digest
@@ -20,6 +23,7 @@ from pyuqfast.executors.local.runner import Findings, best_route
 from pyuqfast.executors.local.scheduler import Scheduler
 from pyuqfast.executors.local.shared import SharedBackend
 from pyuqfast.executors.local.store import Store
+from pyuqfast.executors.local.taps import Taps, layers_of
 from pyuqfast.executors.server.sampler import OpenAISampler
 from pyuqfast.requests import Job
 
@@ -49,6 +53,7 @@ class LocalExecutor:
         self.model = ModelInfo(model)
         self.route: str | None = None  # tests and the ablation name one; see `best_route`
         self._stores: dict[int, Store] = {}
+        self._taps: Taps | None = None
         self._findings: Findings | None = None
         self._abilities: Abilities | None = None
         self._unfit: dict[str, str] = {}  # the faster backends, and why it cannot use each
@@ -58,10 +63,10 @@ class LocalExecutor:
         name = self.model.name
         for kind in ("shared", "cached") if backend == "auto" else [backend]:
             if kind != "shared" and self.model.device.type != "meta":  # shared has its own mask
-                probe.check_causal(self.model)
+                trial.check_causal(self.model)
             try:
-                self._findings = probe.for_sharing(self.model) if kind == "shared" else None
-                self._abilities = probe.for_caching(self.model) if kind == "cached" else None
+                self._findings = trial.for_sharing(self.model) if kind == "shared" else None
+                self._abilities = trial.for_caching(self.model) if kind == "cached" else None
                 return
             except UnsupportedModelError as reason:
                 self._unfit[kind] = f"cannot use the {kind} backend, because {reason}"
@@ -69,6 +74,16 @@ class LocalExecutor:
                     raise ValueError(f"{name} {self._unfit[kind]}.") from reason
         reasons = ", and ".join(self._unfit.values())
         warnings.warn(f"{name} {reasons}: using the slower plain backend.", stacklevel=4)
+
+    def tapping(self, layers: Sequence[int], weights: NDArray[np.float32] | None = None) -> Self:
+        """A copy that answers a `HiddenMeansRequest`. The arguments are those of `Taps`."""
+        other = copy.copy(self)  # with no stores
+        other._taps = Taps(layers, weights)  # noqa: SLF001 (this class's own name)
+        return other
+
+    @property
+    def depth(self) -> int:
+        return len(layers_of(self.model.module))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stores": {}}
@@ -81,7 +96,7 @@ class LocalExecutor:
     def store(self) -> Store:
         """One for each process, since a fork may catch another thread in mid-step."""
         capacity = self.cache_tokens if self._findings else 0
-        return self._stores.setdefault(os.getpid(), Store(capacity))
+        return self._stores.setdefault(os.getpid(), Store(capacity, self._taps))
 
     @property
     def batch_tokens(self) -> int:
@@ -123,7 +138,7 @@ class LocalExecutor:
             return SharedBackend(model, store, self._findings, self.route or best_route(model))
         if self._abilities:
             return CachedBackend(model, store, self._abilities, self._batch_bytes)
-        return PlainBackend(model, store.tree)
+        return PlainBackend(model, store)
 
     def run(self, jobs: Iterable[Job[_T]], pacing: Pacing | None = None) -> Iterator[_T]:
         store, model = self.store, self.model

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch import Tensor
 
-from pyuqfast._C import TokenTree
 from pyuqfast.executors.local.backend import Arrays, Chunk
 from pyuqfast.executors.local.models.info import ModelInfo
 from pyuqfast.executors.local.models.view import view_of
+from pyuqfast.executors.local.store import Store
+from pyuqfast.executors.local.taps import Recorder
 from pyuqfast.executors.local.transfer import upload
 
 _PASS_TOKENS = 4096
@@ -21,10 +22,13 @@ _Key = tuple[int, int]
 
 
 class PlainBackend:
+    """With a probe it `marks` nodes as forwarded, unless another backend keeps those marks."""
+
     incremental, most_paths = False, None
 
-    def __init__(self, model: ModelInfo, tree: TokenTree) -> None:
-        self._model, self._tree, self.pass_tokens = model, tree, _PASS_TOKENS
+    def __init__(self, model: ModelInfo, store: Store, *, marks: bool = True) -> None:
+        self._model, self._tree, self.pass_tokens = model, store.tree, _PASS_TOKENS
+        self._taps, self._pool, self._marks = store.taps, store.pool, marks
         self._by_length = model.fixed_rope_length is not None
 
     def row_keys(self, nodes: list[int], ends: list[int]) -> list[_Key]:
@@ -58,13 +62,20 @@ class PlainBackend:
     def _forward(
         self, sequences: list[tuple[int, list[_Key]]], tail: int, extras: Arrays
     ) -> tuple[Tensor, list[Tensor]]:
-        tokens = np.array([self._tree.tokens(self._tree.lineage(end)) for end, _ in sequences])
+        nodes = [self._tree.lineage(end) for end, _ in sequences]
+        tokens = np.array([self._tree.tokens(some) for some in nodes])
         which = [i for i, (_, served) in enumerate(sequences) for _ in served]
         positions = self._tree.positions([node for _, served in sequences for node, _ in served])
         places = np.array([which, np.array(positions) - tokens.shape[1]])
-        inputs, (rows, from_end), *uploaded = upload([tokens, places, *extras], self._model.device)
+        arrays = [tokens, np.array(nodes), places, *extras]
+        inputs, slots, (rows, from_end), *uploaded = upload(arrays, self._model.device)
         options = {"logits_to_keep": tail} if self._model.keeps_logits else {}
         # A new view for each pass, since dynamic RoPE remembers the longest sequence so far.
         view = view_of(self._model.module)
+        recorder = self._taps and Recorder(self._taps, view)
         output = view(input_ids=inputs, use_cache=False, return_dict=True, **options)
+        if recorder:
+            recorder.store(self._pool, slots)
+            for some in nodes if self._marks else ():
+                self._tree.mark_forwarded(some, False)
         return output.logits[rows, from_end], uploaded

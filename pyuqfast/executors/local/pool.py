@@ -9,6 +9,7 @@ from pyuqfast._C import TokenTree
 from pyuqfast.executors.local.transfer import to_device
 
 HIDDEN_ROWS = -1  # the trunk's output is kept like one more layer
+TAPPED = -2  # and so is what a probe reads
 
 # The free slots that an idle pool may keep. On a GPU, shrinking also costs the captured graphs.
 _CPU_IDLE_BYTES = 128 << 20

@@ -13,14 +13,15 @@ from pyuqfast.executors.local.gpu import checks, graphs
 from pyuqfast.executors.local.models import decoder, fingerprint, head, layers, linear
 from pyuqfast.executors.local.models.info import ModelInfo
 from pyuqfast.executors.local.models.view import is_hooked, view_of
-from pyuqfast.executors.local.pool import HIDDEN_ROWS
+from pyuqfast.executors.local.pool import HIDDEN_ROWS, TAPPED
 from pyuqfast.executors.local.store import Store
+from pyuqfast.executors.local.taps import Recorder
 from pyuqfast.executors.local.transfer import upload
 
 
 @dataclass
 class Findings:
-    """What the load-time probe has learnt of a model. It starts from these values."""
+    """What the load-time trial has learnt of a model. It starts from these values."""
 
     shapes: list[AttentionShape] = field(default_factory=list)  # of each attention call in a pass
     head_is_data: bool = False
@@ -85,6 +86,7 @@ class Runner:
         self._last_mlp = (
             layers.ReadRowsOnly(blocks[-1]) if blocks and len(blocks) == self._depth else None
         )
+        self._recorder = store.taps and Recorder(store.taps, self._view)
 
     def _take_up_graphs(self, model: ModelInfo, store: Store, hooked: bool) -> str:
         if hooked or self.head is None:
@@ -118,6 +120,8 @@ class Runner:
         else:
             self.attention.begin(nodes, read, last_layer=self._depth - 1)
         logits = self._forward(inputs, keep)
+        if self._recorder:
+            self._recorder.store(self._pool, inputs[2])
         tree.mark_forwarded(nodes, False)
         if self.head:
             hidden = self.head.tap.take()
@@ -133,8 +137,11 @@ class Runner:
         assert self._plans and self.head
         self.attention.begin_planned(self._plans, inputs[2], words)
         self._forward(inputs, None)
-        hidden = self.head.tap.take().contiguous()[None]
-        attention_kernel.store(hidden, hidden[..., :0], self._pool.layers[HIDDEN_ROWS], inputs[2])
+        kept = {HIDDEN_ROWS: self.head.tap.take().contiguous()[None]}
+        if self._recorder:
+            kept[TAPPED] = self._recorder.take(self._device)[None, None]
+        for number, rows in kept.items():
+            attention_kernel.store(rows, rows[..., :0], self._pool.layers[number], inputs[2])
 
     def _forward(self, inputs: Tensor, keep: Tensor | None) -> Tensor:
         if self._last_mlp:

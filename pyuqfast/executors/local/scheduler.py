@@ -267,6 +267,8 @@ class Scheduler:
                 entry.task = tasks.ScoreTask(work)
             case requests.TokenStatsRequest():
                 entry.task = tasks.TokenStatsTask(work)
+            case requests.HiddenMeansRequest():
+                entry.task = tasks.HiddenMeansTask(work, self._store.pool)
             case _:
                 assert self._sampler
                 entry.task = tasks.CompletionTask(work, self._sampler)

@@ -9,6 +9,7 @@ from pyuqfast._C import TokenTree
 from pyuqfast.executors.local.gpu.graphs import Graphs
 from pyuqfast.executors.local.models.fingerprint import Fingerprint
 from pyuqfast.executors.local.pool import KVPool
+from pyuqfast.executors.local.taps import Taps
 
 
 class Lease:
@@ -43,8 +44,8 @@ class Store:
     They all lie under one root, and were computed by the model with one fingerprint.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.tree = capacity, TokenTree()
+    def __init__(self, capacity: int, taps: Taps | None = None) -> None:
+        self.capacity, self.taps, self.tree = capacity, taps, TokenTree()
         self.pool = KVPool(self.tree)
         self.graphs: Graphs | None = None
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first

@@ -7,6 +7,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+import torch
+
+from pyuqfast.executors.local.pool import TAPPED, KVPool
 from pyuqfast.executors.local.readout import (
     DRAWN,
     ENTROPY,
@@ -19,15 +23,18 @@ from pyuqfast.executors.local.readout import (
     Values,
 )
 from pyuqfast.executors.local.store import Lease
+from pyuqfast.executors.local.transfer import download, to_device
 from pyuqfast.executors.server.sampler import OpenAISampler
 from pyuqfast.requests import (
     CompletionRequest,
+    HiddenMeansRequest,
     PathStart,
     Pause,
     Resume,
     SampleRequest,
     ScoreRequest,
     TokenReading,
+    Tokens,
     TokenStatsRequest,
 )
 
@@ -143,9 +150,9 @@ class SampleTask(Task):
 class _GivenTokensTask(Task):
     """Reads after each context, some contexts in a step, so that it holds up no other job."""
 
-    def __init__(self, request: ScoreRequest | TokenStatsRequest) -> None:
-        self._contexts, self.paths = request.contexts, len(request.contexts)
-        self._to_come = request.most_tokens - sum(map(len, request.contexts))
+    def __init__(self, contexts: Sequence[Tokens], most_tokens: int) -> None:
+        self._contexts, self.paths = contexts, len(contexts)
+        self._to_come = most_tokens - sum(map(len, contexts))
         self._replies: list[Any] = []
 
     def begin(self, lease: Lease, prefix: int, readings: Readings | None) -> None:
@@ -183,7 +190,7 @@ class _GivenTokensTask(Task):
 
 class ScoreTask(_GivenTokensTask):
     def __init__(self, request: ScoreRequest) -> None:
-        super().__init__(request)
+        super().__init__(request.contexts, request.most_tokens)
         self._queries = request.queries
 
     def _ask(self, i: int, readout: Readout) -> list[int]:
@@ -201,7 +208,7 @@ class ScoreTask(_GivenTokensTask):
 
 class TokenStatsTask(_GivenTokensTask):
     def __init__(self, request: TokenStatsRequest) -> None:
-        super().__init__(request)
+        super().__init__(request.contexts, request.most_tokens)
         self._paths = request.paths
 
     def _ask(self, i: int, readout: Readout) -> list[TokenReading | None]:
@@ -214,6 +221,36 @@ class TokenStatsTask(_GivenTokensTask):
 
     def _reply(self, asked: list[Any], rows: Iterator[list[float]]) -> list[TokenReading]:
         return [known or _reading(next(rows)) for known in asked]
+
+
+class HiddenMeansTask(_GivenTokensTask):
+    """It forwards only what no earlier request of its job has."""
+
+    def __init__(self, request: HiddenMeansRequest, pool: KVPool) -> None:
+        super().__init__(request.sequences, request.most_tokens)
+        self._starts, self._pool = request.starts, pool
+
+    def begin(self, lease: Lease, prefix: int, readings: Readings | None) -> None:
+        self._replies, self.paths = [], len(self._contexts)  # those were nodes, now given up
+        super().begin(lease, prefix, readings)
+
+    def _ask(self, i: int, readout: Readout) -> list[Any]:
+        tree, tip = self._lease.tree, self._tips[i]
+        if not tree.has_keys([tip])[0]:
+            readout.add(Pick(), [tip], [0])
+        nodes = tree.lineage(tip)[-len(self._contexts[i]) :]
+        return [nodes[start:] for start in self._starts[i]]
+
+    def _reply(self, asked: list[Any], rows: Iterator[list[float]]) -> list[Any]:
+        return asked
+
+    def advance(self, values: Values) -> object:
+        if super().advance(values) is None:
+            return None
+        tapped, spans = self._pool.layers[TAPPED][0, 0], [x for some in self._replies for x in some]
+        slots = to_device(np.concatenate(spans), tapped.device).split([*map(len, spans)])
+        means = torch.stack([tapped[some].mean(0, dtype=torch.float32) for some in slots])
+        return download(means).reshape(len(self._replies), -1, means.shape[1])
 
 
 class CompletionTask(Task):

@@ -17,8 +17,9 @@ from pyuqfast.executors.local.models import head, layers, linear
 from pyuqfast.executors.local.models.info import ModelInfo
 from pyuqfast.executors.local.models.view import view_of
 from pyuqfast.executors.local.plain import PlainBackend
-from pyuqfast.executors.local.pool import HIDDEN_ROWS
+from pyuqfast.executors.local.pool import HIDDEN_ROWS, TAPPED
 from pyuqfast.executors.local.store import Store
+from pyuqfast.executors.local.taps import Recorder
 from pyuqfast.executors.local.transfer import to_device, upload
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
@@ -31,7 +32,7 @@ _CHECKPOINTS_PER_PATH = 8
 
 @dataclass
 class Abilities:
-    """What the load-time probe has learnt of a model's cache."""
+    """What the load-time trial has learnt of a model's cache."""
 
     pads: bool  # sequences of different lengths can share a pass
     takes_runs: bool  # it can go on from its cache by several tokens at once
@@ -74,7 +75,7 @@ class CachedBackend:
         self._most_tokens = most_bytes // max(abilities.token_bytes, 1)
         self._checkpoints = Checkpoints(store.tree, abilities.state_bytes, most_bytes)
         self._live: _Live | None = None
-        self._plain, self._view = PlainBackend(model, store.tree), view_of(model.module)
+        self._plain, self._view = PlainBackend(model, store, marks=False), view_of(model.module)
         native = model.device.type == "cpu" and model.dtype in linear.NATIVE_DTYPES
         self.head = head.detach(self._view, native=native) if abilities.head_is_data else None
         self.parts = {"attention": "the model's own"}
@@ -86,6 +87,7 @@ class CachedBackend:
                 self.parts |= layers.use_kernels(modules, "native", abilities.matches)
         with model.inference():
             time_steps.limit_in_every_pass(self._view.modules())
+        self._recorder = store.taps and Recorder(store.taps, self._view)
         self._cache_name = ""
 
     def row_keys(self, nodes: list[int], ends: list[int]) -> Sequence[Hashable]:
@@ -211,7 +213,7 @@ class CachedBackend:
         }
         options["logits_to_keep"] = count - int(places.min(initial=count - 1))
         options = {name: value for name, value in options.items() if name in self._model.keywords}
-        if lengths.min() < lengths.max() and self._pool.layers.keys() - {HIDDEN_ROWS}:
+        if lengths.min() < lengths.max() and self._pool.layers.keys() - {HIDDEN_ROWS, TAPPED}:
             is_real = np.arange(lengths.max() + count) >= (lengths.max() - lengths)[:, None]
             options["attention_mask"] = to_device(is_real, device)
         cache = self._cache_for([run.start for run in batch], needed)
@@ -221,6 +223,8 @@ class CachedBackend:
         self._cache_name = next((name for name in _CACHE_NAMES if output.get(name) is not None), "")
         parts = caches.Parts(output[self._cache_name], len(batch))
         parts.store(self._pool, slots)
+        if self._recorder:
+            self._recorder.store(self._pool, slots)
         self._checkpoints.forget(
             [n for n, has in zip(nodes, tree.has_keys(nodes), strict=True) if not has]
         )
@@ -262,6 +266,6 @@ class CachedBackend:
         )
 
     def last_cache(self) -> caches.Parts:
-        """For the probe."""
+        """For the trial."""
         assert self._live
         return self._live.parts

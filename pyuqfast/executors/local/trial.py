@@ -1,4 +1,4 @@
-"""The load-time probe: on a backend that it does not fit, a model would be wrong in silence."""
+"""The load-time trial: on a backend that it does not fit, a model would be wrong in silence."""
 
 import contextlib
 import random
@@ -36,28 +36,32 @@ _CACHING_STEPS = [(3, 3, 6), (1, 1, 1), (1, 1, 1), (3, 2, 3)]
 def for_sharing(model: ModelInfo) -> Findings:
     """Raises UnsupportedModelError, with the reason."""
     _check_config(model)
-    tree, findings = TokenTree(), Findings()
+    findings = Findings()
     with _trial():
-        expected = _probe(PlainBackend(model, tree), tree, model, _SHARING_STEPS)
+        expected = _logits_of_a_tree(
+            PlainBackend(model, store := Store(0)), store.tree, model, _SHARING_STEPS
+        )
         # On a GPU this judges the model alone. Triton's kernels have checks of their own.
         store, route = Store(0), "native" if best_route(model) == "native" else "torch"
         trial = SharedBackend(model, store, findings, route)
-        _probe(trial, store.tree, model, _SHARING_STEPS[:1])
+        _logits_of_a_tree(trial, store.tree, model, _SHARING_STEPS[:1])
         findings.shapes = trial.runner.attention.shapes
         _check_windows(model, [shape.window for shape in findings.shapes])
         findings.head_is_data = head.is_data(model)
         backend = SharedBackend(model, store, findings, route)
-        _compare(_probe(backend, store.tree, model, _SHARING_STEPS), expected, model)
+        _compare(_logits_of_a_tree(backend, store.tree, model, _SHARING_STEPS), expected, model)
     return findings
 
 
 def for_caching(model: ModelInfo) -> Abilities:
     """The most that the model's cache can do. Raises UnsupportedModelError, with the reason."""
     with _trial():
-        expected = _probe(PlainBackend(model, tree := TokenTree()), tree, model, _CACHING_STEPS)
+        expected = _logits_of_a_tree(
+            PlainBackend(model, store := Store(0)), store.tree, model, _CACHING_STEPS
+        )
         least = Abilities(False, False, head.is_data(model), {})
         backend = CachedBackend(model, store := Store(0), least, _TRIAL_BYTES)
-        _compare(_probe(backend, store.tree, model, _CACHING_STEPS), expected, model)
+        _compare(_logits_of_a_tree(backend, store.tree, model, _CACHING_STEPS), expected, model)
     parts = backend.last_cache()
     least.state_bytes = size_of(parts.row(0))
     least.token_bytes = size_of([tensor[0, :, :1] for tensor in parts.pooled])
@@ -69,7 +73,9 @@ def for_caching(model: ModelInfo) -> Abilities:
             if may_pad or not pads:
                 more = replace(least, pads=pads, takes_runs=takes_runs)
                 backend = CachedBackend(model, store := Store(0), more, _TRIAL_BYTES)
-                _compare(_probe(backend, store.tree, model, _CACHING_STEPS), expected, model)
+                _compare(
+                    _logits_of_a_tree(backend, store.tree, model, _CACHING_STEPS), expected, model
+                )
                 return more
     return least
 
@@ -144,7 +150,7 @@ def _check_windows(model: ModelInfo, windows: list[int]) -> None:
         raise UnsupportedModelError("its attention is not told the windows that its config names")
 
 
-def _probe(
+def _logits_of_a_tree(
     backend: Backend, tree: TokenTree, model: ModelInfo, steps: Sequence[Sequence[int]]
 ) -> Tensor:
     """The logits of a small tree that forks, and then grows from its cache."""

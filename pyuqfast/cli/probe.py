@@ -1,0 +1,72 @@
+"""``pyuqfast probe``"""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pyuqfast import _checks
+from pyuqfast.cli import options, run
+
+_PATHS = 4  # more questions teach a probe more than more paths do
+
+
+@options.with_shared
+def probe(
+    shared: options.Shared,
+    source: Annotated[Path, Argument(metavar="IN", help="Records that have `gold`, as for `run`.")],
+    output: Annotated[Path, Option("--output", "-o", help="Where to save the probe.")],
+    as_json: options.Json = False,
+    kind: run.FormatOption = None,
+    encoding: run.EncodingOption = None,
+    decimal: run.DecimalOption = None,
+    question_column: run.QuestionColumn = None,
+    gold_column: run.GoldColumn = "gold",
+    paths_column: run.PathsColumn = "paths",
+) -> None:
+    """Fit a probe of the model's hidden states, for --probe. The same command again resumes it.
+
+    A record that brings no `paths` gets four, unless --n-paths is given.
+    """
+    from pyuqfast.method.render import Briefed
+    from pyuqfast.probing.fitted import KIND
+    from pyuqfast.records import files
+    from pyuqfast.records.record import Fields
+
+    _checks.installed("eval", "sklearn")
+    if shared.server:
+        raise ValueError("A probe reads hidden states, which a server does not give.")
+    shared.refuse(["probe", "weighted", "policy", "measures", "early_stop"], "on a probe's fit")
+    options.check_replaceable(output, KIND, "a probe", within=1 << 16)
+    if not source.is_file():
+        raise ValueError(f"{source} is not a file.")
+    fields, layout = (
+        Fields(question_column, paths=paths_column, gold=gold_column),
+        files.Layout(kind, encoding, decimal),
+    )
+    fields.survey(source.name, files.read(source, fields, layout))
+    records = list(fields.records(files.read(source, fields, layout)))
+    for record in records:
+        if record.fault or record.gold is None:
+            fault = record.fault or f"The record has no `{gold_column}`: check --gold-column."
+            raise ValueError(f"{record.place}: {fault}")
+    from pyuqfast.probing import fitting, regression
+
+    regression.check_count(len(records))
+    graded = [
+        fitting.Graded(r.place, Briefed(r.prompt, r.context, r.system), r.gold, r.paths)
+        for r in records
+    ]
+    n_paths = shared.n_paths if "n_paths" in shared.given else _PATHS
+    sampling = replace(shared, n_paths=n_paths, seed=shared.seed or 0).sampling()
+    journal = output.with_name(f"{output.name}.journal")
+    fitted = fitting.fit(shared.pipeline(), graded, sampling, journal)
+    fitted.save(output)
+    journal.unlink()
+    print(
+        json.dumps(fitted.report)
+        if as_json
+        else f"{regression.verdict(fitted.report)} Saved to {output}."
+    )
