@@ -5,12 +5,14 @@ import random
 import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from benchmarks.report import OURS, Row
 from benchmarks.workloads import Size, problems, request
-from pyuqfast import Engine, Scorer
+from pyuqfast import Engine, Probe, Scorer
 from pyuqfast.method.jobs import Method
+from pyuqfast.probing.fitted import Fitted
 
 pytestmark = pytest.mark.long
 
@@ -84,3 +86,20 @@ def test_scaling(timed, loaded, grown, factor):
         run,
         rounds=1 if records > 1 else 2,
     )
+
+
+def test_what_a_probe_adds(benchmark, rows, loaded):
+    plain = Scorer(*loaded)
+    settings, size = plain.score("Q", ["A: 1"]).settings, loaded[0].config.hidden_size
+    fitted = Fitted([2], np.full((size, 2), 1e-4, np.float32), 0.0, np.zeros(0, int), settings, {})
+    scorers = {"without a probe": plain, "with one": Scorer(*loaded, probe=Probe._of(fitted))}
+    questions, work = [question for question, _ in problems(8)], "ask_many, 8 questions x 4 paths"
+
+    def take_turns():
+        for name, scorer in scorers.items():
+            start = time.perf_counter()
+            estimates = list(scorer.ask_many(questions, n_paths=4, max_new_tokens=48, seed=0))
+            rows.append(Row(work, name, time.perf_counter() - start))
+            assert ("probe" in estimates[0].measures) == (scorer is not plain)
+
+    benchmark.pedantic(take_turns, rounds=12)

@@ -107,9 +107,17 @@ def fit(
 
     choices = list(itertools.product(range(len(layers)), _STRENGTHS))
     logits = np.array([_held_out(features(n), right, folds, c, weights) for n, c in track(choices)])
-    losses = np.logaddexp(0, np.where(right, -logits, logits)) * weights
+    starts, voted = np.cumsum(counts) - counts, np.concatenate([e.voted for e in examples])
+
+    def means(values: NDArray[Any], among: NDArray[Any]) -> Array:
+        """For each question."""
+        return np.add.reduceat(values * among, starts, -1) / np.add.reduceat(1.0 * among, starts)
+
+    # The paths' values weigh the vote, and the voted answer's value ranks it. Both count alike.
+    of_paths = means(_loss(logits, right), np.ones(len(right)))
+    losses = of_paths + _loss(means(logits, voted), means(right, voted) > 0)
     # A fold is judged under the choice that the other folds make, or choosing would flatter it.
-    picks = np.array([losses[:, folds != fold].sum(1).argmin() for fold in range(_FOLDS)])
+    picks = np.array([losses[:, folds[starts] != fold].sum(1).argmin() for fold in range(_FOLDS)])
     report = _gain(examples, logits[picks[folds], range(len(right))], groups)
 
     layer, strength = choices[best := losses.sum(1).argmin()]
@@ -125,6 +133,10 @@ def fit(
         float(scale * bias + shift),
         report,
     )
+
+
+def _loss(logits: Array, right: NDArray[Any]) -> Array:
+    return np.logaddexp(0, np.where(right, -logits, logits))
 
 
 def _rate_alone(right: NDArray[Any], weights: Array) -> tuple[float, float]:
