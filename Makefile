@@ -5,7 +5,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-360M-Instruct
 NATIVE := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench wheels gpu-check gpu-proofs test-emulated test-sanitized test-peers test-servers test-families clean
+.PHONY: demo test test-long lint format bench wheels gpu-check gpu-proofs test-emulated test-sanitized test-peers test-servers test-families clean
 
 demo: $(VENV)/.built  ## Answer an easy question and a hard one
 	$(BIN)/pyuqfast ask --model $(DEMO_MODEL) --n-paths 8 --seed 0 \
@@ -14,7 +14,10 @@ demo: $(VENV)/.built  ## Answer an easy question and a hard one
 	  "A jacket costs 80 dollars after a 20% discount. What was its price before the discount?"
 
 test: $(VENV)/.dev  ## Run the tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not long" $(ARGS)
+
+test-long: $(VENV)/.dev  ## The slow tests: killed processes, broken kernels, more real models
+	$(BIN)/pytest -m long $(ARGS)
 
 lint: $(VENV)/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

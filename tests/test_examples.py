@@ -50,6 +50,7 @@ def test_conditional_score():
     assert found["scores"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.long
 def test_gpt2_ensemble(monkeypatch, capsys):
     options = ["--members", "2", "--steps", "1", "--questions", "2", "--adversarial", "0.01"]
     monkeypatch.setattr(sys, "argv", ["gpt2_ensemble.py", *options])

@@ -128,8 +128,8 @@ def padding_in_slot_0(monkeypatch):
 def graphs_kept_when_the_pool_moves(monkeypatch):
     init = runner.Store.__init__
 
-    def with_undying_graphs(self, capacity):
-        init(self, capacity)
+    def with_undying_graphs(self, *arguments):
+        init(self, *arguments)
         self.pool.graphs = type("Undying", (dict,), {"clear": lambda self: None})()
 
     monkeypatch.setattr(runner.Store, "__init__", with_undying_graphs)
@@ -139,6 +139,7 @@ def graphs_kept_when_the_pool_moves(monkeypatch):
 @pytest.mark.parametrize(
     "fault", [stale_inputs, padding_in_slot_0, graphs_kept_when_the_pool_moves]
 )
+@pytest.mark.long
 def test_a_mutant_is_caught(replays, monkeypatch, fault):
     fault(monkeypatch)
     monkeypatch.setattr(graphs.checks, "is_close", lambda *_: True)  # so that nothing falls back

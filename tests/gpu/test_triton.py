@@ -166,6 +166,7 @@ MUTANTS = {
 
 @pytest.mark.skipif(ON_GPU, reason="a stray read would spoil the device for the other tests")
 @pytest.mark.parametrize("name", MUTANTS)
+@pytest.mark.long
 def test_a_mutant_is_caught(name, monkeypatch, tmp_path):
     mutate(monkeypatch, tmp_path, attention_kernel, *MUTANTS[name])
     with pytest.raises(AssertionError, match="not close"):

@@ -34,6 +34,7 @@ def essence(text):
     return kept, [line["nll"] for line in lines]
 
 
+@pytest.mark.long
 def test_two_actors_equal_one_process_though_one_is_killed(cli, folder, monkeypatch):
     records = [json.dumps({"question": f"Is it {i}?", "gold": 1}) for i in range(320)]
     Path("in.jsonl").write_text("\n".join([*records, "not json"]))

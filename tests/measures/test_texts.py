@@ -54,10 +54,11 @@ def test_bad_texts_are_refused(texts):
 
 def test_each_measure_says_which_way_it_points():
     confident = {name for name, measure in MEASURES.items() if measure.higher_is_confident}
-    assert confident == {"confidence", "mean", "vote_share", "sequence_logprob"}
+    assert confident == {"confidence", "mean", "vote_share", "probe", "sequence_logprob"}
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_a_real_nli_model_groups_paraphrases():
     texts = ["The shop is closed", "The shop is shut", "The shop is open"]
     found = text_measures(texts, similarity="nli")

@@ -164,6 +164,7 @@ def test_a_named_answer_replaces_the_vote(oracle):
     assert estimate.mean == close_to(oracle.probability(" Answer:", " 5"))
 
 
+@pytest.mark.long
 def test_a_tie_goes_to_the_higher_mean_in_any_order(oracle):
     paths = [" 4 + 4 = 8. Answer: 8", " Answer: 2", " It is 8. Answer: 5"]
     means = {a: sum(oracle.probability(p[:-2], f" {a}") for p in paths) for a in "825"}

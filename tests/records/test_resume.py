@@ -60,6 +60,7 @@ def command(cli, folder):
     return ["run", "in.jsonl", "-o", "out", "--model", folder, *QUICK]
 
 
+@pytest.mark.long
 def test_twenty_kills_lose_and_repeat_nothing(cli, command):
     Path("in.jsonl").write_text(records(400))
     command, rng = [*command, "--max-batch-tokens", "40"], random.Random(0)

@@ -155,6 +155,7 @@ def test_a_run_stops_for_a_failing_server_and_not_for_one_prompt(stub, cli, fold
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_a_real_server(cli):
     command = ["-m", "transformers.cli.transformers", "serve", SMOL, "--dtype", "float32"]
     question = "Tom has 3 apples and buys 4 more. How many apples does he have?"

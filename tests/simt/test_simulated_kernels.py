@@ -72,6 +72,7 @@ MUTANTS = {
 
 
 @pytest.mark.parametrize("name", MUTANTS)
+@pytest.mark.long
 def test_a_mutant_is_caught(name, monkeypatch):
     *mutation, case, symptom = MUTANTS[name]
     monkeypatch.setattr(_C, "logprobs", (mutant := Device(tuple(mutation))).logprobs)
