@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <optional>
 #include <string>
@@ -393,9 +394,10 @@ class DecoderLayer {
     }
   }
 
-  void run(const Argument& input, const Argument& output, const Argument& cos, const Argument& sin,
-           const Argument& cache, const Indices& slots, const cpu::TilePlan& plan, float scale,
-           float softcap) const {
+  // Checks the arguments, and returns what runs the layer from `input` to `output`.
+  auto bind(const Argument& input, const Argument& output, const Argument& cos, const Argument& sin,
+            const Argument& cache, const Indices& slots, const cpu::TilePlan& plan, float scale,
+            float softcap) const {
     const cpu::AttentionCall attention = planned_attention(cache, slots, plan, scale, softcap);
     const int64_t tokens = attention.tokens, size = layer_.head_size, turned = cos.last_size();
     require(attention.dtype == layer_.dtype && attention.cache.size == 2 * size &&
@@ -412,14 +414,32 @@ class DecoderLayer {
                                       sin.array_like(tokens * turned, cache, "sin")};
     const void* from = input.array_like(tokens * layer_.hidden_size, cache, "input");
     void* to = output.array_like(tokens * layer_.hidden_size, cache, "output");
-    py::gil_scoped_release unlocked;
-    cpu::run_layer(kernels(), layer_, from, to, rotation, attention);
+    return
+        [=, &layer = layer_] { cpu::run_layer(kernels(), layer, from, to, rotation, attention); };
   }
 
  private:
   L layer_;
   std::vector<py::object> owners_;
 };
+
+// A layer, and the arguments of its `bind` from `cos` on.
+using LayerCall = std::tuple<const DecoderLayer*, Argument, Argument, Argument, Indices,
+                             const cpu::TilePlan*, float, float>;
+
+// The first layer reads `input`, and the others work on `output` in place.
+void run_layers(const std::vector<LayerCall>& calls, const Argument& input,
+                const Argument& output) {
+  require(!calls.empty(), "give at least one layer");
+  std::vector<std::function<void()>> runs;
+  for (const auto& [layer, cos, sin, cache, slots, plan, scale, softcap] : calls) {
+    require(layer && plan, "a layer or its plan is missing");
+    const Argument& from = runs.empty() ? input : output;
+    runs.push_back(layer->bind(from, output, cos, sin, cache, slots, *plan, scale, softcap));
+  }
+  py::gil_scoped_release unlocked;
+  for (const auto& run : runs) run();
+}
 
 py::dict build_info() {
   py::list supported;
@@ -488,6 +508,6 @@ PYBIND11_MODULE(_C, m) {
   m.def("attention", &attention);
   py::class_<DecoderLayer>(m, "DecoderLayer")
       .def(py::init<const std::vector<Argument>&, const std::vector<std::optional<Argument>>&,
-                    const std::vector<DecoderLayer::Norm>&, int64_t, const std::string&>())
-      .def("run", &DecoderLayer::run);
+                    const std::vector<DecoderLayer::Norm>&, int64_t, const std::string&>());
+  m.def("run_layers", &run_layers);
 }

@@ -132,16 +132,8 @@ class DecoderLayer:
         activation: str,
         /,
     ) -> None: ...
-    def run(
-        self,
-        input: Tensor,
-        output: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        cache: Tensor,
-        slots: _Indices,
-        plan: TilePlan,
-        scale: float,
-        softcap: float,
-        /,
-    ) -> None: ...
+
+# A layer, cos, sin, its cache, the slots, the plan, the scale and the soft cap.
+_LayerCall = tuple[DecoderLayer, Tensor, Tensor, Tensor, _Indices, TilePlan, float, float]
+
+def run_layers(calls: Sequence[_LayerCall], input: Tensor, output: Tensor, /) -> None: ...

@@ -41,9 +41,8 @@ def _of_stats(ctx: Any, *grads: Tensor | None) -> Grads:
         stats = reference.token_stats(logits, targets, *ctx.options)
         return *differentiably(stats, (logprob, entropy, None, logsumexp), [logits]), *[None] * 3
     logprob = torch.zeros_like(targets, dtype=torch.float32) if logprob is None else logprob
-    return operators.gradient(logits, targets, *ctx.options, logprob, entropy, logsumexp), *[
-        None
-    ] * 3
+    gradient = operators.gradient(logits, targets, *ctx.options, logprob, entropy, logsumexp)
+    return gradient, None, None, None
 
 
 def _of_logprobs(ctx: Any, grad: Tensor | None) -> Grads:

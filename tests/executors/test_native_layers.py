@@ -6,6 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from transformers import LlamaModel
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from pyuqfast import _C, Engine
 from pyuqfast.executors.local.attention import tiles
@@ -190,25 +192,61 @@ def test_the_native_layers_are_the_ones_that_run(name, monkeypatch):
     assert [parts[part] for part in ("attention", "linear", "mlp", "norm")] == ["native"] * 4
 
 
+@pytest.fixture
+def layer_calls(monkeypatch):
+    """How many layers each native call has run."""
+    calls, real = [], _C.run_layers
+    monkeypatch.setattr(_C, "run_layers", lambda *a: calls.append(len(a[0])) or real(*a))
+    return calls
+
+
 @every_dtype
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gemma3_text"])
-def test_a_whole_layer_is_one_call_and_matches_float64(name, dtype, monkeypatch):
+def test_the_layers_are_one_call_and_match_float64(name, dtype, layer_calls):
     sizes = {
         "hidden_size": 104,
         "intermediate_size": 150,
         "head_dim": 26,
         "initializer_range": 0.05,
+        "num_hidden_layers": 4,
     }
+    if name.startswith("gemma"):  # in Gemma 3, the two kinds differ in their rotation too
+        sizes["layer_types"] = ["sliding_attention", "full_attention"] * 2
     model = tiny(name, "eager", attention_bias=True, **sizes).to(dtype)
     engine, (prefix,), paths, answers = Engine(model), ids(40), ids(30, 1, 7, seed=1), ids(3)
-    calls, real = [], _C.DecoderLayer.run
-    monkeypatch.setattr(_C.DecoderLayer, "run", lambda *a: calls.append(1) or real(*a))
+    layer_calls.clear()
     found = engine.score(prefix, paths, answers)
-    assert (
-        len(calls) == len(model.model.layers) - 1
-    )  # the last layer skips the rows that none reads
+    assert layer_calls == [3]  # the last layer runs apart, to skip the rows that none reads
     expected = plain_table(model.double(), prefix, paths, answers)
     assert_close(found, expected, atol=20 * torch.finfo(dtype).eps + 1e-4, rtol=0)
+
+
+def test_a_hooked_layer_gets_the_output_of_those_before_it(layer_calls):
+    model, (prefix,), answers = tiny(num_hidden_layers=6), ids(9), ids(3)
+    engine = Engine(model)
+    model.model.layers[2].register_forward_pre_hook(lambda _, inputs: inputs[0].tanh())
+    layer_calls.clear()
+    found = engine.score(prefix, [[]], answers)
+    assert layer_calls == [2, 2]
+    assert_close(found, plain_table(model, prefix, [[]], answers), atol=1e-4, rtol=0)
+
+
+def test_a_loop_that_is_not_the_familys_gets_each_layers_output(layer_calls):
+    class Damped(LlamaModel):
+        def forward(self, input_ids, position_ids=None, **_):
+            x = self.embed_tokens(input_ids)
+            places = torch.arange(x.shape[1])[None] if position_ids is None else position_ids
+            for layer in self.layers:
+                x = layer(x, position_embeddings=self.rotary_emb(x, places)).tanh()
+            return BaseModelOutputWithPast(self.norm(x))
+
+    model, (prefix,), answers = tiny("llama", "sdpa", num_hidden_layers=3), ids(9), ids(3)
+    model.model.__class__ = Damped
+    engine = Engine(model)
+    layer_calls.clear()
+    found = engine.score(prefix, [[]], answers)
+    assert layer_calls == [1, 1]
+    assert_close(found, plain_table(model, prefix, [[]], answers), atol=1e-4, rtol=0)
 
 
 def test_a_layer_whose_class_was_patched_runs_as_it_is(monkeypatch):

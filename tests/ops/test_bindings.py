@@ -28,7 +28,7 @@ def layer(x, output, angles, cache, wide, narrow):
     plan = _C.TilePlan(tree, tree.walk(-1, CHAIN)[1:], CHAIN, 8, 0)
     weights = [wide, narrow, narrow, torch.ones(6, 8), wide, wide, torch.ones(6, 8)]
     whole = _C.DecoderLayer(weights, [None] * 7, [norm, None, None, norm, norm, None], 4, "silu")
-    whole.run(x, output, angles, angles, cache, CHAIN, plan, 1.0, 0.0)
+    _C.run_layers([(whole, angles, angles, cache, CHAIN, plan, 1.0, 0.0)] * 2, x, output)
 
 
 def ragged(logits, targets, logprobs, rows, offsets, paths):

@@ -87,6 +87,8 @@ class Runner:
             layers.ReadRowsOnly(blocks[-1]) if blocks and len(blocks) == self._depth else None
         )
         self._recorder = store.taps and Recorder(store.taps, self._view)
+        if whole:
+            whole.join()
 
     def _take_up_graphs(self, model: ModelInfo, store: Store, hooked: bool) -> str:
         if hooked or self.head is None:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from pyuqfast import _C
 from pyuqfast.executors.local.attention.tiles import Layer, NativeTiles, Queries, TorchTiles
 from pyuqfast.executors.local.attention.triton_tiles import AttentionShape, TritonPlans
 from pyuqfast.executors.local.store import Store
@@ -55,24 +54,13 @@ class TreeAttention:
         """Prepare a pass whose plans are already on the device."""
         self._tiles, self.shapes = lambda shape, _: plans.tiles(shape, slots, words), []
 
-    def within(
-        self,
-        layer: _C.DecoderLayer,
-        x: Tensor,
-        rotation: tuple[Tensor, Tensor],
-        shape: AttentionShape,
-        scale: float,
-    ) -> Tensor | None:
-        """Run a whole layer, unless only some of its rows need a result."""
+    def take_turn(self, shape: AttentionShape, x: Tensor) -> tuple[Tensor, Any, Any] | None:
+        """For a native layer: its pool, slots and plan, unless only some rows need a result."""
         if not (tiles := self._tiles(shape, x)).complete:
             return None
         pool = self._pool.layer(len(self.shapes), shape.key_heads, 2 * shape.key_size, x)
         self.shapes.append(shape)
-        (cos, sin), output = (angles.contiguous() for angles in rotation), x.new_empty(x.shape)
-        layer.run(
-            x.contiguous(), output, cos, sin, pool, tiles.slots, tiles.plan, scale, shape.softcap
-        )
-        return output
+        return pool, tiles.slots, tiles.plan
 
     def __call__(
         self,

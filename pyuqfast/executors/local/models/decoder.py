@@ -1,6 +1,13 @@
-"""A known family's whole decoder layer as one native call, in the shared backend's view."""
+"""A known family's decoder layers as one native call, in the shared backend's view.
 
+A layer's weights push the interpreter's own code and data out of the processor's cache, which makes
+the Python between two layers several times slower. So the model's loop only lists the layers, and
+the last one runs them all.
+"""
+
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,12 +20,15 @@ from pyuqfast.executors.local.models.layers import ACTIVATIONS
 from pyuqfast.executors.local.models.view import is_hooked
 from pyuqfast.ops.products import most_native_rows
 
+_MOST_DEFERRED_ROWS = 256  # a longer pass gains nothing, and Ctrl-C would wait for its end
+
 
 class DecoderLayers:
     """Make it before `layers.use_kernels` runs, and fuse after: a part must pass its check."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._layers = [m for m in modules if type(m).__name__.endswith("DecoderLayer")]
+        self._modules = modules
         self._obstacles = [_obstacle(layer) for layer in self._layers]
 
     def fuse(self, attention: TreeAttention, shapes: Sequence[AttentionShape]) -> str:
@@ -33,6 +43,21 @@ class DecoderLayers:
                 vars(layer)["forward"] = _Fused(layer, attention, shape)
                 outcomes.add("native, in one call")
         return "; some ".join(sorted(outcomes, reverse=True))
+
+    def join(self) -> None:
+        """Call it last: a layer whose `forward` has been wrapped needs its input computed."""
+        for trunk in self._modules:
+            layers = vars(trunk).get("layers")
+            if not self._layers or not isinstance(layers, nn.ModuleList):
+                continue
+            # The family's own loop hands each layer's output to the next, and does not look at it.
+            home = type(self._layers[0]).__module__
+            if type(trunk).forward.__module__ != home or "forward" in vars(trunk):
+                continue
+            looped = list(layers)[: vars(trunk)["config"].num_hidden_layers]
+            for one, following in itertools.pairwise(vars(x).get("forward") for x in looped):
+                if isinstance(one, _Fused):
+                    one.defers = isinstance(following, _Fused)
 
 
 def _obstacle(layer: Any) -> str | None:
@@ -62,7 +87,24 @@ def _parts(layer: Any) -> list[Any]:
     return [layer.mlp, layer.self_attn, *filter(None, _norms(layer) + _products(layer))]
 
 
+@dataclass
+class _Deferred:
+    """Stands for `rows` after some layers. It is no tensor, so other code cannot misread it."""
+
+    rows: Tensor
+    calls: list[Any]
+
+    def run(self) -> Tensor:
+        if not self.calls:
+            return self.rows
+        output = self.rows.new_empty(self.rows.shape)
+        _C.run_layers(self.calls, self.rows.contiguous(), output)
+        return output
+
+
 class _Fused:
+    defers = False  # to the next layer
+
     def __init__(self, layer: Any, attention: TreeAttention, shape: AttentionShape) -> None:
         self._attention, self._shape, self._scale = attention, shape, layer.self_attn.scaling
         self._in_parts, products = layer.forward, _products(layer)
@@ -76,18 +118,21 @@ class _Fused:
             ACTIVATIONS[type(layer.mlp.act_fn)],
         )
 
-    def __call__(self, x: Tensor, *arguments: Any, **options: Any) -> Any:
-        rotation: Any = options.get("position_embeddings")
-        is_usual = rotation and not arguments and options.get("attention_mask") is None
-        if (
-            is_usual
-            and x.shape[1] <= self._most_rows
-            and x.dtype == rotation[0].dtype == self._dtype
+    def __call__(self, x: Tensor | _Deferred, *arguments: Any, **options: Any) -> Any:
+        due = x if isinstance(x, _Deferred) else _Deferred(x, [])
+        rows, rotation = due.rows, options.get("position_embeddings")
+        if not (
+            rotation
+            and not arguments
+            and options.get("attention_mask") is None
+            and rows.shape[1] <= self._most_rows
+            and rows.dtype == rotation[0].dtype == self._dtype
+            and (turn := self._attention.take_turn(self._shape, rows))
         ):
-            output = self._attention.within(self._kernel, x, rotation, self._shape, self._scale)
-            if output is not None:
-                return output
-        return self._in_parts(x, *arguments, **options)
+            return self._in_parts(due.run(), *arguments, **options)
+        cos, sin = (angles.contiguous() for angles in rotation)
+        due.calls.append((self._kernel, cos, sin, *turn, self._scale, self._shape.softcap))
+        return due if self.defers and rows.shape[1] <= _MOST_DEFERRED_ROWS else due.run()
 
 
 def _described(norm: Any) -> tuple[Tensor, float, float]:
