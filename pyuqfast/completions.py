@@ -67,7 +67,8 @@ def _choice(choice: Any) -> Completion:
         text = choice["text"]
     else:
         raise TypeError("A choice has neither a `message` nor a `text`.")
-    return Completion(text, choice.get("finish_reason"), choice.get("logprobs"))
+    reason = str(choice.get("finish_reason") or "").strip().lower()  # some APIs say "STOP"
+    return Completion(text, reason or None, choice.get("logprobs"))
 
 
 def _plain(value: Any) -> Any:

@@ -167,6 +167,29 @@ def test_a_table_with_a_row_for_each_sample(cli):
     )
 
 
+def test_a_row_may_have_its_log_probabilities_beside_its_text(cli):
+    rows = [{"qid": 1, "text": x["message"]["content"], "logprobs": x["logprobs"]} for x in CHOICES]
+    _, (line,), _ = run(cli, "t.jsonl", "\n".join(map(json.dumps, rows)), "--group-by", "qid")
+    assert line["mean_bounds"] == pytest.approx(BOUNDS)
+
+
+def test_a_note_below_a_table_of_samples_is_no_question(cli):
+    table = "qid,response\na,4\nExported on Monday\n"
+    _, (first, note), _ = run(cli, "t.csv", table, "--group-by", "qid")
+    assert first["answer"] == "4"
+    assert "has only a `qid`" in note["error"]
+
+
+@pytest.mark.parametrize("finished", ["stop", "STOP", " stop ", ""])
+def test_only_a_sample_that_was_cut_off_loses_its_vote(cli, finished):
+    samples = [("The answer is 1", "length")] * 2 + [("The answer is 18", finished)]
+    choices = [{"text": text, "finish_reason": reason} for text, reason in samples]
+    assert score_completion(choices).answer == "18"
+    table = "qid,response,Finish Reason\n" + "".join(f"a,{x},{why}\n" for x, why in samples)
+    _, (line,), _ = run(cli, "t.csv", table, "--group-by", "qid")
+    assert [path["answer"] for path in line["paths"]] == [None, None, "18"]
+
+
 def test_choices_are_a_records_paths_for_a_model_too(cli, folder):
     records = [{"question": "Why?", "choices": some} for some in (CHOICES, ["red", "blue"])]
     Path("in.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))

@@ -40,13 +40,7 @@ def _sample_column(names: set[str], fields: Fields) -> str:
 
 def _joined(rows: list[tuple[Row, dict[str, Any]]], column: str, fields: Fields) -> Row:
     assert fields.group
-    samples = [values.get(column) for _, values in rows]
-    # A reply that is only a number may have been saved as one.
-    joined: dict[str, Any] = {
-        key(fields.paths): [
-            x if isinstance(x, dict) else "" if x is None else str(x) for x in samples
-        ]
-    }
+    joined: dict[str, Any] = {key(fields.paths): [_sample(values, column) for _, values in rows]}
     fault, has_gold = None, any(values.get(key(fields.gold)) is not None for _, values in rows)
     for name in dict.fromkeys(name for _, values in rows for name in values):
         given = [values[name] for _, values in rows if values.get(name) not in (None, "")]
@@ -62,4 +56,17 @@ def _joined(rows: list[tuple[Row, dict[str, Any]]], column: str, fields: Fields)
             fault = f"The rows of one `{fields.group}` differ in `{name}`."
     joined.setdefault(key(fields.group), rows[0][1][key(fields.group)])
     joined.setdefault(key(fields.id), joined[key(fields.group)])
+    if len(rows) == 1 and sum(x is not None for x in rows[0][0].values.values()) == 1:
+        fault = f"The row has only a `{fields.group}`: remove it if it is a note."
     return Row(rows[0][0].place, joined, fault)
+
+
+def _sample(values: dict[str, Any], column: str) -> Any:
+    """A choice as in OpenAI's API, or only its text."""
+    if isinstance(sample := values.get(column), dict):
+        return sample
+    text = "" if sample is None else str(sample)  # a bare number may have been saved as a number
+    reason = values.get("finish_reason") or values.get("finish reason")
+    logprobs = values["logprobs"] if isinstance(values.get("logprobs"), dict) else None
+    choice = {"text": text, "finish_reason": reason, "logprobs": logprobs}
+    return choice if reason or logprobs else text
