@@ -63,6 +63,11 @@ def case(request):
     return model, probe, *(Scorer(model, tokenizer, probe=p, **options) for p in (probe, None))
 
 
+def test_a_question_is_known_however_it_was_typed():
+    assert question_digest("Who is Jos\u00e9?") == question_digest(" who\u00a0is JOSE\u0301?")
+    assert question_digest("What is 2\u00b2?") != question_digest("What is 22?")
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 def test_values_are_those_of_plain_passes(case, weighted):
     model, probe, scorer, _ = case

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -20,8 +21,8 @@ SETTINGS = ("weights", "template", "system", "chat_template_kwargs", "answer_typ
 
 
 def question_digest(question: str) -> int:
-    """Neither case nor spacing makes a new question."""
-    text = " ".join(question.casefold().split())
+    """Neither case, spacing nor the way an accent is stored makes a new question."""
+    text = " ".join(unicodedata.normalize("NFC", question).casefold().split())
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
 
 
