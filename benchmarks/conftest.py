@@ -1,6 +1,7 @@
 """Options, the fixture that times a contender, and the closing table."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -80,15 +81,17 @@ def timed(benchmark, rows, device):
     """
 
     def enter(work, contender, run, *, rounds, floor=None, calls=1, in_process=True):
-        seconds = []
-        with measure.peak_memory(device) as peak:
-            benchmark.group = work
-            benchmark.pedantic(
-                lambda: seconds.append(measure.seconds(run, device, calls)), rounds=rounds
-            )
-        rows.append(
-            report.Row(work, contender, min(seconds), floor, peak.bytes if in_process else None)
-        )
+        seconds, peaks, benchmark.group = [], [], work
+
+        def one_round():
+            # Memory is of the first alone: later ones would add what the allocator has kept.
+            with nullcontext() if seconds else measure.peak_memory(device) as peak:
+                seconds.append(measure.seconds(run, device, calls))
+            peaks.append(peak)
+
+        benchmark.pedantic(one_round, rounds=rounds)
+        added = peaks[0].bytes if in_process else None
+        rows.append(report.Row(work, contender, min(seconds), floor, added))
 
     return enter
 
