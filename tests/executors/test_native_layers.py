@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from pyuqfast import _C, Engine
 from pyuqfast.executors.local.attention import tiles
 from pyuqfast.executors.local.models import head
+from tests.families.shrink import build
 from tests.models import ids, plain_table, tiny
 from tests.ops.contract import DTYPES, every_dtype
 
@@ -247,6 +248,14 @@ def test_a_loop_that_is_not_the_familys_gets_each_layers_output(layer_calls):
     found = engine.score(prefix, [[]], answers)
     assert layer_calls == [1, 1]
     assert_close(found, plain_table(model, prefix, [[]], answers), atol=1e-4, rtol=0)
+
+
+def test_a_stack_of_layers_with_no_config_stays_on_the_shared_backend():
+    model, (prefix,), answers = build("hrm_text"), ids(9), ids(3)
+    engine = Engine(model)
+    assert engine.backend == "shared"
+    expected = plain_table(model, prefix, [[]], answers)
+    assert_close(engine.score(prefix, [[]], answers), expected, atol=1e-4, rtol=0)
 
 
 def test_a_layer_whose_class_was_patched_runs_as_it_is(monkeypatch):

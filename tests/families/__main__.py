@@ -20,6 +20,9 @@ from tests.models import ids, plain_logprobs, plain_table
 
 (PREFIX,), PATHS, ANSWERS = ids(9), ids(0, 3, 11, 30, 140, seed=1), ids(1, 3, seed=2)
 TOLERANCE = 1e-4
+# These have no cache that can be used. No other type may fall to the slowest backend.
+PLAIN = {"camembert", "data2vec-text", "moshi", "openai-gpt", "recurrent_gemma", "rwkv", "xmod"}
+PLAIN |= {"roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl"}
 
 
 def check_draws(engine, model):
@@ -47,7 +50,9 @@ def outcome(kind):
         engine.score(PREFIX, PATHS, ANSWERS), expected, atol=TOLERANCE, rtol=1e-5
     )
     check_draws(engine, model)
-    return engine.backend, engine._executor.explain()["backend"] * (engine.backend == "plain")
+    cause = engine._executor.explain()["backend"] if engine.backend == "plain" else ""
+    assert not cause or kind in PLAIN, cause
+    return engine.backend, cause
 
 
 def main():

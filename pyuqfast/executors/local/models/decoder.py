@@ -47,14 +47,14 @@ class DecoderLayers:
     def join(self) -> None:
         """Call it last: a layer whose `forward` has been wrapped needs its input computed."""
         for trunk in self._modules:
-            layers = vars(trunk).get("layers")
+            layers, config = vars(trunk).get("layers"), vars(trunk).get("config")
             if not self._layers or not isinstance(layers, nn.ModuleList):
                 continue
             # The family's own loop hands each layer's output to the next, and does not look at it.
             home = type(self._layers[0]).__module__
             if type(trunk).forward.__module__ != home or "forward" in vars(trunk):
                 continue
-            looped = list(layers)[: vars(trunk)["config"].num_hidden_layers]
+            looped = list(layers)[: getattr(config, "num_hidden_layers", 0)]
             for one, following in itertools.pairwise(vars(x).get("forward") for x in looped):
                 if isinstance(one, _Fused):
                     one.defers = isinstance(following, _Fused)
