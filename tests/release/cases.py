@@ -25,6 +25,8 @@ FAMILIES = ["llama", "qwen3_moe", "gemma2", "phi3", "gpt2", "cohere", "mamba", "
 FIELDS = ("confidence", "mean", "std", "nll", "vote_share")
 EVERY_MEASURE = [name for name in MEASURES if name not in FIELDS]
 RUN = ["--model", "model", "--n-paths", "2", "--max-new-tokens", "4", "--dtype", "float32"]
+# For short answers, fields and sentences, by how the names of their files begin.
+OPTIONS = {"": RUN, "fields.": RUN, "sentences.": [*RUN[:2], *RUN[-2:], "--sentences"]}
 PATHS = [
     " 3 + 4 = 7. The answer is 7.",
     " Half of 7 is 3 1/2. The answer is 3 1/2",
@@ -86,18 +88,52 @@ def save_model(folder, to):
     tokenizer_in(folder).save_pretrained(to)
 
 
-def write_files(folder):
-    """A finished run, one cut short inside a line, Ray's shards but one, a policy and a probe."""
+def command(*arguments):
     from pyuqfast.cli import app
 
-    def command(*arguments):
-        app(list(arguments), standalone_mode=False)
+    app(list(arguments), standalone_mode=False)
 
+
+def write_lines(name, records):
+    Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def fit_and_apply(graded, kind):
+    """A policy and a probe, and a short run with each. Their names begin with `kind`."""
+    records, out = f"{kind}graded.jsonl", f"{kind}graded.out"
+    policy, probe, options = f"{kind}policy.json", f"{kind}probe.safetensors", OPTIONS[kind]
+    write_lines(records, graded)
+    command("run", records, "-o", out, *options)
+    command("calibrate", out, "--risk", "0.3", "-o", policy)
+    command("probe", records, "-o", probe, *options)
+    write_lines(records, graded[:3])
+    command("run", records, "-o", f"{kind}probed.jsonl", *options, "--probe", probe)
+    command("run", records, "-o", f"{kind}decided.jsonl", *options, "--policy", policy)
+    for scratch in Path().glob(f"{out}*"):
+        scratch.unlink()
+
+
+def graded_fields(i):
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}, "to": {"type": "string"}}}
+    paths = [json.dumps({"n": n, "to": "Paris"}) for n in (7, 7 + i % 3)]
+    gold = {"n": 7 + 2 * (i % 3), "to": "Paris"}
+    return {"question": f"Is it {i}?", "schema": schema, "paths": paths, "gold": gold}
+
+
+def graded_sentences(i):
+    first, is_wrong = f"The result is {i}. ", i % 3 == 0
+    reply = first + ("Nobody knows why zebras hum." if is_wrong else "So the answer is football.")
+    record = {"question": "What is it?", "context": f"{first}It is football.", "reply": reply}
+    return record | {"unsupported": [[len(first), len(reply)]] * is_wrong}
+
+
+def write_files(folder):
+    """A finished run, one cut short inside a line, Ray's shards but one, policies and probes."""
     save_model(folder, "model")
     records = [{"id": f"r{i}", "question": f"Is it {i}?", "gold": 7} for i in range(20)]
     for record in records[::3]:
         record["paths"] = PATHS[:2]
-    Path("in.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    write_lines("in.jsonl", records)
     command("run", "in.jsonl", "-o", "finished.jsonl", *RUN, "--seed", "3")
     command("run", "in.jsonl", "-o", "cut.jsonl", *RUN, "--seed", "3")
     Path("cut.jsonl").write_bytes(Path("cut.jsonl").read_bytes()[:5000])
@@ -109,16 +145,10 @@ def write_files(folder):
         {"question": f"Is it {i}?", "paths": PATHS[i % 3 :][:1] + PATHS[:1], "gold": 7 + i % 3}
         for i in range(120)
     ]
-    Path("graded.jsonl").write_text("".join(json.dumps(record) + "\n" for record in graded))
-    command("run", "graded.jsonl", "-o", "graded.out", *RUN)
-    command("calibrate", "graded.out", "--risk", "0.3", "-o", "policy.json")
-    command("probe", "graded.jsonl", "-o", "probe.safetensors", *RUN)
-    Path("graded.jsonl").write_text("".join(json.dumps(record) + "\n" for record in graded[:3]))
-    command("run", "graded.jsonl", "-o", "probed.jsonl", *RUN, "--probe", "probe.safetensors")
-    command("run", "graded.jsonl", "-o", "decided.jsonl", *RUN, "--policy", "policy.json")
+    fit_and_apply(graded, "")
+    fit_and_apply([*map(graded_fields, range(120))], "fields.")
+    fit_and_apply([*map(graded_sentences, range(120))], "sentences.")
     shutil.rmtree("model")
-    for scratch in Path().glob("graded.out*"):
-        scratch.unlink()
     for file in [*Path().rglob("*run.json"), *Path("shards").iterdir()]:  # these name a whole path
         file.write_text(file.read_text().replace(str(Path("model").resolve()), "MODEL"))
 

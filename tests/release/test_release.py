@@ -53,7 +53,7 @@ def lines(*files):
     return [json.loads(line) for file in files for line in Path(file).read_text().splitlines()]
 
 
-@pytest.fixture(params=["edb9340", "bb8fd4c"])
+@pytest.fixture(params=["edb9340", "bb8fd4c", "eb3f300"])
 def stored(cli, request):
     """Copies a release's files and their model to where commands run. Returns the originals."""
     shutil.copytree(folder := DATA / request.param, ".", dirs_exist_ok=True)
@@ -81,19 +81,25 @@ def test_a_run_that_was_cut_short_ends_as_the_release_ended_it(cli, stored):
     assert_holds(lines("cut.jsonl"), lines("finished.jsonl"))
 
 
-def test_a_policy_decides_as_it_did(cli, stored):
-    Path("decided.jsonl").write_text(Path("decided.jsonl").read_text().splitlines(True)[0])
-    options = ["-o", "decided.jsonl", "--policy", "policy.json", *cases.RUN]
-    assert "Resumed after 1. 2 in" in cli("run", "graded.jsonl", *options)[2]
-    assert_holds(lines("decided.jsonl"), lines(stored / "decided.jsonl"))
+def assert_resumes_as_it_ran(cli, stored, kind, name, *fitted):
+    output = Path(f"{kind}{name}.jsonl")
+    output.write_text(output.read_text().splitlines(True)[0])
+    options = ["-o", output.name, *fitted, *cases.OPTIONS[kind]]
+    assert "Resumed after 1. 2 in" in cli("run", f"{kind}graded.jsonl", *options)[2]
+    assert_holds(lines(output), lines(stored / output))
 
 
-@pytest.mark.parametrize("stored", ["bb8fd4c"], indirect=True)
-def test_a_probe_gives_the_values_that_it_gave(cli, stored):
-    Path("probed.jsonl").write_text(Path("probed.jsonl").read_text().splitlines(True)[0])
-    options = ["-o", "probed.jsonl", "--probe", "probe.safetensors", *cases.RUN]
-    assert "Resumed after 1. 2 in" in cli("run", "graded.jsonl", *options)[2]
-    assert_holds(lines("probed.jsonl"), lines(stored / "probed.jsonl"))
+WITH_PROBES = [("bb8fd4c", ""), *(("eb3f300", kind) for kind in cases.OPTIONS)]
+
+
+@pytest.mark.parametrize(("stored", "kind"), [("edb9340", ""), *WITH_PROBES], indirect=["stored"])
+def test_a_policy_decides_as_it_did(cli, stored, kind):
+    assert_resumes_as_it_ran(cli, stored, kind, "decided", "--policy", f"{kind}policy.json")
+
+
+@pytest.mark.parametrize(("stored", "kind"), WITH_PROBES, indirect=["stored"])
+def test_a_probe_gives_the_values_that_it_gave(cli, stored, kind):
+    assert_resumes_as_it_ran(cli, stored, kind, "probed", "--probe", f"{kind}probe.safetensors")
 
 
 def test_a_resumed_run_keeps_its_limit_on_tokens(cli, stored):
@@ -102,6 +108,7 @@ def test_a_resumed_run_keeps_its_limit_on_tokens(cli, stored):
     assert lines("cut.jsonl")[-1]["settings"]["max_new_tokens"] == 4
 
 
+@pytest.mark.parametrize("stored", ["edb9340", "bb8fd4c"], indirect=True)
 def test_old_files_still_know_their_model_by_a_sample_of_its_weights(cli, stored):
     model, tokenizer = cases.model_of("llama"), cases.tokenizer_in(stored)
     fitted = {"policy": Policy.load("policy.json")}
