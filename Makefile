@@ -1,4 +1,5 @@
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 VENV := .venv
 BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-360M-Instruct
@@ -6,9 +7,9 @@ NATIVE := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # A file's tests stay in one process, since they share models, servers and builds.
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
-FLOOR_TESTS := $(addprefix tests/,cli evaluation method records serving test_checkpoints.py test_ensemble.py test_parts.py)
+FLOOR_TESTS := $(addprefix tests/,cli test_identity.py evaluation method records serving test_checkpoints.py test_ensemble.py test_parts.py)
 
-.PHONY: demo test test-long lint format bench wheels gpu-check gpu-proofs test-emulated test-sanitized test-floors test-peers test-servers test-families clean
+.PHONY: demo test test-manual test-other-dtype test-long lint pins format bench wheels gpu-packages gpu-check gpu-proofs test-emulated test-sanitized test-floors test-peers test-servers test-families clean
 
 demo: $(VENV)/.built  ## Answer an easy question and a hard one
 	$(BIN)/pyuqfast ask --model $(DEMO_MODEL) --n-paths 8 --seed 0 \
@@ -17,7 +18,13 @@ demo: $(VENV)/.built  ## Answer an easy question and a hard one
 	  "A jacket costs 80 dollars after a 20% discount. What was its price before the discount?"
 
 test: $(VENV)/.dev  ## Run the tests
-	$(PYTEST) -m "not long" $(ARGS)
+	$(PYTEST) -m "not long and not manual" $(ARGS)
+
+test-manual: $(VENV)/.dev  ## The README, the recipes, the examples and the lm-eval backend
+	$(PYTEST) --dist worksteal -m manual $(ARGS)
+
+test-other-dtype: $(VENV)/.dev  ## Real models, in the default dtype of the other kind of processor
+	$(PYTEST) --default-dtype the-other -m "hub and not long" -k "not dpo and not gpt2_ensemble" $(ARGS)
 
 test-long: $(VENV)/.dev  ## The slow tests: killed processes, broken kernels, more real models
 	$(PYTEST) -m long $(ARGS)
@@ -30,6 +37,9 @@ lint: $(VENV)/.dev  ## Check style, types and the direction of imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/python .ci/check_includes.py
 
+pins: $(VENV)/.dev  ## Resolve what users install against the public index, for each platform
+	.ci/check_pins $(BIN)/uv
+
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
@@ -41,7 +51,10 @@ bench: $(VENV)/.dev  ## The headline table; ARGS="--long", or "--model NAME --de
 wheels: $(VENV)/.dev  ## Build the CPU and CUDA wheels, and run each outside the checkout
 	.ci/check_wheels $(BIN)/python
 
-gpu-check:  ## On a GPU, offline, with what $(PYTHON) already has: tests, sanitizers, benchmarks
+gpu-packages:  ## With a network: put what gpu-check needs, for Python $(GPU_PYTHON), in build/gpu-packages
+	$(PYTHON) .ci/gpu_packages.py fetch $(GPU_PYTHON) $(ARGS)
+
+gpu-check:  ## On a GPU, offline, with the torch that $(PYTHON) has: tests, sanitizers, benchmarks
 	.ci/gpu_check $(PYTHON)
 
 gpu-proofs: $(VENV)/.dev  ## Without a GPU: every kernel's registers, and the cost of a decode step
@@ -69,8 +82,8 @@ test-floors:
 	build/floors/bin/pip install -q -c constraints.txt torch
 	$(PYTHON) .ci/floors.py > build/floors/floors.txt
 	PYUQFAST_CUDA=OFF build/floors/bin/pip install -q -c constraints.txt -c build/floors/floors.txt \
-	  ".[eval,math,parquet,peft,serve]" datasets httpx hypothesis jsonschema openai pandas pytest
-	build/floors/bin/pytest --tb=short -m "not long and not hub and not isa" $(FLOOR_TESTS)
+	  ".[eval,math,parquet,peft,serve]" accelerate datasets httpx hypothesis jsonschema openai pandas pytest
+	build/floors/bin/pytest --tb=short -m "not long and not manual and not hub and not isa" $(FLOOR_TESTS)
 
 # Against LM-Polygraph and minicons. They bring 150 packages, so they get their own environment.
 test-peers:
