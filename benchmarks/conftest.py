@@ -27,7 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--dtype", help="of the model, for every contender; default: the device's fastest")
     add("--shrink", type=int, default=1, help="divide the lengths in SCORE and SAMPLE by this")
     add("--long", action="store_true", help="also the long suites, the ablations and more sizes")
-    add("--llama-cpp", type=Path, help="the folder that benchmarks/build_llama_cpp has filled")
+    add("--llama-cpp", type=Path, help="the folder that `.ci/llama_cpp build` has filled")
     add("--vllm-python", help="the Python of an environment that has vLLM")
     add("--release-python", help="the Python of an environment that has an earlier pyuqfast")
     add("--server", help="the URL of a vLLM, without /v1")

@@ -30,14 +30,13 @@ from pyuqfast import Engine
 from pyuqfast.config import Sampling
 from pyuqfast.kernels.tiles import AttentionShape
 from pyuqfast.kernels.triton_tiles import TritonPlans
-from pyuqfast.models import pool
 from pyuqfast.models.loading import adopt
 from pyuqfast.runtime.local import graphs, readout, runner
 from pyuqfast.runtime.requests import PathStart, SampleRequest
 
 PROMPTS, PATHS, PROMPT_TOKENS, PATH_TOKENS = 64, 16, 768, 96
 MIDWAY = PATH_TOKENS // 2
-PEAK_FLOPS, MEMORY = 989e12, 80e9  # an H100's, in bfloat16
+PEAK_FLOPS = 989e12  # an H100's, in bfloat16
 LAUNCHES = {"_attend": 2, "_draw": 3}  # of the operators that are not one kernel
 
 
@@ -74,9 +73,9 @@ class Count(TorchDispatchMode):
 class Device:
     """An engine on the meta device, and the times at which a GPU would be busy."""
 
-    def __init__(self, name: str, *, is_ours: bool = True) -> None:
+    def __init__(self, name: str, *, is_ours: bool = True, batch_tokens: int = 1 << 18) -> None:
         self.model = model = random_model(name, torch.device("meta"), torch.bfloat16)
-        options = {"backend": "plain", "max_batch_tokens": 1 << 18}
+        options = {"backend": "plain", "max_batch_tokens": batch_tokens}
         self.engine = Engine(adopt(model) if is_ours else model, **options)
         self.executor, config = self.engine._executor, model.config
         self._storages = [p.untyped_storage() for p in model.parameters()]
@@ -88,6 +87,7 @@ class Device:
         self.executor.route = "triton"
         self._body = sum(p.numel() for p in model.model.layers.parameters())
         self.replayed: list[Count] = []
+        self.captures = 0
         self.on_wait: Callable[[], None] = lambda: None
         self.idle, self._skipped, self._busy_until = 0.0, 0.0, 0.0
         self._rng = np.random.default_rng(0)
@@ -96,6 +96,7 @@ class Device:
         return time.perf_counter() + self._skipped
 
     def _capture(self, run: Callable[[], object], _: object) -> Count:
+        self.captures += 1
         with Count(self.weights) as graph:
             run()
 
@@ -124,7 +125,6 @@ class Device:
             patch.object(graphs, "has_graphs", lambda _: True),
             patch.object(graphs, "capture", self._capture),
             patch.object(readout, "start_download", self._start_download),
-            patch.object(pool, "_CPU_IDLE_BYTES", MEMORY * pool._GPU_IDLE_SHARE),
             warnings.catch_warnings(action="error", category=RuntimeWarning),
         ):
             yield

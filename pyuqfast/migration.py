@@ -1,5 +1,6 @@
 """Brings settings that an earlier release stored up to date. Every reader of a file calls this."""
 
+from itertools import zip_longest
 from typing import Any
 
 from pyuqfast import config
@@ -13,6 +14,26 @@ _CLASS_BY_SETTING: dict[str, type[config.Options]] = {
 }
 # Earlier releases did not record these. Their files are checked by `weights_sample` alone.
 NOT_IN_OLD_FILES = ("weights", "tokenizer_digest")
+# The other digests that `eb3f300` gave a model, with spaces between them. Most models have none.
+FORMER_WEIGHTS = "former_weights"
+
+
+def is_renamed(name: str, first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Whether the setting is a model's digest, and the two sides have digests of one model."""
+    if name != "weights":
+        return False
+    one, other = map(_digests, (first, second))
+    return len(one) == len(other) > 0 and all(map(set.intersection, one, other))
+
+
+def _digests(settings: dict[str, Any]) -> list[set[str]]:
+    """Of each model, since an ensemble has several."""
+    both = zip_longest(*(_listed(settings.get(name)) for name in ("weights", FORMER_WEIGHTS)))
+    return [{own, *(former or "").split()} for own, former in both]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def settings(stored: dict[str, Any]) -> dict[str, Any]:

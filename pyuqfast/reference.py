@@ -83,6 +83,11 @@ def check_linear(
     return given[0], given[1], None if bias is None else given[2]
 
 
+def widest_float(tensor: Tensor) -> torch.dtype:
+    """Of its device. Apple's GPUs have no float64."""
+    return torch.float32 if tensor.is_mps else torch.float64
+
+
 def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> Tensor:
     logits = torch.nn.functional.linear(hidden, weight, bias)
     return (logits / softcap).tanh() * softcap if softcap else logits
@@ -126,7 +131,7 @@ def ensemble_logprobs(
     """See `pyuqfast.ops.ensemble_logprobs`."""
     check_tensors(logits, targets, paths=True)
     real = (targets.long() != ignore_index).any(-1)
-    sums = token_logprobs(logits, targets, 1.0, ignore_index).double().sum(-1)
+    sums = token_logprobs(logits, targets, 1.0, ignore_index).to(widest_float(logits)).sum(-1)
     paths = sums.masked_fill(~real, -math.inf)
     # The extra column gives an ensemble of no paths a maximum too.
     top = torch.nn.functional.pad(paths.detach(), (0, 1), value=-math.inf).amax(-1)

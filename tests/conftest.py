@@ -29,6 +29,27 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    text = "the dtype that a model is loaded in by default, in place of this processor's fastest"
+    parser.addoption("--default-dtype", choices=["float32", "bfloat16", "the-other"], help=text)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_dtype(pytestconfig):
+    """The options that give a command in another process the same default."""
+    if not (name := pytestconfig.getoption("--default-dtype", None)):
+        yield []
+        return
+    from pyuqfast.models import loading
+
+    if name == "the-other":
+        is_float32 = loading._fastest_dtype(torch.device("cpu")) == torch.float32
+        name = "bfloat16" if is_float32 else "float32"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "_fastest_dtype", lambda device: getattr(torch, name))
+        yield ["--dtype", name]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")

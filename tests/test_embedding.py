@@ -77,3 +77,40 @@ print([i for i, (a, b) in enumerate(zip(before, state())) if a != b])
 def test_the_method_runs_without_torch():
     script = "import sys, pyuqfast.api.call; print({'torch', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+ENDINGS = {
+    "Ctrl-C": """
+loop = asyncio.new_event_loop()
+loop.call_later(0.3, signal.raise_signal, signal.SIGINT)
+with contextlib.suppress(KeyboardInterrupt):
+    loop.run_until_complete(ask())""",
+    "a loop in a daemon thread": """
+threading.Thread(target=asyncio.run, args=[ask()], daemon=True).start()
+time.sleep(0.3)""",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_process_ends_cleanly_with_calls_still_awaited(folder, ending):
+    """The calls would take hours. The handler that is registered first runs last."""
+    script = f"""
+import asyncio, atexit, contextlib, signal, threading, time
+atexit.register(lambda: print([t.name for t in threading.enumerate()].count("pyuqfast")))
+import pyuqfast
+scorer = pyuqfast.Scorer.from_pretrained({folder!r})
+async def ask():
+    await asyncio.gather(*(scorer.aask("Why?", n_paths=1024, temperature=2) for _ in range(999)))
+{ENDINGS[ending]}
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert (result.returncode, result.stdout) == (0, b"0\n"), result.stderr
+
+
+@pytest.mark.parametrize(
+    "option", [{"tempalte": None}, {"template": "Q:"}, {"probe": "probe.safetensors"}]
+)
+def test_a_bad_option_is_refused_before_the_model_loads(option, monkeypatch):
+    monkeypatch.setattr("pyuqfast.models.loading.load", None)
+    with pytest.raises((TypeError, ValueError), match=next(iter(option))):
+        Scorer.from_pretrained("a model", **option)

@@ -14,7 +14,7 @@ from tests.models import SMOL, plain_score
 from tests.servers import served
 
 ROOT = Path(__file__).parents[1]
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.manual]
 
 
 def test_the_readme():
@@ -26,12 +26,11 @@ def test_the_readme():
     assert_close(names["logprobs"].double(), expected[..., 0], atol=1e-4, rtol=0)
 
 
-@pytest.mark.long
-def test_the_recipes():
+def test_the_recipes(default_dtype):
     page, names = (ROOT / "docs" / "recipes.md").read_text(), {}
     page = re.sub(r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct", SMOL, page)
     (command,) = re.findall(r"```sh\n(.*?)```", page, re.S)
-    with served("-m", *command.split(), "--n-paths", "2") as (_, http):
+    with served("-m", *command.split(), "--n-paths", "2", *default_dtype) as (_, http):
         page = page.replace("http://127.0.0.1:8000", str(http.base_url))
         for sample in re.findall(r"```python\n(.*?)```", page, re.S):
             exec(sample, names)
@@ -45,7 +44,6 @@ def test_the_recipes():
     assert [estimate.abstain for estimate in names["decided"]] == [False, True]
 
 
-@pytest.mark.long
 def test_dpo_step():
     found = runpy.run_path(f"{ROOT}/examples/dpo_step.py")
     assert math.isclose(found["losses"][0], math.log(2), abs_tol=1e-5)
@@ -65,7 +63,6 @@ def test_conditional_score():
     assert found["scores"] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.long
 def test_gpt2_ensemble(monkeypatch, capsys):
     options = ["--members", "2", "--steps", "1", "--questions", "2", "--adversarial", "0.01"]
     monkeypatch.setattr(sys, "argv", ["gpt2_ensemble.py", *options])
@@ -85,7 +82,6 @@ def example(name, monkeypatch):
     return runpy.run_path(f"{ROOT}/examples/{name}.py")
 
 
-@pytest.mark.long
 def test_route_tickets(monkeypatch):
     found = example("route_tickets", monkeypatch)
     assert all(set(e.candidates) == set(found["PATTERNS"]) for e in found["estimates"])
@@ -93,7 +89,6 @@ def test_route_tickets(monkeypatch):
     assert all(e.abstain == (e.confidence < found["policy"].threshold) for e in found["decided"])
 
 
-@pytest.mark.long
 def test_answer_from_context(monkeypatch):
     results = example("answer_from_context", monkeypatch)["results"]
     assert [(r["input"]["topic"], r["correct"]) for r in results] == [
@@ -102,7 +97,6 @@ def test_answer_from_context(monkeypatch):
     ]
 
 
-@pytest.mark.long
 def test_vote_on_formulas(monkeypatch):
     found = example("vote_on_formulas", monkeypatch)
     assert (found["given"].vote_share, found["sampled"].status) == (0.6, "ok")

@@ -11,6 +11,7 @@ from pyuqfast import _checks, config
 from pyuqfast.api.pipeline import Pipeline
 from pyuqfast.calibration.policy import Policy
 from pyuqfast.calibration.probing.fitted import Fitted
+from pyuqfast.errors import InputError
 from pyuqfast.measures.catalog import of_source
 from pyuqfast.method.jobs import Method
 from pyuqfast.method.read import Member, ProbeFacts
@@ -35,7 +36,11 @@ class Assembly:
             raise TypeError(f"There is no option {name!r} here.")
         self._answers, self._prompts = config.Answers.among(options), config.Prompts.among(options)
         self._policy, self._batching = policy, config.Batching.among(options)
-        answers = self._answers
+        answers, template = self._answers, self._prompts.template
+        if template not in config.BUILT_IN_TEMPLATES and "{question}" not in template:
+            raise InputError(
+                "template must be 'auto', 'instruction', None, or a string that holds {question}."
+            )
         self._extractor = Extractor(answers.answer_type, answers.cue, answers.labels)
         self._similarity = Similarity(answers.similarity)
 

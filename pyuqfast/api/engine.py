@@ -37,6 +37,10 @@ class Engine:
         """``"shared"``, ``"cached"`` or ``"plain"``."""
         return self._executor.backend
 
+    def release_memory(self) -> None:
+        """Give back the GPU memory of earlier calls, which is otherwise kept for a minute."""
+        self._executor.release_memory()
+
     def score(self, prefix: Tokens, paths: Sequence[Tokens], answers: Sequence[Tokens]) -> Tensor:
         """Return ``log p(answers[k] | prefix, paths[i])``: float32 [M, K], on the CPU.
 

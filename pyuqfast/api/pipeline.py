@@ -15,7 +15,8 @@ from pyuqfast.estimate import Estimate
 from pyuqfast.method.forced import ForcedPaths
 from pyuqfast.method.jobs import Method
 from pyuqfast.parsing.extract import Extractor
-from pyuqfast.runtime.loop import Background, Executor
+from pyuqfast.runtime.background import Background
+from pyuqfast.runtime.loop import Executor
 from pyuqfast.runtime.requests import Job
 
 _T = TypeVar("_T")

@@ -45,9 +45,7 @@ class Scorer:
         A `policy` fills in each estimate's `confidence` and `abstain`. A `probe` rates each path. A
         `sampler` draws the paths from an API, and the model only scores them.
         """
-        _checks.optional("sampler", sampler, OpenAISampler)
-        _checks.optional("probe", probe, Probe)
-        assembly = Assembly(options, policy, *_EVERYWHERE, config.Batching)
+        assembly = _local_assembly(policy=policy, probe=probe, sampler=sampler, **options)
         fitted = fitted_of(probe) if probe else None
         self._pipeline = assembly.local(model, tokenizer, fitted, sampler)
 
@@ -68,6 +66,7 @@ class Scorer:
         `model_kwargs`, such as `quantization_config`, `device_map` or `trust_remote_code`, go to
         transformers.
         """
+        _local_assembly(**options)  # which refuses a bad option before the slow load
         from pyuqfast.models import loading
 
         model, tokenizer = loading.load(name_or_folder, device, dtype, revision, model_kwargs)
@@ -111,6 +110,10 @@ class Scorer:
     def backend(self) -> str:
         """``"shared"``, ``"cached"``, ``"plain"`` or ``"server"``."""
         return self._pipeline.executor.backend
+
+    def release_memory(self) -> None:
+        """Give back the GPU memory of earlier calls, which is otherwise kept for a minute."""
+        self._pipeline.executor.release_memory()
 
     @takes(Sampling)
     def ask(
@@ -263,6 +266,14 @@ class Scorer:
         """`score` for each ``(prompt, paths)`` or record, in the manner of `ask_many`."""
         scoring = Scoring.of(**options).given()
         return self._pipeline.many(pairs, "paths", scoring, Item(schema=schema), progress)
+
+
+def _local_assembly(
+    policy: Any = None, probe: Any = None, sampler: Any = None, **options: Any
+) -> Assembly:
+    _checks.optional("sampler", sampler, OpenAISampler)
+    _checks.optional("probe", probe, Probe)
+    return Assembly(options, policy, *_EVERYWHERE, config.Batching)
 
 
 def _given(reply: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from pyuqfast import _checks, migration
+from pyuqfast import _checks, _files, migration
 from pyuqfast.calibration import parts
 from pyuqfast.calibration.regression import Regression, checked_feature
 from pyuqfast.calibration.settings import difference
@@ -97,7 +97,7 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         text = json.dumps(as_stored(self), indent=2, allow_nan=False)
-        Path(path).write_text(f"{text}\n", encoding="utf-8")
+        _files.write_whole(path, f"{text}\n".encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

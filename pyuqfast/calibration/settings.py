@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from pyuqfast import migration
+
 _SOURCES = {None: "a local model", "server": "a model on a server", "completions": "no model"}
 
 
@@ -13,8 +15,9 @@ class Difference(NamedTuple):
 
 def difference(first: dict[str, Any], second: dict[str, Any]) -> Difference | None:
     """The first setting that both name and that differs. A model's name does not count."""
-    for name in sorted(first.keys() & second.keys() - {"model"}, key=[*first].index):
-        if first[name] != second[name]:
+    names = first.keys() & second.keys() - {"model", migration.FORMER_WEIGHTS}
+    for name in sorted(names, key=[*first].index):
+        if first[name] != second[name] and not migration.is_renamed(name, first, second):
             return Difference(name, _in_words(name, first), _in_words(name, second))
     return None
 

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pyuqfast import _checks
+from pyuqfast import _checks, migration
 from pyuqfast.api.assembly import Assembly
 from pyuqfast.api.call import Call
 from pyuqfast.api.progress import progress_bar
@@ -98,7 +98,7 @@ def _agreed(shared: Shared, sidecar: Sidecar) -> Shared:
 
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:
     names = "source", "dtype", "weights", "weights_sample", "tokenizer_digest"
-    return {name: settings.get(name) for name in names}
+    return {name: settings.get(name) for name in (*names, migration.FORMER_WEIGHTS)}
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from pyuqfast import _checks
+from pyuqfast import _checks, _files
 from pyuqfast.cli import options
 
 _SHOWN = 20
@@ -72,7 +72,7 @@ def evaluate(
         from pyuqfast.evaluation.report import page
 
         text = page(results.name, comparison, summary, plotted, doubtful)
-        report.write_text(text, encoding="utf-8", errors="replace")
+        _files.write_whole(report, text.encode(errors="replace"))
     if as_json:
         print(json.dumps(summary, allow_nan=False))
     else:

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pyuqfast import migration
+from pyuqfast import _files, migration
 from pyuqfast.io.tally import Tally
 
 SCHEMA = 1
@@ -23,16 +23,10 @@ def lock(descriptor: int, output: Path) -> None:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """After a crash the file has all of `data`, or is as it was."""
-    draft = path.with_name(f".{path.name}.pyuqfast-draft")
+    """For a run's own files."""
     try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        _files.write_whole(path, data)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise cannot_write(path, error) from None
 
 
@@ -75,10 +69,12 @@ class Sidecar:
     def agree(self, settings: dict[str, Any]) -> None:
         """Record the settings, or refuse them if the run began with others."""
         for name, value in json.loads(json.dumps(settings)).items():
+            if name == migration.FORMER_WEIGHTS:
+                continue
             if not self._begun:
                 self._fields.setdefault(name, value)
             earlier = self._fields.get(name, value if name in migration.NOT_IN_OLD_FILES else None)
-            if earlier != value:
+            if earlier != value and not migration.is_renamed(name, self._fields, settings):
                 raise self.refusal(f"{name} {earlier!r:.80}, and it is now {value!r:.80}")
 
     def agree_on_input(self, whole: Tally | None) -> None:

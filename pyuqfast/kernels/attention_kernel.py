@@ -144,7 +144,10 @@ def block_size(size: int) -> int:
 def blocks_for(lanes: int, head_size: int, dtype: torch.dtype) -> dict[str, Any]:
     """The largest blocks that fit the registers: see `python -m tests.gpu.compile_ahead`."""
     if dtype == torch.float32:
-        return {"BLOCK_LANES": 16, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
+        warps, stages = (4, 2) if head_size <= 256 else (8, 1)
+        return {"BLOCK_LANES": 16, "BLOCK_KEYS": 16, "num_warps": warps, "num_stages": stages}
+    if head_size > 256:  # and the 99 KiB of shared memory that sm_86, sm_89 and sm_120 have
+        return {"BLOCK_LANES": 32, "BLOCK_KEYS": 16, "num_warps": 8, "num_stages": 2}
     lanes = min(block_size(lanes), 128 if head_size <= 128 else 64)
     keys, warps = 64 if head_size <= 64 else 32, 8 if lanes * block_size(head_size) > 8192 else 4
     return {"BLOCK_LANES": lanes, "BLOCK_KEYS": keys, "num_warps": warps, "num_stages": 3}

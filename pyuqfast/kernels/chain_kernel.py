@@ -100,7 +100,10 @@ def chain_kernel(
 def blocks_for(head_size: int, dtype: torch.dtype) -> dict[str, Any]:
     """The largest blocks that fit the registers: see `python -m tests.gpu.compile_ahead`."""
     if dtype == torch.float32:
-        return {"BLOCK_QUERIES": 16, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
+        warps, stages = (4, 2) if head_size <= 256 else (8, 1)
+        return {"BLOCK_QUERIES": 16, "BLOCK_KEYS": 16, "num_warps": warps, "num_stages": stages}
+    if head_size > 256:  # and the 99 KiB of shared memory that sm_86, sm_89 and sm_120 have
+        return {"BLOCK_QUERIES": 32, "BLOCK_KEYS": 16, "num_warps": 8, "num_stages": 2}
     queries, keys = (128, 64) if head_size <= 128 else (64, 32)
     return {"BLOCK_QUERIES": queries, "BLOCK_KEYS": keys, "num_warps": 8, "num_stages": 3}
 

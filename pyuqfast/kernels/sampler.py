@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyuqfast import _C
 from pyuqfast.kernels.operators import operator
+from pyuqfast.reference import widest_float
 
 
 @operator(
@@ -48,7 +49,7 @@ def draw_in_torch(
         if 0 < top_k < logits.shape[-1]:
             weights = weights.masked_fill(logits < logits.topk(top_k).values[:, -1:], 0.0)
         # A float32 running sum would swallow the long tail of a large vocabulary.
-        wide = torch.float32 if logits.is_mps else torch.float64
+        wide = widest_float(logits)
         if top_p < 1:
             ranked = weights.sort(descending=True).values
             running = ranked.cumsum(-1, dtype=wide)

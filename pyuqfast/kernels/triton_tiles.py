@@ -45,14 +45,17 @@ class TritonTiles(NamedTuple):
 
         query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value))
         attention_kernel.store(key, value, layer.pool, self.tiling.slots)
-        return self.attend_to_stored(query, layer)
+        (_, heads, tokens, _), size = query.shape, value.shape[3]
+        return self.attend_to_stored(query, layer, query.new_zeros((1, tokens, heads, size)))
 
-    def attend_to_stored(self, query: Tensor, layer: Layer) -> Tensor:
-        """The rows that pad a graph's bucket are left unwritten. No other row depends on them."""
+    def attend_to_stored(self, query: Tensor, layer: Layer, output: Tensor) -> Tensor:
+        """The rows that pad a graph's bucket are not written, so they must be 0 in `output`.
+
+        A quantised layer with one scale for all its input would spread their NaN to real rows.
+        """
         from pyuqfast.kernels import attention_kernel, chain_kernel
 
-        (_, heads, tokens, key_size), (tile, window, pieces) = query.shape, self.options
-        output = query.new_empty((1, tokens, heads, layer.pool.shape[3] - key_size))
+        tile, window, pieces = self.options
         tensors = query, layer.pool, output, self.tiling.words
         if self.tiling.has_chains:
             chain_kernel.attend(*tensors, _CHAIN_BLOCK, window, *layer[1:])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyuqfast import _checks
-from pyuqfast.config import BUILT_IN_TEMPLATES, Prompts
+from pyuqfast.config import Prompts
 from pyuqfast.errors import InputError, InputTypeError
 from pyuqfast.method.chat import (
     ChatOptions,
@@ -61,10 +61,6 @@ class Prompter:
         self, tokenizer: Any, options: Prompts, extractor: Extractor, context: int | None
     ) -> None:
         template, self._system = options.template, options.system
-        if template not in BUILT_IN_TEMPLATES and "{question}" not in template:
-            raise InputError(
-                "template must be 'auto', 'instruction', None, or a string that holds {question}."
-            )
         self.chat = ChatOptions.checked(options.chat_template_kwargs)
         self._tokenizer, self._template, self._context = tokenizer, template, context
         self._labels, cue = ", ".join(extractor.labels), extractor.cue

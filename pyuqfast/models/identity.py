@@ -1,14 +1,18 @@
 """Digests that identify a model, and are the same on every machine and device."""
 
+import contextlib
+import functools
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor, nn
+
+from pyuqfast.models import bnb
 
 _CHUNK = 1 << 20  # numbers that are converted and hashed at a time
 _SAMPLES = 64
@@ -19,32 +23,54 @@ _IDLE_SETTINGS |= {"output_attentions", "output_hidden_states"}
 _OF_ADAPTERS = "_active_adapter", "_disable_adapters", "scaling", "merged_adapters"
 
 
-def digest(model: nn.Module, config: Any) -> str:
-    """Of every weight, the adapters and their scales, any dropout mask, and the config."""
-    tensors = list(_tensors(model))
+def digests(model: nn.Module, config: Any) -> list[str]:
+    """Of every weight, the adapters and their scales, any dropout mask, and the config.
+
+    The first is the model's digest. Any others are those that release `eb3f300` gave it.
+    """
+    hashed = functools.cache(_of_tensor)  # a tensor is its own key
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        weights = list(threads.map(_of_tensor, tensors))
+        weights, as_saved = (
+            [*threads.map(hashed, _tensors(model, parts))]
+            for parts in (bnb.lasting_parts, bnb.saved_parts)
+        )
     tuned = (vars(module) for module in model.modules() if "_active_adapter" in vars(module))
     adapters = [[fields.get(name) for name in _OF_ADAPTERS] for fields in tuned]
-    parts = weights, adapters, vars(model).get("dropout_seed"), _changed_settings(config)
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
+
+    def of(tensors: list[str], settings: dict[str, Any]) -> str:
+        parts = tensors, adapters, vars(model).get("dropout_seed"), settings
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
+
+    settings = _changed_settings(config)
+    rope = settings.get("rope_parameters") or {}
+    repeated = {name: rope[name] for name in rope.keys() & {"partial_rotary_factor"}}  # until 5.27
+    former = (of(as_saved, x) for x in (settings, settings | repeated))
+    return [*dict.fromkeys([of(weights, _independent(settings, config)), *former])]
 
 
-def _tensors(model: nn.Module) -> Iterator[Tensor]:
-    """A state dict also has the scales of quantised weights. Tied weights come once."""
+def _tensors(model: nn.Module, parts_of: Callable[[Any], list[Tensor] | None]) -> Iterator[Tensor]:
+    """Those of a state dict, with tied weights once.
+
+    `state_dict` itself is never called: a layer's code for saving may change the layer.
+    """
     seen: set[int] = set()
-    for name, value in model.state_dict(keep_vars=True).items():
-        if not isinstance(value, Tensor) or id(value) in seen:
+    for module in model.modules():
+        fields = vars(module)
+        own = fields["_parameters"] | fields["_buffers"]
+        if (parts := parts_of(module)) is not None:
+            yield from parts
             continue
-        seen.add(id(value))
-        if value.is_meta:  # accelerate keeps an offloaded weight with its module's hook
-            owner, _, own_name = name.rpartition(".")
-            hook = vars(model.get_submodule(owner)).get("_hf_hook")
-            value = weights[own_name] if (weights := getattr(hook, "weights_map", None)) else value
-        if hasattr(value, "__tensor_flatten__"):  # a quantised tensor that wraps several
-            yield from (getattr(value, part) for part in value.__tensor_flatten__()[0])
-        elif not value.is_meta:
-            yield value
+        for name, value in own.items():
+            if value is None or id(value) in seen or name in fields["_non_persistent_buffers_set"]:
+                continue
+            seen.add(id(value))
+            if value.is_meta:  # accelerate keeps an offloaded weight with its module's hook
+                weights = getattr(fields.get("_hf_hook"), "weights_map", None)
+                value = weights[name] if weights else value
+            if hasattr(value, "__tensor_flatten__"):  # a quantised tensor that wraps several
+                yield from (getattr(value, part) for part in value.__tensor_flatten__()[0])
+            elif not value.is_meta:
+                yield value
 
 
 def _of_tensor(tensor: Tensor) -> str:
@@ -61,6 +87,23 @@ def _changed_settings(config: Any) -> dict[str, Any]:
     """Defaults are left out, so a setting that a later transformers adds changes no digest."""
     settings = {n: x for n, x in config.to_dict().items() if x != getattr(type(config), n, None)}
     return {n: settings[n] for n in settings.keys() - _IDLE_SETTINGS if not n.startswith("_")}
+
+
+def _independent(settings: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Leave out what follows from the rest, since each release of transformers spells out others.
+
+    That is a setting which the rotation's parameters repeat, or which the config's class does not
+    declare and works out for itself.
+    """
+    kind, rope = type(config), settings.get("rope_parameters") or {}
+    declared = {name: x for name, x in config.to_dict().items() if hasattr(kind, name)}
+    derived: dict[str, Any] = {}
+    if settings.keys() - declared.keys():
+        with contextlib.suppress(Exception):  # a checkpoint's own class may need more
+            derived = kind.from_dict(declared).to_dict()
+    known = {name: derived[name] for name in derived.keys() - declared.keys()}
+    known |= {name: rope[name] for name in rope.keys() - declared.keys()}
+    return {name: x for name, x in settings.items() if name not in known or known[name] != x}
 
 
 def sample_digest(model: nn.Module) -> str:

@@ -11,8 +11,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from pyuqfast.models.snapshot import Snapshot
+from pyuqfast.models.view import OURS
 
-OURS = "pyuqfast_loaded_it"  # a model's attribute
 _CPU_LOGITS_BYTES = 256 << 20
 _GPU_LOGITS_BYTES = 1 << 30  # the head's weight is read again for each such chunk
 

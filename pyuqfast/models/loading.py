@@ -22,7 +22,7 @@ from pyuqfast import _checks
 from pyuqfast.errors import first_sentence
 from pyuqfast.kernels.build import build_info
 from pyuqfast.models.decoder.merging import merge_in_place
-from pyuqfast.models.info import OURS
+from pyuqfast.models.view import OURS
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # Those of `model_kwargs` that the config and the tokenizer need too.
@@ -71,7 +71,8 @@ def load(
         raise ValueError(f"Could not load the model {name!r}: {first_sentence(error)}.") from error
     if kind is AutoModelForImageTextToText:
         _drop_towers(model)
-    if missing := sorted(model.state_dict().keys() & report["missing_keys"]):  # they are random now
+    names = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+    if missing := sorted(names & report["missing_keys"]):  # they are random now
         raise ValueError(
             f"{name} lacks {len(missing):,} of the weights of {type(model).__name__}, such as "
             f"{missing[0]}: give a whole checkpoint of a model that writes text."

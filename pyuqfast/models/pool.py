@@ -12,15 +12,16 @@ from pyuqfast.kernels.transfer import to_device
 HIDDEN_ROWS = -1  # the trunk's output is kept like one more layer
 TAPPED = -2  # and so is what a probe reads
 
-# The free slots that an idle pool may keep. On a GPU, shrinking also costs the captured graphs.
-_CPU_IDLE_BYTES = 128 << 20
-_GPU_IDLE_SHARE = 1 / 16
+_IDLE_BYTES = 128 << 20  # in free slots, which an idle pool may keep
+_STEP_SLOTS = 1024  # the most that a step of sampling adds
 
 
 class KVPool:
     def __init__(self, tree: TokenTree) -> None:
         self.layers: dict[int, Tensor] = {}  # each [1, heads, slots, key size + value size]
         self.expected_slots = 0  # allocated at once, since growing copies the pool
+        self.budget = 0  # the slots that a full batch needs
+        self.has_grown = False  # since this was last reset
         self.graphs: WeakSet[Any] = WeakSet()  # sets of graphs that hold the addresses of `layers`
         self._tree = tree
         self._stream: torch.cuda.Stream | None = None
@@ -41,9 +42,19 @@ class KVPool:
     def slot_bytes(self) -> int:
         return sum(t.shape[1] * t.shape[3] * t.element_size() for t in self.layers.values())
 
-    def layer(self, number: int, heads: int, size: int, like: Tensor) -> Tensor:
-        """The layer's tensor, grown if need be to have a slot for every node."""
-        old, needed = self.layers.get(number), self._tree.slots
+    @property
+    def is_on_host(self) -> bool:
+        return all(tensor.is_cpu for tensor in self.layers.values())
+
+    def _grown(self, slots: int, needed: int) -> int:
+        """By half, up to the budget. Only a job that is alone in its batch can need more."""
+        ceiling = self.budget + _STEP_SLOTS
+        most = ceiling if needed <= ceiling else needed + max(needed // 16, _STEP_SLOTS)
+        return max(needed, self.expected_slots, min(slots * 3 // 2, most))
+
+    def layer(self, number: int, heads: int, size: int, like: Tensor, spare: int = 0) -> Tensor:
+        """The layer's tensor, grown if need be to have a slot for every node, and `spare` more."""
+        old, needed = self.layers.get(number), self._tree.slots + spare
         wanted = like.dtype, like.device, heads, size
         if old is not None and (old.dtype, old.device, old.shape[1], old.shape[3]) != wanted:
             old = None  # the model was cast or moved
@@ -51,26 +62,24 @@ class KVPool:
         if old is None or old.shape[2] < needed:
             self._drop_graphs()
             slots = 0 if old is None else old.shape[2]
-            new = like.new_empty((1, heads, max(needed, self.expected_slots, slots * 3 // 2), size))
+            new = like.new_empty((1, heads, self._grown(slots, needed), size))
             if old is not None:
                 new[:, :, :slots] = _in_use(old)
-            self.layers[number] = new
+            self.layers[number], self.has_grown = new, self.has_grown or old is not None
             self.follow_last_step()
         return self.layers[number]
 
-    def grow(self) -> None:
+    def grow(self, spare: int = 0) -> None:
         """Grow every layer now, and not in the middle of a pass."""
         for number, tensor in self.layers.items():
-            if tensor.shape[2] < self._tree.slots:
-                self.layer(number, tensor.shape[1], tensor.shape[3], tensor)
+            if tensor.shape[2] < self._tree.slots + spare:
+                self.layer(number, tensor.shape[1], tensor.shape[3], tensor, spare)
 
     def is_too_large_to_idle(self) -> bool:
-        if (tensor := next(iter(self.layers.values()), None)) is None:
-            return False
-        if not tensor.is_cuda:  # slots that were never written take no memory
-            return (self._tree.slots - len(self._tree)) * self.slot_bytes > _CPU_IDLE_BYTES
-        most = _GPU_IDLE_SHARE * torch.cuda.get_device_properties(tensor.device).total_memory
-        return (tensor.shape[2] - len(self._tree)) * self.slot_bytes > most
+        slots = max((tensor.shape[2] for tensor in self.layers.values()), default=0)
+        if self.is_on_host:  # where slots that were never written take no memory
+            slots = self._tree.slots
+        return (slots - len(self._tree)) * self.slot_bytes > _IDLE_BYTES
 
     @torch.inference_mode()
     def keep_only(self, slots: list[int]) -> None:

@@ -37,14 +37,15 @@ class Taps:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_on_devices": {}}
 
+    def weights_on(self, device: torch.device) -> Tensor | None:
+        if self._weights is not None and device not in self._on_devices:
+            self._on_devices[device] = to_device(self._weights, device, np.float32)
+        return self._on_devices.get(device)
+
     def values(self, rows: list[Tensor], device: torch.device) -> Tensor:
         """Of each layer's `rows`, which are [tokens, hidden size]."""
-        values = torch.cat([some.to(device) for some in rows], -1)
-        if self._weights is None:
-            return values
-        if device not in self._on_devices:
-            self._on_devices[device] = to_device(self._weights, device, np.float32)
-        return values.float() @ self._on_devices[device]
+        values, weights = torch.cat([some.to(device) for some in rows], -1), self.weights_on(device)
+        return values if weights is None else values.float() @ weights
 
     def store(self, rows: list[Tensor], pool: KVPool, slots: Tensor) -> None:
         values = self.values(rows, slots.device)

@@ -2,11 +2,15 @@
 
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from pyuqfast.models import bnb
+
 _T = TypeVar("_T")
 
+OURS = "pyuqfast_loaded_it"  # a model's attribute
 HOOKS = "_forward_hooks", "_forward_pre_hooks"
 # A model keeps these after one call with `output_hidden_states`. They act only in such a call.
 _IDLE_HOOKS = "transformers.utils.output_capturing"
@@ -23,6 +27,8 @@ def view_of(model: nn.Module, **config_fields: Any) -> Any:
     """Return a view in evaluation mode, whose configs have `config_fields` set."""
     config_fields |= {"output_hidden_states": False, "_output_attentions": False}
     clones: dict[int, Any] = {}
+    # A user's weights stay as they are, and so does the precision of float32.
+    may_repack = vars(model).get(OURS, False) and model.dtype == torch.bfloat16
 
     def clone_config(config: PreTrainedConfig) -> PreTrainedConfig:
         if id(config) not in clones:
@@ -37,6 +43,8 @@ def view_of(model: nn.Module, **config_fields: Any) -> Any:
         if id(module) not in clones:
             fields = vars(clones.setdefault(id(module), _clone(module)))
             fields["training"] = False
+            if bnb.REPACKS in fields and not may_repack:
+                fields[bnb.REPACKS] = False
             fields.pop("_compiled_call_impl", None)  # bound to the original
             # Length-dependent RoPE replaces its buffers as it runs.
             fields["_buffers"] = dict(fields["_buffers"])

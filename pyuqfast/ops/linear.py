@@ -206,7 +206,8 @@ def token_stats(
         )
 
     # In float64, so that a near-certain token's log-probability keeps its precision.
-    sums = logsumexps.double().clamp(min=-1e300)
+    wide = reference.widest_float(logsumexps)
+    sums = logsumexps.to(wide).clamp(min=torch.finfo(wide).min / 2)
     shares, logsumexp = sums.log_softmax(1), sums.logsumexp(1)
     entropy = (shares.exp() * (entropies - shares)).sum(1)
     logprob = within + shares.gather(1, known // _tile_shape(hidden)[1])

@@ -90,6 +90,9 @@ class Executor(ABC):
     def check_alive(self) -> None:  # noqa: B027
         """Raises SamplerError if a server that it needs does not answer."""
 
+    def release_memory(self) -> None:  # noqa: B027
+        """Give back what no call is using."""
+
     def run(
         self, jobs: Iterable[Job[_T]], *, most_held: int = _MOST_JOBS, may_block: bool = False
     ) -> Iterator[_T]:
@@ -126,12 +129,18 @@ class Loop:
         self._woken, self._most_parked = threading.Event(), most_parked
         self._new, self._resumed = deque[RunningJob](), deque[RunningJob]()
         self._jobs: dict[RunningJob, None] = {}  # all that have not ended
+        self.is_stopped = False
 
     def __len__(self) -> int:
         return len(self._jobs)
 
     def wake(self, *_: object) -> None:
         self._woken.set()
+
+    def stop(self) -> None:
+        """From now on, a turn admits no job and does not sleep."""
+        self.is_stopped = True
+        self.wake()
 
     def submit(self, job: Job[_T]) -> Future[_T]:
         """If the future is cancelled, the job leaves the batch before the next step."""
@@ -167,7 +176,7 @@ class Loop:
             while self._resumed:
                 if (job := self._resumed.popleft()).request:
                     return job
-            while parked < self._most_parked:
+            while parked < self._most_parked and not self.is_stopped:
                 if not self._new:
                     submit_next()
                 if not self._new:
@@ -182,7 +191,7 @@ class Loop:
             return None
 
         batch.fill(take)
-        return batch.step() or self._woken.wait(timeout)
+        return self.is_stopped or batch.step() or self._woken.wait(timeout)
 
     def close(self, error: Exception | None = None) -> None:
         """Give up the jobs that are left. With an `error`, their futures raise it."""
@@ -196,49 +205,6 @@ class Loop:
         awaited, job.request, job.awaits = job.awaits, None, None
         if awaited:
             awaited.cancel()
-
-
-class Background:
-    """Runs the loop in a thread of its own, for jobs that arrive over time.
-
-    The thread and its batch end when no job is left, or `linger` seconds later. A model that may
-    change between calls needs a `linger` of 0.
-    """
-
-    def __init__(self, executor: Executor, linger: float = 0) -> None:
-        self._executor, self._linger, self._lock = executor, linger, threading.Lock()
-        self._current: tuple[Loop, threading.Thread] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Background, (self._executor, self._linger)
-
-    def submit(self, job: Job[_T]) -> Future[_T]:
-        with self._lock:
-            is_running = self._current and self._current[1].is_alive()  # not so after a fork
-            if self._current and is_running and (self._linger or not self._current[0].is_idle()):
-                return self._current[0].submit(job)
-            future = (loop := Loop()).submit(job)
-            self._current = loop, threading.Thread(target=self._work, args=[loop], name="pyuqfast")
-            self._current[1].start()
-            return future
-
-    def _work(self, loop: Loop) -> None:
-        try:
-            with self._executor.open(loop.wake, in_order=False) as batch:
-                while True:
-                    timeout = self._linger if loop.is_idle() else None
-                    if not loop.turn(batch, lambda: None, timeout) and self._leave(loop):
-                        return
-        except Exception as error:  # it fails this batch, and the next job starts another
-            self._leave(loop, even_with_jobs=True)
-            loop.close(error)
-
-    def _leave(self, loop: Loop, *, even_with_jobs: bool = False) -> bool:
-        with self._lock:
-            may_leave = even_with_jobs or loop.is_idle()
-            if may_leave and self._current and self._current[0] is loop:
-                self._current = None
-            return may_leave
 
 
 def _until_failure(jobs: Iterable[Job[_T]]) -> Iterator[Job[_T] | None]:

@@ -19,7 +19,7 @@ from pyuqfast.api.pipeline import Pipeline
 from pyuqfast.config import Sampling
 from pyuqfast.errors import CapacityError, InputError, ModelError, SamplerError
 from pyuqfast.io import process
-from pyuqfast.runtime.loop import Background
+from pyuqfast.runtime.background import Background
 from pyuqfast.runtime.requests import Job, SampleRequest
 from pyuqfast.runtime.server.connection import ReplyError
 from pyuqfast.serving import bodies, chat

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from transformers import DynamicCache
 
-from pyuqfast import Engine, Scorer
+from pyuqfast import _C, Engine, Scorer
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
-from pyuqfast.runtime.local.cached import checkpoints
+from pyuqfast.models.pool import KVPool
+from pyuqfast.runtime.local.cached import caches, checkpoints
+from tests.executors.test_device_discipline import Watch
 from tests.families.shrink import build
 from tests.models import count_tokens, ids, plain_table, tiny, tiny_tokenizer, tiny_writer
 
@@ -95,3 +98,33 @@ def test_a_limit_on_the_time_step_holds_for_a_lone_token(kind):
 def test_a_model_whose_logits_depend_on_later_tokens_is_refused():
     with pytest.raises(ValueError, match="later tokens change earlier logits"):
         Engine(build("prophetnet"))
+
+
+@pytest.mark.parametrize("backend", ["auto", "cached"])
+@pytest.mark.parametrize(
+    ("family", "stray"),
+    [("llama", "sliding_window"), ("llama", "attention_chunk_size"), ("bloom", "sliding_window")],
+)
+def test_a_window_that_the_model_ignores_is_not_applied(family, stray, backend):
+    engine = Engine(model := tiny(family, **{stray: 20}), backend=backend)
+    request = *ids(25), ids(30, 2, 11, seed=1), ids(3, seed=2)
+    assert engine.backend == ("shared" if (family, backend) == ("llama", "auto") else "cached")
+    expected = plain_table(model, *request)
+    torch.testing.assert_close(engine.score(*request), expected, atol=1e-4, rtol=0)
+
+
+def test_each_layer_is_indexed_on_its_own_device():
+    """The meta device stands for a second GPU."""
+    cache, tree = DynamicCache(), _C.TokenTree()
+    for layer, device in enumerate(["cpu", "meta"]):
+        cache.update(*torch.ones(2, 1, 2, 3, 4, device=device), layer)
+    parts, pool, slots = (
+        caches.Parts(cache, 1),
+        KVPool(tree),
+        torch.tensor([tree.walk(-1, [1] * 3)[1:]]),
+    )
+    with Watch():
+        parts.store(pool, slots)
+        joined = caches.joined(parts.skeleton, [[]], pool, slots)
+    assert [layer.keys.device.type for layer in joined.layers] == ["cpu", "meta"]
+    assert joined.layers[0].keys.equal(cache.layers[0].keys)

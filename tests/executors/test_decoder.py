@@ -158,8 +158,8 @@ def test_merged_weights_keep_their_values_and_take_no_more_memory():
 
 
 def test_the_digest_is_renewed_only_after_a_change(monkeypatch, folder):
-    digests, real = [], identity.digest
-    monkeypatch.setattr(identity, "digest", lambda *given: digests.append(1) or real(*given))
+    digests, real = [], identity.digests
+    monkeypatch.setattr(identity, "digests", lambda *given: digests.append(1) or real(*given))
     model = brief_writer(tiny_tokenizer())
     users, ours = Scorer(model, tiny_tokenizer()), Scorer.from_pretrained(folder, dtype="float32")
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pyuqfast import _C, Engine
+from pyuqfast import _C, Engine, reference
 from pyuqfast.api.engine import _job
 from pyuqfast.kernels import tiles
 from pyuqfast.runtime.requests import Query, ScoreRequest
@@ -83,6 +83,25 @@ def test_the_batch_is_sized_from_the_memory_that_is_free(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 8_440_000)
     token_bytes = 2 * 2 * (8 + 8) * 4  # layers, key heads, a key and a value, float32
     assert executor.batch_tokens == pytest.approx(0.7 * 2_560_000 / token_bytes, abs=1)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**9 - 560_000, 10**11))
+    assert executor.batch_tokens == pytest.approx(0.7e9 / token_bytes, abs=1)
+
+
+def test_the_reference_needs_no_float64_on_a_device_that_has_none():
+    class OnMps(torch.Tensor):
+        is_mps = True
+
+        @classmethod
+        def __torch_function__(cls, *given, **named):
+            result = super().__torch_function__(*given, **named)
+            with torch._C.DisableTorchFunctionSubclass():
+                assert getattr(result, "dtype", None) != torch.float64
+            return result
+
+    logits, targets = torch.randn(2, 3, 4, 9), torch.randint(9, (2, 3, 4))
+    found = reference.ensemble_logprobs(logits.as_subclass(OnMps), targets).ensemble
+    paths = logits.double().log_softmax(-1).gather(-1, targets[..., None]).sum((-1, -2))
+    assert found.tolist() == pytest.approx(paths.exp().mean(-1).log().tolist(), abs=1e-4)
 
 
 def test_gathered_keys_grow_as_prompt_plus_paths():

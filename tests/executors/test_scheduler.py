@@ -10,8 +10,9 @@ import torch
 from pyuqfast import Engine, Scorer
 from pyuqfast.api.engine import _job
 from pyuqfast.config import Batching, Sampling
+from pyuqfast.runtime.background import Background
 from pyuqfast.runtime.local.executor import LocalExecutor
-from pyuqfast.runtime.loop import Background, Loop
+from pyuqfast.runtime.loop import Loop
 from pyuqfast.runtime.requests import PathStart, SampleRequest
 from tests.models import count_tokens, ids, plain_table, tiny, tiny_tokenizer, tiny_writer
 

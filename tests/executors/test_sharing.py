@@ -146,11 +146,12 @@ def test_the_oldest_preamble_is_dropped(make_engine):
 
 
 def test_an_idle_pool_shrinks_to_its_cache_and_keeps_it(make_engine, monkeypatch):
-    monkeypatch.setattr(pool, "_CPU_IDLE_BYTES", 0)
-    monkeypatch.setattr(pool, "_GPU_IDLE_SHARE", 0)
+    monkeypatch.setattr(pool, "_IDLE_BYTES", 0)
     model = adopt(tiny())
     engine, passes = make_engine(model, prefix_cache_tokens=100), count_tokens(model)
     engine.score_many((prefix, PATHS, ANSWERS) for prefix in [*ids(70, 80, seed=3), PREFIX])
+    if model.device.type == "cuda":
+        engine.release_memory()
     assert {t.shape[2] for t in engine._executor.store.pool.layers.values()} == {100}
     found = engine.score(PREFIX, PATHS, ANSWERS)
     assert passes[1:] == [61 + 4 * 2]

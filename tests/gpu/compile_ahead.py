@@ -32,6 +32,7 @@ SHAPES = {
     "gpt-oss": AttentionShape(64, 8, 64, 64, 128, 0.0, True),
     "Qwen2.5-7B": AttentionShape(28, 4, 128, 128, 0, 0.0, False),
     "Phi-3": AttentionShape(32, 32, 96, 96, 0, 0.0, False),
+    "Gemma 4": AttentionShape(32, 4, 512, 512, 0, 0.0, False),
 }
 
 
@@ -89,7 +90,7 @@ def main():
     print("| Kernel | Shape | Type | GPU | Registers | Spilled bytes | Shared KiB | Tensor cores |")
     print("|---|---|---|---|--:|--:|--:|---|")
     faults, everything = 0, cases[:1] if "--quick" in sys.argv else cases[:3]
-    for case in [cases[0], cases[2], cases[6]] if "--quick" in sys.argv else cases:
+    for case in [cases[0], cases[2], cases[6], cases[18]] if "--quick" in sys.argv else cases:
         name, dtype = case
         for launch in launches(SHAPES[name], dtype, every_kernel=case in everything):
             for architecture in 80, 90:

@@ -1,7 +1,10 @@
 """A step that is recorded once and replayed on later steps' data equals the eager step."""
 
+import contextlib
+import gc
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -83,7 +86,6 @@ def test_graphs_outlive_a_call_but_not_a_move_of_the_pool_or_a_change_of_the_mod
     assert set(replays) == earlier
 
 
-@pytest.mark.long
 def test_a_probe_is_read_inside_the_graph(replays):
     engine = triton_engine(model := tiny(**NARROW))
     weights = torch.linspace(-1, 1, 2 * model.config.hidden_size).view(-1, 2)
@@ -117,11 +119,14 @@ def test_a_pass_with_chains_has_a_graph_of_its_own(replays, monkeypatch, family)
     assert (len(replays), len(set(replays))) == (4, 2)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "deepseek_v3", "qwen3_moe", "olmo2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_moe", "olmo2"]
+)
 def test_no_pass_waits_for_the_device_or_copies_to_it(monkeypatch, family):
     """On the meta device, where a tensor that was left on the host shows as it would on a GPU."""
     engine, captured = Engine(model := tiny(family, "eager")), []
     model.to("meta")
+    engine._executor = engine._executor.tapping([1], np.ones((32, 2), np.float32))  # with a probe
     engine._executor.route = "triton"
     monkeypatch.setattr(graphs, "has_graphs", lambda _: True)
     monkeypatch.setattr(graphs, "capture", lambda run, _: captured.append(run))
@@ -222,3 +227,64 @@ def test_running_out_of_memory_in_a_capture_loses_nothing(replays, monkeypatch):
         assert_scores_are_right(engine, model)
     assert_scores_are_right(engine, model)
     assert replays
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_rows_that_pad_a_bucket_hold_no_leftover_memory(replays, monkeypatch, family):
+    """Each layer here has one scale for all its input, as some quantised ones do."""
+    engine = triton_engine(model := tiny(family, **SMALL if family == "llama" else {}))
+    expected = [plain_table(model, *request) for request in REQUESTS]
+    empty = torch.Tensor.new_empty
+
+    def soiled(like, *arguments, **options):
+        tensor = empty(like, *arguments, **options)
+        is_pool = tensor.dim() == 4 and tensor.shape[1] != graphs.BUCKETS[0]
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() and not is_pool else tensor
+
+    def whole_trunk(self, *arguments, run=runner.Runner._whole_trunk):
+        trunk = self.trunk
+        self.trunk = lambda batch: (x := trunk(batch))._replace(rows=x.rows + 0 * x.rows.amax())
+        run(self, *arguments)
+        self.trunk = trunk
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", soiled)
+    monkeypatch.setattr(runner.Runner, "_whole_trunk", whole_trunk)
+    assert_close([engine.score(*request) for request in REQUESTS], expected, atol=1e-4, rtol=0)
+    assert replays
+
+
+def test_a_graph_that_gives_nan_fails_its_check(replays, monkeypatch):
+    run = runner.Runner._whole_trunk
+
+    def spoilt(self, *arguments):
+        run(self, *arguments)
+        self.store.pool.layers[pool.HIDDEN_ROWS].fill_(torch.nan)
+
+    monkeypatch.setattr(runner.Runner, "_whole_trunk", spoilt)
+    engine = triton_engine(model := tiny(**SMALL))
+    with pytest.warns(RuntimeWarning, match="CUDA graphs, because its numbers differ"):
+        assert_scores_are_right(engine, model)
+
+
+@pytest.mark.skipif(ON_GPU, reason="it stands in for torch's graphs")
+def test_a_capture_has_a_workspace_of_its_own_and_no_garbage_collection(monkeypatch):
+    """As in torch, a stream's first product takes a workspace from the memory that is in use."""
+    workspaces, memory, seen = {"a stream": "shared"}, ["shared"], []
+
+    @contextlib.contextmanager
+    def capturing(*_, **__):
+        memory.append("the graph's")
+        yield
+        memory.pop()
+
+    def product():
+        seen.append((workspaces.setdefault("a stream", memory[-1]), gc.isenabled()))
+
+    stand_ins = {"CUDAGraph": type("Graph", (), {}), "Stream": object, "current_stream": object}
+    stand_ins |= {"stream": contextlib.nullcontext, "graph": capturing}
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", workspaces.clear, raising=False)
+    graphs.capture(product, [])
+    product()
+    assert seen == [("the graph's", False), ("shared", True)]

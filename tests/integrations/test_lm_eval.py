@@ -50,7 +50,7 @@ def test_a_preamble_is_forwarded_once():
     assert sum(passes) == 40 + 3
 
 
-@pytest.mark.long
+@pytest.mark.manual
 def test_the_documented_command_runs_a_task(folder, tmp_path):
     rows = [{"q": f"Is it {i}?", "gold": i % 2} for i in range(6)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -401,8 +401,9 @@ def test_a_real_model_fills_in_a_pydantic_model():
         age: int
 
     chat = [{"role": "user", "content": "Give the name and age as JSON: Maria is 31 years old."}]
-    estimate = Scorer.from_pretrained(SMOL).ask(chat, schema=Person, n_paths=4, seed=0)
-    assert (estimate.parsed, estimate.fields["age"].mean > 0.5) == (
-        Person(name="Maria", age=31),
-        True,
-    )
+    estimate = Scorer.from_pretrained(SMOL).ask(chat, schema=Person, n_paths=2, temperature=0)
+    assert estimate.parsed == Person(name="Maria", age=31)
+    texts = [path.text for path in estimate.paths]
+    plain = Scorer.from_pretrained(SMOL, dtype="float32", backend="plain")
+    expected = plain.score(chat, texts, schema=Person).fields["age"].mean
+    assert estimate.fields["age"].mean == pytest.approx(expected, abs=0.1)  # bfloat16's noise

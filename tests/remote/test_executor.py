@@ -213,3 +213,12 @@ def test_a_servers_client_imports_no_torch(vllm, folder):
 scorer = pyuqfast.Scorer.from_server({vllm.url!r}, tokenizer={folder!r})
 print(scorer.score("Why?", ["Answer: 3"]).answer, "torch" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "3 False\n"
+
+
+def test_a_refusal_is_reported_in_the_servers_own_words(vllm):
+    def refusing(path, body, reply=vllm.reply):
+        return (400, {"error": "Field 'seed' is odd"}, {}) if "seed" in body else reply(path, body)
+
+    vllm.reply = refusing
+    with pytest.raises(ValueError, match=r"^The server at .* answered 400: .*'seed' is odd"):
+        scorer_of(vllm)

@@ -1,5 +1,7 @@
 """The common clients get the reply and reach the estimate, from a real server and a real model."""
 
+import math
+
 import openai
 import pydantic
 import pytest
@@ -16,10 +18,20 @@ HOW = {"temperature": 0, "max_tokens": 24}
 @pytest.fixture(
     scope="module", params=[pytest.param([], marks=pytest.mark.long), ["--check"]], ids=str
 )
-def url(request):
+def url(request, default_dtype):
     names = ["--served-model-name", "judge", "--served-model-name", "gpt-4o"]
-    options = ["--model", SMOL, "--n-paths", "2", "--max-new-tokens", "48", "--seed", "0", *names]
-    with served("-m", "pyuqfast", "serve", *options, *request.param) as (_, http):
+    options = [
+        "--model",
+        SMOL,
+        "--n-paths",
+        "2",
+        "--max-new-tokens",
+        "48",
+        "--temperature",
+        "0",
+        *names,
+    ]
+    with served("-m", "pyuqfast", "serve", *options, *request.param, *default_dtype) as (_, http):
         yield f"{http.base_url}/v1"
 
 
@@ -31,7 +43,8 @@ def client(url):
 def assert_says_paris(content, estimate):
     assert "Paris" in content
     assert "The answer is" not in content
-    assert (estimate["answer"], estimate["mean"] > 0.3) == ("paris", True)
+    assert (estimate["answer"], estimate["vote_share"]) == ("paris", 1)
+    assert estimate["mean"] == pytest.approx(math.exp(-estimate["nll"]))
 
 
 def test_the_official_client(client):

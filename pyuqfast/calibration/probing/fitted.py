@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pyuqfast import config, migration
+from pyuqfast import _files, config, migration
 from pyuqfast.calibration.settings import difference
 from pyuqfast.errors import InputError
 
@@ -78,7 +78,8 @@ class Fitted:
         from safetensors.numpy import save
 
         about = {"kind": KIND, "schema": str(SCHEMA), "facts": self._facts(), "digest": self.digest}
-        Path(path).write_bytes(save({"weights": self.weights, "questions": self.questions}, about))
+        arrays = {"weights": self.weights, "questions": self.questions}
+        _files.write_whole(path, save(arrays, about))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

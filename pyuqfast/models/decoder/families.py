@@ -21,15 +21,17 @@ from pyuqfast.models.view import is_hooked
 class _Family(NamedTuple):
     norms: tuple[str | None, ...]  # the names of a layer's, in the order of `Norms`
     norm_offset: float = 0.0
+    heeds_window: bool = False  # that of its config, in layers that name none of their own
 
 
 _LLAMA = "input_layernorm", None, None, None, "post_attention_layernorm", None
 _PER_HEAD = "input_layernorm", "self_attn.q_norm", "self_attn.k_norm"
 _SANDWICH = "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
-_LIKE_LLAMA = "granite", "llama", "ministral", "mistral", "mixtral", "phi3", "qwen2", "smollm3"
+_LIKE_LLAMA = "granite", "llama", "ministral", "qwen2", "smollm3"
 _FAMILIES = {
     **dict.fromkeys(_LIKE_LLAMA, _Family(_LLAMA)),
     **dict.fromkeys(["qwen3", "qwen3_moe"], _Family(_PER_HEAD + _LLAMA[3:])),
+    **dict.fromkeys(["mistral", "mixtral", "phi3"], _Family(_LLAMA, heeds_window=True)),
     "gemma": _Family(_LLAMA, 1.0),
     "gemma2": _Family(_LLAMA[:3] + _SANDWICH, 1.0),
     "gemma3": _Family(_PER_HEAD + _SANDWICH, 1.0),
@@ -99,7 +101,8 @@ class _Reader:
     def layer(self, layer: Any) -> Layer:
         attention, block = self._own(self._own(layer).self_attn), self._own(layer.mlp)
         config, size = self._trunk.config, attention.head_dim
-        window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        in_config = self._family.heeds_window and config.sliding_window
+        window = getattr(attention, "sliding_window", in_config)
         cap = self._model.caps_attention and getattr(attention, "attn_logit_softcapping", None)
         heads = config.num_attention_heads, config.num_key_value_heads
         by_type = not hasattr(self._trunk.rotary_emb, "inv_freq")

@@ -5,7 +5,7 @@ attention and its merge, the output, the norm, the gate with its partner, the ac
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -33,12 +33,14 @@ class GpuDecoder:
         spec, inputs = self._spec, dict[int, Tensor]()
         angles = spec.angles(batch.positions)
         stream, update = spec.embed(batch.tokens).contiguous(), None
+        # One buffer serves every layer's attention, so its padding is zeroed once.
+        zeros = functools.cache(lambda heads, size: stream.new_zeros((1, len(stream), heads, size)))
         for number, layer in enumerate(self._layers):
             norms, scale = layer.norms, layer.residual_scale
             stream, x = layer_kernels.add_and_norm(stream, update, norms.before_attention)
             if number in self._tapped:
                 inputs[number] = stream
-            x = self._attend(number, layer, x, angles.get(layer.rotation), batch)
+            x = self._attend(number, layer, x, angles.get(layer.rotation), batch, zeros)
             update = layer_kernels.Update(x, norms.after_attention, scale)
             stream, x = layer_kernels.add_and_norm(stream, update, norms.before_mlp)
             update = layer_kernels.Update(_mlp(layer, x), norms.after_mlp, scale)
@@ -47,7 +49,13 @@ class GpuDecoder:
         return Output(rows, [inputs[number] for number in self._tapped])
 
     def _attend(
-        self, number: int, layer: Layer, x: Tensor, angles: Tensor | None, batch: Batch
+        self,
+        number: int,
+        layer: Layer,
+        x: Tensor,
+        angles: Tensor | None,
+        batch: Batch,
+        zeros: Callable[[int, int], Tensor],
     ) -> Tensor:
         assert isinstance(batch.tiling, DeviceTiling)
         (heads, key_heads, size, *_), slots = layer.shape, batch.tiling.slots
@@ -56,7 +64,9 @@ class GpuDecoder:
         norms: tuple[Norm | None, Norm | None] = layer.norms.query, layer.norms.key
         query = layer_kernels.rotate_and_store(q, k, v, *norms, angles, pool, slots)
         stored = tiles.Layer(pool, layer.scale, layer.shape.softcap, None)
-        attended = batch.tiling.tiles(layer.shape, query).attend_to_stored(query, stored)
+        attended = batch.tiling.tiles(layer.shape, query).attend_to_stored(
+            query, stored, zeros(heads, size)
+        )
         return linear(attended.view(len(x), -1), *layer.output)
 
 

@@ -14,7 +14,8 @@ from torch import nn
 
 from pyuqfast.config import Batching
 from pyuqfast.errors import UnsupportedModelError
-from pyuqfast.models import identity
+from pyuqfast.migration import FORMER_WEIGHTS
+from pyuqfast.models import bnb, identity
 from pyuqfast.models.fingerprint import Fingerprint
 from pyuqfast.models.info import ModelInfo
 from pyuqfast.models.taps import Taps, layers_of
@@ -29,7 +30,8 @@ from pyuqfast.runtime.loop import Batch, Executor, Wake
 
 _CPU_BATCH_BYTES = 4 << 30
 _GPU_BATCH_SHARE = 0.7  # of the free memory. The rest is for hidden rows, activations and logits.
-_MOST_BATCH_TOKENS = 1 << 18
+_MOST_TOKENS = 1 << 18  # in a batch, unless a GPU's memory sets the limit
+_MOST_GPU_TOKENS = 1 << 24  # plans count nodes in 32 bits
 
 
 class LocalExecutor(Executor):
@@ -45,6 +47,8 @@ class LocalExecutor(Executor):
         self._findings: Findings | None = None
         self._abilities: Abilities | None = None
         self._unfit: dict[str, str] = {}  # the faster backends, and why it cannot use each
+        if any(hasattr(module, bnb.REPACKS) for module in self.model.module.modules()):
+            self.describe()  # before a pass rounds its scales
         self._choose(batching.backend)
         if self._findings:
             self._current_runner(self._findings)
@@ -95,8 +99,9 @@ class LocalExecutor(Executor):
         if self._findings:
             token_bytes = self._findings.slot_size * self.model.dtype.itemsize
         if self.batching.max_batch_tokens or not token_bytes:
-            return self.batching.max_batch_tokens or _MOST_BATCH_TOKENS
-        return min(self._batch_bytes // token_bytes, _MOST_BATCH_TOKENS)
+            return self.batching.max_batch_tokens or _MOST_TOKENS
+        most = _MOST_GPU_TOKENS if self.model.device.type == "cuda" else _MOST_TOKENS
+        return min(self._batch_bytes // token_bytes, most)
 
     @property
     def _batch_bytes(self) -> int:
@@ -115,11 +120,10 @@ class LocalExecutor(Executor):
         ):  # a write through `.data` shows only in the weights themselves
             state.append(Fingerprint.of(model))
         if state != self._digested[: len(state)]:
-            whole = identity.digest(model.module, model.config)
-            self._digests = {
-                "weights": whole,
-                "weights_sample": identity.sample_digest(model.module),
-            }
+            whole, *former = identity.digests(model.module, model.config)
+            sample = identity.sample_digest(model.module)
+            self._digests = {"weights": whole, "weights_sample": sample}
+            self._digests |= {FORMER_WEIGHTS: " ".join(former)} if former else {}
             self._digested = state
         dtype = str(model.dtype).removeprefix("torch.")
         return {"model": model.origin, "source": None, "dtype": dtype} | self._digests
@@ -162,6 +166,11 @@ class LocalExecutor(Executor):
             return CachedBackend(self.model, self.store, self._abilities, self._batch_bytes)
         return PlainBackend(self.model, self.store)
 
+    def release_memory(self) -> None:
+        self.store.shrink()
+        if self.model.device.type == "cuda":
+            torch.cuda.empty_cache()
+
     @contextmanager
     def open(self, wake: Wake, *, in_order: bool) -> Iterator[Batch]:
         store, model, backend = self.store, self.model, self._backend()
@@ -172,6 +181,9 @@ class LocalExecutor(Executor):
         try:
             with closing(Scheduler(model, backend, store, *limits, in_order=in_order)) as batch:
                 yield batch
+            if isinstance(backend, SharedBackend) and backend.runner.has_graphs:
+                with store.locked(), model.inference():
+                    backend.runner.renew_graphs()
         except KeyboardInterrupt:  # it may have struck in the middle of a change to the tree
             self._stores.clear()
             raise

@@ -5,8 +5,10 @@ go to the KV pool, and the graphs are dropped when the pool moves or the model c
 """
 
 import bisect
+import contextlib
+import gc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +24,7 @@ from pyuqfast.runtime.local.inputs import PassInputs
 
 # The last is the longest pass. From 1,024 rows on, at most a ninth of a bucket is padding.
 BUCKETS = (8, 16, 32, *range(64, 512, 64), *range(512, 3072, 128), *range(3072, 4097, 256))
+_LONG_PASS = 256  # rows
 _BUFFER_BYTES = 32 << 20  # a plan takes 8 bytes for each key of each tile
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
@@ -39,19 +42,20 @@ def has_graphs(device: torch.device) -> bool:
 
 
 def capture(run: Callable[[], object], others: Sequence[Any]) -> Graph:
-    """`others` are graphs that share their memory with this one: none has an output there."""
+    """`others` are graphs that share their memory with this one: none has an output there.
+
+    This thread must have called `run` before, since cuBLAS cannot start up during a capture.
+    """
     graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
     side = vars(others[0])["stream"] if others else torch.cuda.Stream()
     vars(graph)["stream"] = side  # graphs that share memory must be captured on one stream
-    side.wait_stream(main)
-    with torch.cuda.stream(side):
-        run()  # cuBLAS sets itself up for each stream, which it may not do during a capture
-    main.wait_stream(side)
     pool = others[0].pool() if others else None
     # The first capture makes the random generator's state. As an inference tensor, that would break
     # the user's own captures. And "global" errors would break other threads' work on the GPU.
     with (
         _CAPTURING,
+        _own_workspace(),
+        _no_garbage_collection(),
         torch.inference_mode(False),
         torch.cuda.stream(main),  # a capture that fails does not restore the stream itself
         torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"),
@@ -59,6 +63,31 @@ def capture(run: Callable[[], object], others: Sequence[Any]) -> Graph:
     ):
         run()
     return graph
+
+
+@contextlib.contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Make cuBLAS take a workspace from the graph's own memory, as torch.compile's graphs do.
+
+    torch keeps one for each stream, and others may free that (pytorch#193402).
+    """
+    torch._C._cuda_clearCublasWorkspaces()  # noqa: SLF001
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()  # noqa: SLF001
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing an old graph would end the capture (pytorch#161037)."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _NoWaits(TorchDispatchMode):
@@ -89,21 +118,40 @@ class Graphs:
         self._buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device)
         self._graphs: dict[_Key, Graph] = {}
         self._unchecked: set[_Key] = set()
+        self._used: set[_Key] = set()
         pool.graphs.add(self)
 
     def clear(self) -> None:
         self._graphs.clear()
+
+    def renew(self, trunk: _Trunk, empty: PassInputs) -> None:
+        """Capture again what the pool's moves have dropped, on passes that are all padding."""
+        for key in sorted(self._used - self._graphs.keys(), reverse=True):
+            self._run(key, trunk, empty._replace(has_chains=key[1]), [])
+        self._used.clear()
 
     def run(self, trunk: _Trunk, inputs: PassInputs, extras: list[Any]) -> list[Tensor] | None:
         """Upload everything at once, run the pass, and return `extras` on the device.
 
         Returns None if the caller must run the pass itself.
         """
+        self._used.add(key := self._key_for(inputs))
+        return self._run(key, trunk, inputs._replace(has_chains=key[1]), extras)
+
+    def _key_for(self, inputs: PassInputs) -> _Key:
+        """A long pass that just misses a graph takes that one: a capture would cost far more."""
+        first = bisect.bisect_left(BUCKETS, inputs.columns.shape[1])
+        own = BUCKETS[first], inputs.has_chains
+        near = BUCKETS[first : first + 2] if own[0] >= _LONG_PASS else ()
+        keys = ((rows, has_chains) for rows in near for has_chains in (own[1], True))
+        return next((key for key in keys if key in self._graphs), own)
+
+    def _run(
+        self, key: _Key, trunk: _Trunk, inputs: PassInputs, extras: list[Any]
+    ) -> list[Tensor] | None:
         if self.failure:
             return None
-        rows = inputs.columns.shape[1]
-        key = BUCKETS[bisect.bisect_left(BUCKETS, rows)], inputs.has_chains
-        padded = np.zeros((3, key[0]), np.int64)
+        rows, padded = inputs.columns.shape[1], np.zeros((3, key[0]), np.int64)
         padded[:, :rows], padded[2, rows:] = inputs.columns, -1
         inputs = inputs._replace(columns=padded)
         # With a plan as long as that, the device takes far longer than the host's launches.
@@ -140,8 +188,4 @@ class Graphs:
         replayed = hidden.index_select(2, slots)
         eagerly()
         self._unchecked.discard(key)
-        if hidden.is_meta:
-            return True
-        # A prompt may give NaN through no fault of the graph's.
-        both = replayed, hidden.index_select(2, slots)
-        return checks.is_close(*(x.nan_to_num(0, 0, 0) for x in both))
+        return hidden.is_meta or checks.is_close(replayed, hidden.index_select(2, slots))

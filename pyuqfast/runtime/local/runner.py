@@ -1,10 +1,12 @@
 """One forward pass over nodes of the tree, on the fastest kernels that are right for the model."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pyuqfast.errors import UnsupportedModelError
@@ -76,6 +78,8 @@ class Runner:
         ):
             self._plans, self.parts["attention"] = TritonPlans(findings.shapes, self._device), route
         tapped = store.taps.layers if store.taps else ()
+        if store.taps:
+            store.taps.weights_on(self._device)  # now, since a graph cannot hold a transfer
         try:
             self.trunk = self._decoder(model, findings, tapped)
         except UnsupportedModelError as cause:
@@ -120,6 +124,17 @@ class Runner:
     @property
     def has_graphs(self) -> bool:
         return self._graphs is not None and not self._graphs.failure
+
+    def renew_graphs(self) -> None:
+        """After a call, so that the next of its size neither moves the pool nor captures."""
+        assert self._graphs and self._plans
+        store, words = self.store, self._plans.words(self.store.tree, [])[0]
+        with contextlib.suppress(torch.OutOfMemoryError):  # the next call then does it
+            if store.pool.has_grown:
+                store.pool.grow(spare=store.capacity)  # the next begins with a full prefix cache
+            empty = PassInputs(np.zeros((3, 0), np.int64), words, False, None)
+            self._graphs.renew(self._whole_trunk, empty)
+        store.pool.has_grown = False
 
     def run(self, one: Pass, extras: Arrays) -> tuple[Tensor | None, list[Tensor]]:
         """Return the logits of the rows that are read, if they come from the pass, and `extras`."""

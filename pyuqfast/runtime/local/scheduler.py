@@ -140,6 +140,7 @@ class Scheduler:
         at_most = len(store.tree) - len(store.cached) + sum(e.task.growth(np.inf) for e in batch)
         cache = store.capacity if self._uses_cache else len(store.cached)
         store.pool.expected_slots = int(min(at_most, self._max_tokens)) + cache + self._draft_rows
+        store.pool.budget = self._max_tokens + cache + self._draft_rows
         return True
 
     def _preempt(self, entries: list[_Entry]) -> None:

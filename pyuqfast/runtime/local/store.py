@@ -1,6 +1,8 @@
 """What outlives a call: one token tree, one KV pool, and the prompts that stay cached in them."""
 
 import threading
+import time
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from pyuqfast.models.taps import Taps
 
 _OPENING_TOKENS = 48  # fewer are forwarded in the time that a fingerprint takes
 _MOST_OPENINGS = 1024
+_IDLE_SECONDS = 60.0
 
 
 class Lease:
@@ -65,6 +68,8 @@ class Store:
         self._abandoned: deque[Lease] = deque()
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
         self._leases: set[Lease] = set()
+        self._last_call = 0.0
+        self._watcher: threading.Thread | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -130,9 +135,27 @@ class Store:
                 while self._abandoned:
                     self.release(self._abandoned.pop())
                 if self.pool.is_too_large_to_idle():
-                    self.compact()
+                    self._give_back_memory()
             finally:
                 self._lock.release()
+
+    def _give_back_memory(self) -> None:
+        """On a GPU only after a time of idleness, since moving the pool costs its graphs."""
+        if self.pool.is_on_host:
+            self.compact()
+            return
+        self._last_call = time.monotonic()
+        if not (self._watcher and self._watcher.is_alive()):
+            arguments = [weakref.ref(self)]
+            self._watcher = threading.Thread(target=_shrink_when_idle, args=arguments, daemon=True)
+            self._watcher.start()
+
+    def seconds_until_idle(self) -> float:
+        return self._last_call + _IDLE_SECONDS - time.monotonic()
+
+    def shrink(self) -> None:
+        with self.locked():
+            self.compact()
 
     def compact(self) -> None:
         """Shrink the tree and the pool to the cached nodes, unless a job is in flight."""
@@ -140,3 +163,12 @@ class Store:
             renamed = {old: new for new, old in enumerate(self.tree.compact())}
             self.cached = OrderedDict.fromkeys(map(renamed.__getitem__, self.cached))
             self.pool.keep_only(list(renamed))
+
+
+def _shrink_when_idle(reference: weakref.ref[Store]) -> None:
+    """It holds the store only while it looks, so that a scorer which is dropped is freed."""
+    while (store := reference()) and (seconds := store.seconds_until_idle()) > 0:
+        del store
+        time.sleep(seconds)
+    if store:
+        store.shrink()

@@ -12,7 +12,7 @@ from pyuqfast._C import TokenTree
 from pyuqfast.errors import UnsupportedModelError
 from pyuqfast.kernels import checks
 from pyuqfast.kernels.transfer import to_device
-from pyuqfast.models import head
+from pyuqfast.models import bnb, head
 from pyuqfast.models.info import ModelInfo
 from pyuqfast.models.transformers_trunk import TransformersTrunk
 from pyuqfast.models.view import view_of
@@ -82,7 +82,7 @@ def for_caching(model: ModelInfo) -> Abilities:
         expected = _logits_of_a_tree(
             PlainBackend(model, store := Store(0)), store.tree, model, _CACHING_STEPS
         )
-        least = Abilities(False, False, head.is_data(model))
+        least = Abilities(False, False, head.is_data(model), _stray_windows(model))
         backend = CachedBackend(model, store := Store(0), least, _TRIAL_BYTES)
         _compare(_logits_of_a_tree(backend, store.tree, model, _CACHING_STEPS), expected, model)
     parts = backend.last_cache()
@@ -115,10 +115,11 @@ def _trial() -> Iterator[None]:
 
 def _compare(found: Tensor, expected: Tensor, model: ModelInfo) -> None:
     # Logits far from 0, such as GPT-2's, are coarse in 16 bits.
-    rounding = torch.finfo(model.dtype).eps / 2 * expected.abs().median()
+    dtype = torch.bfloat16 if any(map(bnb.is_repacked, model.module.modules())) else model.dtype
+    rounding = torch.finfo(dtype).eps / 2 * expected.abs().median()
     difference = ((found - expected).std(-1) - rounding).clamp(min=0)
     error = (difference / expected.std(-1).clamp(min=1e-6)).mean().item()
-    if not error <= _TOLERANCE.get(model.dtype, _FULL_PRECISION_TOLERANCE):
+    if not error <= _TOLERANCE.get(dtype, _FULL_PRECISION_TOLERANCE):
         raise UnsupportedModelError("a trial run did not match a plain forward pass")
 
 
@@ -169,8 +170,22 @@ def _check_windows(model: ModelInfo, windows: list[int]) -> None:
         raise UnsupportedModelError("it does not use transformers' attention interface")
     window = getattr(model.config, "sliding_window", None) or 0
     kinds = _layer_types(model) or ["sliding_attention"] * len(windows)
-    if windows != [window if kind == "sliding_attention" else 0 for kind in kinds]:
+    named = [window if kind == "sliding_attention" else 0 for kind in kinds]
+    if windows != named and (any(windows) or "sliding_window" not in _stray_windows(model)):
         raise UnsupportedModelError("its attention is not told the windows that its config names")
+
+
+def _stray_windows(model: ModelInfo) -> list[str]:
+    """The windows that the config names and that the model's own pass ignores."""
+
+    def logits(**settings: int) -> Tensor:
+        tokens = to_device([range(min(6, model.vocab_size))], model.device)
+        with model.inference():
+            view = view_of(model.module, **settings)
+            return view(input_ids=tokens, use_cache=False, return_dict=True).logits
+
+    names = [n for n in ("sliding_window", "attention_chunk_size") if getattr(model.config, n, 0)]
+    return [name for name in names if torch.equal(logits(**{name: 2}), logits(**{name: 64}))]
 
 
 def _logits_of_a_tree(

@@ -228,9 +228,9 @@ class Sglang(Dialect):
         return await self._generate(body, read)
 
 
-def llama_options(options: dict[str, Any]) -> dict[str, Any]:
-    """As llama.cpp and Ollama name them. Their penalties look back 64 tokens unless told."""
-    own = options | {"top_k": max(options["top_k"], 0), "repeat_last_n": -1}
+def llama_options(options: dict[str, Any], limit: int) -> dict[str, Any]:
+    """As llama.cpp and Ollama name them, with penalties that look back over a whole path."""
+    own = options | {"top_k": max(options["top_k"], 0), "repeat_last_n": limit}
     own["repeat_penalty"] = own.pop("repetition_penalty")
     return own
 
@@ -262,7 +262,7 @@ class LlamaCpp(Dialect):
             "n_predict": how.limit,
             # By default it cuts the tail by top_p before it applies the temperature.
             "samplers": ["penalties", "top_k", "temperature", "top_p"],
-            **llama_options(how.options),
+            **llama_options(how.options, how.limit),
             "seed": -1 if how.seed is None else how.seed,
             "stop": how.stop_texts,
             "logit_bias": list(bias.items()),

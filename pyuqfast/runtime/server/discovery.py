@@ -87,8 +87,9 @@ async def examine(served: Served, tokenizer: Any) -> None:
         if error.status in (401, 403, 429) or error.status > 501:
             raise
         raise ValueError(
-            "The server does not score token ids as vLLM, SGLang and llama.cpp do. Sample from it "
-            f"with --sampler-url, or score its replies with --no-model. {error}"
+            f"{error} That was a request to score token ids, in {dialect.name}'s form. If the "
+            "server cannot do that, sample from it with --sampler-url, or score its replies with "
+            "--no-model."
         ) from None
 
 

@@ -150,7 +150,7 @@ class OpenAISampler:
         for name in own:
             raise InputError(f"Ollama's own routes cannot honour {name}.")
         sampling, is_chat = request.sampling, not isinstance(request.prompt, str)
-        options = llama_options(options_of(sampling))
+        options = llama_options(options_of(sampling), sampling.max_new_tokens)
         options |= {"seed": numeric_seed(seed), "num_predict": sampling.max_new_tokens}
         body: dict[str, Any] = {"model": self.model, "stream": False, "options": options}
         options |= {"stop": stop} if stop else {}

@@ -24,6 +24,7 @@ from pyuqfast.runtime.local.store import Store
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 _ROOT = -1
+_NO_WINDOW = 1 << 30
 _PASS_TOKENS = 1024
 _ANSWER_TOKENS = 16  # within so many of a run's end, each node that is read gets a checkpoint
 _LASTING_RUN = 8  # tokens
@@ -37,6 +38,7 @@ class Abilities:
     pads: bool  # sequences of different lengths can share a pass
     takes_runs: bool  # it can go on from its cache by several tokens at once
     head_is_data: bool
+    stray_windows: list[str]  # settings of its config that only its cache would heed
     state_bytes: int = 0  # of one sequence, but for its keys and values
     token_bytes: int = 0  # of one token's keys and values
 
@@ -74,7 +76,8 @@ class CachedBackend:
         self._most_tokens = most_bytes // max(abilities.token_bytes, 1)
         self._checkpoints = Checkpoints(store.tree, abilities.state_bytes, most_bytes)
         self._live: _Live | None = None
-        self._plain, self._view = PlainBackend(model, store, marks=False), view_of(model.module)
+        self._plain = PlainBackend(model, store, marks=False)
+        self._view = view_of(model.module, **dict.fromkeys(abilities.stray_windows, _NO_WINDOW))
         native = model.device.type == "cpu" and model.dtype in linear.NATIVE_DTYPES
         self.head = head.describe(self._view, native) if abilities.head_is_data else None
         self._tap = head.detach(self._view) if self.head else None
@@ -233,7 +236,7 @@ class CachedBackend:
         ]
         self._live = _Live(output[self._cache_name], parts, ends)
         if not self._tap:
-            return ends, output.logits[which[0], which[1]]
+            return ends, output.logits.to(device)[which[0], which[1]]
         hidden = self._tap.take()[which[0], which[1]]
         kept = self._pool.layer(HIDDEN_ROWS, 1, hidden.shape[-1], hidden)
         kept[0, 0].index_copy_(0, slots[which[0], which[1]], hidden)

@@ -95,7 +95,8 @@ class Parts:
             count = min(slots.shape[1], tensor.shape[2])
             new = tensor[:, :, tensor.shape[2] - count :].transpose(0, 1).flatten(1, 2)
             layer = pool.layer(number, tensor.shape[1], tensor.shape[3], tensor)
-            layer[0].index_copy_(1, slots[:, slots.shape[1] - count :].flatten(), new)
+            places = slots[:, slots.shape[1] - count :].flatten()
+            layer[0].index_copy_(1, places.to(layer.device), new)  # layers may lie on several GPUs
 
 
 def joined(skeleton: Any, rows: Sequence[list[Tensor]], pool: KVPool, slots: Tensor) -> Any:
@@ -107,7 +108,8 @@ def joined(skeleton: Any, rows: Sequence[list[Tensor]], pool: KVPool, slots: Ten
             return torch.stack([row[value.number] for row in rows])
         if isinstance(value, _Pooled):
             kept = slots[:, max(length - (value.most_kept or length), 0) :]
-            return pool.layers[value.number][0][:, kept].transpose(0, 1)
+            layer = pool.layers[value.number]
+            return layer[0][:, kept.to(layer.device)].transpose(0, 1)
         if name in _LENGTHS and type(owner).__name__ in _KNOWN:
             return torch.full_like(value, length) if isinstance(value, Tensor) else length
         return value.clone() if isinstance(value, Tensor) else value
