@@ -18,7 +18,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 include_directories(csrc)
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=fast>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-ffp-contract=fast>")
 if(PYUQFAST_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
 endif()
@@ -27,8 +27,9 @@ if(PYUQFAST_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-pybind11_add_module(_C csrc/bindings.cpp csrc/cpu/decoder.cpp csrc/cpu/dispatch.cpp
-                    csrc/cpu/drafter.cpp csrc/cpu/gpu_plan.cpp csrc/cpu/threads.cpp
+pybind11_add_module(_C csrc/bindings/decoder.cpp csrc/bindings/module.cpp csrc/bindings/tree.cpp
+                    csrc/cpu/decoder.cpp csrc/cpu/dispatch.cpp csrc/cpu/drafter.cpp
+                    csrc/cpu/gpu_plan.cpp csrc/cpu/history.cpp csrc/cpu/threads.cpp
                     csrc/cpu/tile_plan.cpp csrc/cpu/token_tree.cpp)
 target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS})
 
@@ -45,7 +46,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   if(PYUQFAST_EMULATE_AVX512)
     target_compile_definitions(_C PRIVATE PYUQFAST_EMULATE_AVX512)
-    set(avx512 ${avx2} -Wno-psabi)
+    set(avx512 ${avx2})
     set(avx512_bf16 ${avx512})
   else()
     set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)

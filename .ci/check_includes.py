@@ -10,10 +10,10 @@ SOURCE = Path(__file__).parents[1] / "csrc"
 def may_include(file: Path, header: str) -> bool:
     layer = file.parent.relative_to(SOURCE).name
     if header[1:].startswith(("pybind11", "Python.h")):
-        return file.name == "bindings.cpp"
+        return layer == "bindings"
     if header.startswith("<"):
         return not header[1:].startswith(("torch", "ATen", "c10"))
-    return not layer or header[1:].startswith((f"{layer}/", "core/"))
+    return layer in ("", "bindings") or header[1:].startswith((f"{layer}/", "core/"))
 
 
 faults = [

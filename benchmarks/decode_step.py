@@ -27,11 +27,11 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.shapes import random_model
 from benchmarks.workloads import FULL, request
 from pyuqfast import Engine
-from pyuqfast.config import Sampling
-from pyuqfast.kernels.tiles import AttentionShape
+from pyuqfast.config import Batching, Sampling
 from pyuqfast.kernels.triton_tiles import TritonPlans
 from pyuqfast.models.loading import adopt
-from pyuqfast.runtime.local import graphs, readout, runner
+from pyuqfast.runtime.local import graphs, readout
+from pyuqfast.runtime.local.executor import LocalExecutor
 from pyuqfast.runtime.requests import PathStart, SampleRequest
 
 PROMPTS, PATHS, PROMPT_TOKENS, PATH_TOKENS = 64, 16, 768, 96
@@ -75,16 +75,13 @@ class Device:
 
     def __init__(self, name: str, *, is_ours: bool = True, batch_tokens: int = 1 << 18) -> None:
         self.model = model = random_model(name, torch.device("meta"), torch.bfloat16)
-        options = {"backend": "plain", "max_batch_tokens": batch_tokens}
-        self.engine = Engine(adopt(model) if is_ours else model, **options)
-        self.executor, config = self.engine._executor, model.config
+        model = adopt(model) if is_ours else model
+        self.engine = Engine(model, backend="plain")
+        with self.running():
+            self.executor = LocalExecutor(model, Batching(max_batch_tokens=batch_tokens), "triton")
+        self.engine._executor = self.executor
         self._storages = [p.untyped_storage() for p in model.parameters()]
         self.weights = set(map(id, self._storages))
-        # The trial needs numbers, so its findings are given.
-        heads = config.num_attention_heads, config.num_key_value_heads
-        shape = AttentionShape(*heads, config.head_dim, config.head_dim, 0, 0.0, False)
-        self.executor._findings = runner.Findings([shape] * config.num_hidden_layers, True)
-        self.executor.route = "triton"
         self._body = sum(p.numel() for p in model.model.layers.parameters())
         self.replayed: list[Count] = []
         self.captures = 0
@@ -187,7 +184,7 @@ def count(name: str = "random-8B") -> Step:
         list(executor.run(map(job, prompts)))
 
     inside = sum((graph.totals for graph in device.replayed), Counter())
-    totals, slot_bytes = inside + eager.totals, 2 * executor._findings.slot_size
+    totals, slot_bytes = inside + eager.totals, executor._runner.token_bytes
     embedding, keys = model.model.embed_tokens.weight, int(plans[0][plans[0][1] + 2])
     read_weights = sum(p.nbytes for p in model.parameters()) - embedding.nbytes
     return Step(

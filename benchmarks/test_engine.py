@@ -28,7 +28,7 @@ def ours(model, name):
     engine._executor.route = "torch" if name == TORCH_ONLY else None
     if name == NO_DECODER:
         engine._executor._findings.decoder_faults = {"native": name, "triton": name}
-        engine._executor._runner = None
+        engine._executor._runs = ()
 
     def sample(prompt, paths, tokens, temperature):
         options = {"temperature": temperature, "stop_token_ids": ()}

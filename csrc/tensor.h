@@ -16,7 +16,7 @@ inline void require(bool condition, const char* message) {
 struct Tensor {
   static constexpr int kMaxDims = 64;  // as in torch
   static constexpr int kCpu = -1;
-  enum Element { kFloat32, kBFloat16, kFloat16, kFloat64, kInt64, kOther };
+  enum Element { kFloat32, kBFloat16, kFloat16, kFloat64, kInt64, kUInt8, kOther };
 
   void* data;
   int device;  // a GPU's number, or kCpu
@@ -56,9 +56,10 @@ struct Tensor {
   // The data of a contiguous tensor that holds `size` values of T, on the device of `other`.
   template <class T>
   T* array(int64_t size, const Tensor& other, const char* name) const {
-    const Element wanted = std::is_same_v<T, float>    ? kFloat32
-                           : std::is_same_v<T, double> ? kFloat64
-                                                       : kInt64;
+    const Element wanted = std::is_same_v<T, float>     ? kFloat32
+                           : std::is_same_v<T, double>  ? kFloat64
+                           : std::is_same_v<T, uint8_t> ? kUInt8
+                                                        : kInt64;
     check(element == wanted, size, other, name);
     return static_cast<T*>(data);
   }

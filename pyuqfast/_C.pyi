@@ -7,6 +7,8 @@ from torch import Tensor
 
 _Indices = NDArray[np.int64]
 
+FORMATS: dict[str, tuple[int, int]]
+
 def build_info() -> dict[str, Any]: ...
 def borrow_thread_pool(libtorch_cpu: str, /) -> bool: ...
 def log_mean_exp(paths: Sequence[float], /) -> float: ...
@@ -54,12 +56,13 @@ def draw(
 ) -> None: ...
 def linear(
     input: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Any],  # tensors, or `Quantised`
     biases: Sequence[Tensor | None],
     outputs: Sequence[Tensor],
     activation: str,  # "", "silu" or "gelu_tanh"
     /,
 ) -> None: ...
+def expand(weight: Any, rows: Tensor, output: Tensor, /) -> None: ...
 def norm(
     input: Tensor, weight: Tensor, output: Tensor, epsilon: float, offset: float, /
 ) -> None: ...
@@ -77,6 +80,7 @@ class TokenTree:
     def rename(self, nodes: _Ints, tokens: _Ints, /) -> None: ...
     def hold(self, nodes: _Ints, /) -> None: ...
     def release(self, nodes: _Ints, /) -> None: ...
+    def pin(self, node: int, /) -> None: ...
     def lineage(self, node: int, /) -> list[int]: ...
     def tokens(self, nodes: _Ints, /) -> list[int]: ...
     def positions(self, nodes: _Ints, /) -> list[int]: ...
@@ -97,6 +101,21 @@ class Drafter:
         self, tree: TokenTree, paths: _Ints, tips: _Ints, depths: _Ints, count: int, /
     ) -> list[list[int]]: ...
 
+class History:
+    slots: list[int]  # the windows, records and states that the pool must have
+
+class HistoryRule:
+    """See csrc/cpu/history.h."""
+
+    budget: int
+    may_run_twice: bool
+    def __init__(
+        self, window: int, bytes: _Ints, recent: int, first_fold: int, lasting: int, /
+    ) -> None: ...
+    def to_forward(self, tree: TokenTree, wanted: _Ints, /) -> list[int]: ...
+    def plan(self, tree: TokenTree, batch: _Ints, /) -> History: ...
+    def compact(self, tree: TokenTree, /) -> list[list[int]]: ...
+
 class TilePlan:
     def __init__(
         self, tree: TokenTree, batch: _Ints, rows: _Ints, size: int, window: int, /
@@ -115,6 +134,7 @@ def gpu_plan(
     chain_block: int,
     least_chain: int,
     least_in_chains: int,
+    history: History | None,
     /,
 ) -> tuple[NDArray[np.int32], bool]: ...
 def attention(
@@ -132,25 +152,16 @@ def attention(
 ) -> None: ...
 
 class DecoderLayer:
-    """The lists are ordered as in csrc/cpu/decoder.h. A norm is its weight, epsilon and offset."""
+    def __init__(self, layer: Any, /) -> None: ...  # a `Layer` of kernels/spec.py
 
-    def __init__(
-        self,
-        linears: Sequence[tuple[Tensor, Tensor | None]],
-        norms: Sequence[tuple[Tensor, float, float] | None],
-        heads: int,
-        key_heads: int,
-        head_size: int,
-        activation: str,
-        scale: float,
-        softcap: float,
-        residual_scale: float,
-        /,
-    ) -> None: ...
-
-# A layer, its cosines and sines as [2, tokens, pairs], its cache and its plan.
-_LayerCall = tuple[DecoderLayer, Tensor | None, Tensor, TilePlan]
+# A layer, its memory and its plan: see csrc/bindings/decoder.cpp.
+_LayerCall = tuple[DecoderLayer, Sequence[Tensor], TilePlan | History]
 
 def run_layers(
-    calls: Sequence[_LayerCall], slots: _Indices, input: Tensor, output: Tensor, /
+    calls: Sequence[_LayerCall],
+    slots: _Indices,
+    input: Tensor,
+    output: Tensor,
+    wanted: _Indices | None,
+    /,
 ) -> None: ...

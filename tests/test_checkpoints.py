@@ -14,9 +14,11 @@ from transformers import (
     AutoTokenizer,
 )
 
-from pyuqfast import Scorer
+from pyuqfast import Engine, Scorer
 from pyuqfast.api.scorer import pipeline_of
 from pyuqfast.method.render import Question
+from tests.executors.test_decoder import family
+from tests.hybrids import EXPERTS
 from tests.models import CONFIGS, tiny, tiny_tokenizer, tiny_writer
 
 PATHS = [" So the answer is 18.", " It is football. The answer is 5."]
@@ -35,7 +37,8 @@ WITH_VISION = {
         QWEN_VISION | {"deepstack_visual_indexes": [0]},
         "shared",
     ),
-    "qwen3_5": (CONFIGS["qwen3_5_text"], QWEN_VISION, "cached"),
+    "qwen3_5_moe": (CONFIGS["qwen3_5_text"] | EXPERTS, QWEN_VISION, "shared"),
+    "qwen3_5": (CONFIGS["qwen3_5_text"], QWEN_VISION, "shared"),
 }
 
 
@@ -61,7 +64,10 @@ def test_a_checkpoint_with_a_vision_tower_loads_as_its_text_model(kind, tmp_path
     model.save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     scorer = load(tmp_path)
-    assert scorer.backend == backend
+    assert (scorer.backend, pipeline_of(scorer).executor.explain()["decoder"][:4]) == (
+        backend,
+        "ours",
+    )
     assert_scores_as(model, scorer)
     assert len(scorer.ask("Why?", n_paths=2, max_new_tokens=4).paths) == 2
     loaded = pipeline_of(scorer).executor.model.module
@@ -165,3 +171,19 @@ def test_a_mistral_checkpoint_keeps_its_chat_template_beside_mistral_common(tmp_
     assert type(AutoTokenizer.from_pretrained(tmp_path)).__name__ == "MistralCommonBackend"
     member = Scorer.from_pretrained(tmp_path, template="instruction")._pipeline.method.members[0]
     assert member.prompter.render(Question("Why?")).text.startswith("[INST]Why?")
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "granitemoe"])
+def test_experts_load_from_several_files_as_transformers_loads_them(name, tmp_path):
+    model = family(name, **SIZE)
+    model.generation_config.eos_token_id = [2, 77]
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    tiny_tokenizer().save_pretrained(tmp_path)
+    assert_scores_as(model, scorer := load(tmp_path))
+    ours, theirs = (
+        pipeline_of(scorer).executor,
+        Engine(AutoModelForCausalLM.from_pretrained(tmp_path)),
+    )
+    assert (ours.describe(), ours.model.eos_ids) == (theirs._executor.describe(), {2, 77})
+    with pytest.raises(ValueError, match=r"lacks \d+ of the weights"):
+        load(altered(tmp_path, tmp_path, num_hidden_layers=3, layer_types=["full_attention"] * 3))

@@ -1,112 +1,290 @@
 #include "cpu/decoder.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
-#include <utility>
+#include <numeric>
 
+#include "cpu/scalars.h"
 #include "cpu/threads.h"
 
 namespace pyuqfast::cpu {
+namespace {
 
 constexpr int64_t kMostPrefetchedSlots = 64;
 
-void run_layer(const Kernels& kernels, const DecoderLayer& layer, const void* input, void* output,
-               RotateCall rotation, AttentionCall attention) {
-  using L = DecoderLayer;
-  const DType dtype = layer.dtype;
-  const int64_t hidden = layer.hidden_size, size = layer.head_size;
-  const int64_t element = dtype == DType::kFloat32 ? 4 : 2;
-  int64_t tokens = attention.tokens;
-  const auto width = [&](L::Products which) { return layer.products[which].outputs; };
-  const auto bytes = [&](int64_t columns) { return round_up(tokens * columns * element, 64); };
+class LayerRun {
+ public:
+  LayerRun(const Kernels& kernels, const DecoderLayer& layer, const LayerPass& pass)
+      : kernels_(kernels),
+        layer_(layer),
+        pass_(pass),
+        dtype_(layer.dtype),
+        element_(dtype_ == DType::kFloat32 ? 4 : 2),
+        hidden_(layer.hidden_size),
+        tokens_(pass.tokens) {}
 
-  // The MLP's inner values take the place of attention's.
-  const int64_t of_attention = 2 * (bytes(width(L::kQ)) + bytes(width(L::kK)));
-  char* free = static_cast<char*>(
-      scratch(Slot::kLayer, bytes(hidden) + std::max(of_attention, bytes(width(L::kGate)))));
-  const auto take = [&](int64_t columns) { return std::exchange(free, free + bytes(columns)); };
-  char *normed = take(hidden), *inner = free;
-  char *q = take(width(L::kQ)), *k = take(width(L::kK)), *v = take(width(L::kV));
-  char* attended = take(width(L::kQ));
+  void run(const void* input, void* output) {
+    char* normed = buffer(Slot::kNormed, hidden_);
+    kernels_.norm({dtype_, tokens_, hidden_, input, layer_.before_mixer, normed});
+    const int64_t mixed_width = layer_.output.parts[0].weight.columns;
+    char* mixed = buffer(Slot::kAttended, mixed_width);
+    std::visit([&](const auto& mixer) { mix(mixer, normed, {mixed, mixed_width}); }, layer_.mixer);
+    if (pass_.wanted < tokens_) {
+      tokens_ = pass_.wanted;
+      keep_wanted(mixed, mixed, mixed_width);
+      keep_wanted(input, output, hidden_);
+      input = output;
+    }
+    mixed = reordered(mixed, mixed_width, layer_.output.input_order, Slot::kReordered);
+    add_product(layer_.output.parts[0], mixed, layer_.after_mixer, input, output);
 
-  const auto norm = [&](L::Norms which, const void* from, void* to, int64_t rows, int64_t columns,
-                        const void* residual = nullptr) {
-    const L::Norm& n = layer.norms[which];
-    if (!n.weight) return;
-    kernels.norm({dtype, rows, columns, from, n.weight, to, n.epsilon, n.offset, residual});
-  };
-  const auto product = [&](L::Products which, void* to, const void* residual = nullptr) {
-    LinearCall::Layer one = layer.products[which];
-    one.output = to;
-    one.residual = residual;
-    return one;
-  };
-  // output = residual + norm(which(from)), or without the norm if the layer has none there.
-  const auto finish = [&](L::Products which, const void* from, int64_t inputs, L::Norms after,
-                          const void* residual) {
-    const auto last =
-        layer.norms[after].weight ? product(which, normed) : product(which, output, residual);
-    kernels.linear({dtype, tokens, inputs, from, 1, {last}, false, Activation::kNone});
-    norm(after, normed, output, tokens, hidden, residual);
-  };
-  const auto heads = [&](void* data, L::Products which) {
-    return Heads{data, width(which) / size, size, size, width(which)};
-  };
+    kernels_.norm({dtype_, tokens_, hidden_, output, layer_.before_mlp, normed});
+    if (layer_.experts) return add_experts(*layer_.experts, normed, output);
+    char* inner = buffer(Slot::kProjected, layer_.dense->up.weight.rows);
+    const LinearCall first = gated_product(*layer_.dense, normed, tokens_, inner);
+    kernels_.linear(&first, 1);
+    add_product(layer_.dense->down, inner, layer_.after_mlp, output, output);
+  }
 
-  // The new keys' slots are in no cache, and a decode step stores them on one thread.
-  for (int64_t t = 0; tokens <= kMostPrefetchedSlots && t < tokens; ++t) {
-    const Heads& cache = attention.cache;
-    for (int64_t head = 0; head < cache.heads; ++head) {
-      const char* slot =
-          static_cast<char*>(cache.data) +
-          (head * cache.head_stride + attention.slots[t] * cache.token_stride) * element;
-      for (int64_t at = 0; at < cache.size * element; at += 64) __builtin_prefetch(slot + at, 1, 2);
+ private:
+  char* buffer(Slot slot, int64_t columns) const {
+    return static_cast<char*>(scratch(slot, tokens_ * columns * element_));
+  }
+
+  Rows from_column(Rows rows, int64_t column) const {
+    return {static_cast<char*>(rows.data) + column * element_, rows.stride};
+  }
+
+  void keep_wanted(const void* from, void* to, int64_t columns) const {
+    const int64_t bytes = columns * element_;
+    for (int64_t i = 0; i < tokens_; ++i) {
+      std::memmove(static_cast<char*>(to) + i * bytes,
+                   static_cast<const char*>(from) + pass_.rows[i] * bytes, bytes);
     }
   }
-  norm(L::kBeforeAttention, input, normed, tokens, hidden);
-  kernels.linear({dtype,
-                  tokens,
-                  hidden,
-                  normed,
-                  3,
-                  {product(L::kQ, q), product(L::kK, k), product(L::kV, v)},
-                  false,
-                  Activation::kNone});
-  attention.query = heads(q, L::kQ);
-  attention.key = heads(k, L::kK);
-  attention.value = heads(v, L::kV);
-  attention.output = heads(attended, L::kQ);
-  for (const auto& [which, part] :
-       {std::pair{L::kQuery, attention.query}, {L::kKey, attention.key}}) {
-    norm(which, part.data, part.data, tokens * part.heads, size);
-    rotation.heads = part;
-    if (rotation.pairs) kernels.rotate(rotation);
-  }
-  kernels.attention(attention);
-  if (attention.queries < tokens) {
-    tokens = attention.queries;
-    const auto gather = [&](const void* from, void* to, int64_t row_bytes) {
-      for (int64_t i = 0; i < tokens; ++i) {
-        std::memmove(static_cast<char*>(to) + i * row_bytes,
-                     static_cast<const char*>(from) + attention.rows[i] * row_bytes, row_bytes);
-      }
-    };
-    gather(attended, attended, width(L::kQ) * element);
-    gather(input, output, hidden * element);
-    input = output;
-  }
-  finish(L::kO, attended, width(L::kQ), L::kAfterAttention, input);
 
-  norm(L::kBeforeMlp, output, normed, tokens, hidden);
-  kernels.linear({dtype,
-                  tokens,
-                  hidden,
-                  normed,
-                  2,
-                  {product(L::kGate, inner), product(L::kUp, inner)},
-                  true,
-                  layer.activation});
-  finish(L::kDown, inner, width(L::kGate), L::kAfterMlp, output);
+  char* reordered(char* rows, int64_t width, const std::vector<int32_t>& order, Slot slot) const {
+    if (order.empty()) return rows;
+    char* result = buffer(slot, width);
+    with_dtype(dtype_, [&](auto type) {
+      parallel_for(ceil_div(tokens_, 8), [&](int64_t task) {
+        for (int64_t t = 8 * task; t < std::min(8 * task + 8, tokens_); ++t) {
+          const auto* from = reinterpret_cast<decltype(type)*>(rows) + t * width;
+          auto* to = reinterpret_cast<decltype(type)*>(result) + t * width;
+          for (const int32_t column : order) *to++ = from[column];
+        }
+      });
+    });
+    return result;
+  }
+
+  LinearCall product(const Linear& linear, const void* from, int64_t rows, void* to) const {
+    return {dtype_,
+            rows,
+            from,
+            1,
+            {{linear.weight, linear.bias, {to, linear.weight.rows}}},
+            false,
+            Activation::kNone};
+  }
+
+  LinearCall gated_product(const Mlp& mlp, const void* from, int64_t rows, void* to) const {
+    LinearCall call = product(mlp.gate, from, rows, to);
+    call.layers[call.count++] = {mlp.up.weight, mlp.up.bias, call.layers[0].output};
+    call.gated = true;
+    call.activation = layer_.activation;
+    return call;
+  }
+
+  // output = residual + norm(linear(from)), or without the norm if the layer has none there.
+  void add_product(const Linear& linear, const void* from, const Norm& norm, const void* residual,
+                   void* output) const {
+    void* to = norm.weight ? buffer(Slot::kNormed, hidden_) : output;
+    LinearCall call = product(linear, from, tokens_, to);
+    call.layers[0].residual = norm.weight ? nullptr : residual;
+    call.layers[0].scale = layer_.residual_scale;
+    kernels_.linear(&call, 1);
+    if (norm.weight) kernels_.norm({dtype_, tokens_, hidden_, to, norm, output, residual});
+  }
+
+  Rows project(const void* normed) const {
+    const Projection& projection = layer_.input;
+    char* all = buffer(Slot::kProjected, projection.width);
+    LinearCall call = {dtype_, tokens_, normed, 0, {}, false, Activation::kNone};
+    Rows to = {all, projection.width};
+    for (const Linear& part : projection.parts) {
+      call.layers[call.count++] = {part.weight, part.bias, to};
+      to = from_column(to, part.weight.rows);
+    }
+    kernels_.linear(&call, 1);
+    return {reordered(all, projection.width, projection.output_order, Slot::kReordered),
+            projection.width};
+  }
+
+  void gate(Rows input, Rows gates, Activation activation, int64_t size, Rows output) const {
+    kernels_.gate({dtype_, tokens_, size, input, gates, output, activation});
+  }
+
+  void convolve(const Filter& filter, Rows input, Activation activation, void* output) const {
+    kernels_.convolve({dtype_, filter.channels, input, filter.weight, filter.bias, activation,
+                       output, pass_.windows, pass_.history});
+  }
+
+  // The new keys' slots are in no cache, and a decode step stores them on one thread.
+  void prefetch_slots() const {
+    const Heads& cache = pass_.attention.cache;
+    for (int64_t t = 0; tokens_ <= kMostPrefetchedSlots && t < tokens_; ++t) {
+      for (int64_t head = 0; head < cache.heads; ++head) {
+        const int64_t first =
+            head * cache.head_stride + pass_.attention.slots[t] * cache.token_stride;
+        const char* slot = static_cast<char*>(cache.data) + first * element_;
+        for (int64_t at = 0; at < cache.size * element_; at += 64)
+          __builtin_prefetch(slot + at, 1, 2);
+      }
+    }
+  }
+
+  void mix(const Attention& mixer, const void* normed, Rows output) const {
+    prefetch_slots();
+    Rows next = project(normed);
+    const auto take = [&](int64_t heads) {
+      const Heads some = {next.data, heads, mixer.head_size, mixer.head_size, next.stride};
+      next = from_column(next, heads * mixer.head_size);
+      return some;
+    };
+    AttentionCall call = pass_.attention;
+    call.query = take(mixer.heads);
+    call.key = take(mixer.key_heads);
+    call.value = take(mixer.key_heads);
+    call.output = {output.data, mixer.heads, mixer.head_size, mixer.head_size, output.stride};
+    for (const auto& [heads, norm] :
+         {std::pair{call.query, mixer.query_norm}, {call.key, mixer.key_norm}}) {
+      RotateCall rotation = pass_.rotation;
+      rotation.heads = heads;
+      rotation.norm = norm;
+      if (rotation.pairs || norm.weight) kernels_.rotate(rotation);
+    }
+    kernels_.attention(call);
+    if (mixer.is_gated) gate(output, next, Activation::kSigmoid, output.stride, output);
+  }
+
+  void mix(const ShortConvolution& mixer, const void* normed, Rows output) const {
+    const int64_t size = mixer.filter.channels;
+    const Rows all = project(normed);
+    gate(all, from_column(all, 2 * size), Activation::kNone, size, all);
+    convolve(mixer.filter, all, Activation::kNone, output.data);
+    gate(output, from_column(all, size), Activation::kNone, size, output);
+  }
+
+  void mix(const Recurrent& mixer, const void* normed, Rows output) const {
+    const Rows all = project(normed), gates = from_column(all, mixer.gate_at);
+    const Rows channels = {buffer(Slot::kMixed, mixer.filter.channels), mixer.filter.channels};
+    convolve(mixer.filter, from_column(all, mixer.channels_at), Activation::kSilu, channels.data);
+    void* decays = scratch(Slot::kDecays, tokens_ * mixer.shape.heads * sizeof(float));
+    kernels_.recur({dtype_, mixer.shape, from_column(channels, mixer.query_at),
+                    from_column(channels, mixer.key_at), from_column(channels, mixer.value_at),
+                    from_column(all, mixer.step_at), from_column(all, mixer.strength_at),
+                    static_cast<float*>(decays), output.data, pass_.records, pass_.decays,
+                    pass_.states, pass_.history});
+    if (!mixer.shape.is_delta_rule) gate(output, gates, Activation::kSilu, output.stride, output);
+    kernels_.norm({dtype_, tokens_ * output.stride / mixer.norm_size, mixer.norm_size, output.data,
+                   mixer.norm, output.data, nullptr, mixer.norm_groups});
+    if (mixer.shape.is_delta_rule) gate(output, gates, Activation::kSilu, output.stride, output);
+  }
+
+  // Each token's `picked` choices: the experts' numbers, and their weights. The shared one is last.
+  void route(const Experts& experts, const void* normed, int64_t picked, int32_t* chosen,
+             float* weights) const {
+    const int64_t count = experts.each.size(), width = count + 1, k = experts.top_k;
+    const Rows logits = {buffer(Slot::kMixed, width), width};
+    LinearCall call = {
+        dtype_, tokens_,          normed, 1, {{experts.router.weight, nullptr, logits}},
+        false,  Activation::kNone};
+    if (experts.shared_gate)
+      call.layers[call.count++] = {experts.shared_gate->weight, nullptr,
+                                   from_column(logits, count)};
+    kernels_.linear(&call, 1);
+
+    parallel_for(ceil_div(tokens_, 32), [&](int64_t task) {
+      std::vector<float> values(width);
+      std::vector<int32_t> ranked(count);
+      for (int64_t t = 32 * task; t < std::min(32 * task + 32, tokens_); ++t) {
+        with_dtype(dtype_, [&](auto type) {
+          const auto* row = logits.at<decltype(type)>(t);
+          for (int64_t e = 0; e < count + !!experts.shared_gate; ++e) values[e] = to_float(row[e]);
+        });
+        // NaN has no place in an order. As infinity it still makes the weights NaN.
+        std::replace_if(
+            values.begin(), values.end() - 1, [](float x) { return std::isnan(x); }, INFINITY);
+        std::iota(ranked.begin(), ranked.end(), 0);
+        std::partial_sort(ranked.begin(), ranked.begin() + k, ranked.end(),
+                          [&](int32_t a, int32_t b) {
+                            return values[a] > values[b] || (values[a] == values[b] && a < b);
+                          });
+        const auto odds = [&](int64_t rank) {
+          return std::exp(values[ranked[rank]] - values[ranked[0]]);
+        };
+        float total = 0;
+        for (int64_t i = 0; i < (experts.renormalises ? k : count); ++i) total += odds(i);
+        for (int64_t i = 0; i < picked; ++i) {
+          const float shared =
+              i == k && experts.shared_gate ? 1 / (1 + std::exp(-values[count])) : 1;
+          chosen[t * picked + i] = i < k ? ranked[i] : count;
+          weights[t * picked + i] = layer_.residual_scale * (i < k ? odds(i) / total : shared);
+        }
+      }
+    });
+  }
+
+  // A pair is a token and an expert that it chose. Each expert's weights are read once, for all its
+  // pairs.
+  void add_experts(const Experts& experts, const void* normed, void* output) const {
+    const int64_t count = experts.each.size(), picked = experts.top_k + !!layer_.dense;
+    std::vector<int32_t> places(tokens_ * picked), token_of(places.size()), ends(count + 2);
+    std::vector<float> weights(places.size());
+    route(experts, normed, picked, places.data(), weights.data());
+    for (const int32_t expert : places) ++ends[expert + 1];
+    std::partial_sum(ends.begin(), ends.end(), ends.begin());
+    for (size_t pair = 0; pair < places.size(); ++pair) {
+      places[pair] = ends[places[pair]]++;
+      token_of[places[pair]] = pair / picked;
+    }
+
+    const int64_t shared_width = layer_.dense ? layer_.dense->up.weight.rows : 0;
+    char* inner =
+        buffer(Slot::kProjected, experts.top_k * experts.each[0].up.weight.rows + shared_width);
+    char* results = buffer(Slot::kMixed, picked * hidden_);
+    std::vector<LinearCall> firsts, seconds;
+    for (int64_t expert = 0, first = 0; expert <= count; first = ends[expert++]) {
+      const int64_t rows = ends[expert] - first;
+      if (rows == 0) continue;
+      const Mlp& mlp = expert < count ? experts.each[expert] : *layer_.dense;
+      firsts.push_back(gated_product(mlp, normed, rows, inner));
+      seconds.push_back(product(mlp.down, inner, rows, results + first * hidden_ * element_));
+      firsts.back().input_rows = token_of.data() + first;
+      firsts.back().in_any_order = seconds.back().in_any_order = true;
+      inner += rows * mlp.up.weight.rows * element_;
+    }
+    kernels_.linear(firsts.data(), firsts.size());
+    kernels_.linear(seconds.data(), seconds.size());
+    kernels_.mix(
+        {dtype_, tokens_, hidden_, picked, results, places.data(), weights.data(), output});
+  }
+
+  const Kernels& kernels_;
+  const DecoderLayer& layer_;
+  const LayerPass& pass_;
+  const DType dtype_;
+  const int64_t element_, hidden_;
+  int64_t tokens_;
+};
+
+}  // namespace
+
+void run_layer(const Kernels& kernels, const DecoderLayer& layer, const LayerPass& pass,
+               const void* input, void* output) {
+  LayerRun(kernels, layer, pass).run(input, output);
 }
 
 }  // namespace pyuqfast::cpu

@@ -1,5 +1,5 @@
-// Norms and rotary embedding. Each takes torch seven operations, whose fixed costs add up to a
-// fifth of a decode step.
+// The decoder's work between its products. A norm or a rotation takes torch seven operations, whose
+// fixed costs add up to a fifth of a decode step.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -16,25 +16,76 @@ void for_each_row(int64_t rows, int64_t row_size, Body body) {
   });
 }
 
+// GELU is x * sigmoid(y) too, since (1 + tanh(z)) / 2 = sigmoid(2 z).
+PYUQFAST_INLINE Vec activate(Activation activation, Vec x) {
+  if (activation == Activation::kNone) return x;
+  const Vec y = activation == Activation::kGeluTanh ? x * (1.59576912f + 0.0713548163f * x * x) : x;
+  const Vec e = Exp(1)(y > 0 ? -y : y), factor = activation == Activation::kSigmoid ? splat(1) : x;
+  return (y > 0 ? factor : factor * e) / (1 + e);
+}
+
+template <class T>
+PYUQFAST_INLINE float sum_of_squares(const T* input, int64_t size) {
+  Vec squares = {};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Vec x = load(input + i, size - i);
+    squares += x * x;
+  }
+  return sum_of(squares);
+}
+
+template <class T>
+PYUQFAST_INLINE void norm_row(const T* input, int64_t size, const Norm& norm, const T* residual,
+                              T* output) {
+  const float scale = 1 / sqrtf(sum_of_squares(input, size) / size + norm.epsilon);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const auto part = [&](const T* from) { return load(from + i, size - i); };
+    const Vec y = part(input) * scale * (part(static_cast<const T*>(norm.weight)) + norm.offset);
+    store(output + i, residual ? y + part(residual) : y, size - i);
+  }
+}
+
 inline void norm(const NormCall& call) {
   with_dtype(call.dtype, [&](auto type) {
     using T = decltype(type);
-    const int64_t size = call.size;
-    for_each_row(call.rows, size, [&](int64_t row) {
-      const T* input = static_cast<const T*>(call.input) + row * size;
-      const T* weight = static_cast<const T*>(call.weight);
-      T* output = static_cast<T*>(call.output) + row * size;
-      Vec squares = {};
-      for (int64_t i = 0; i < size; i += kLanes) {
-        const Vec x = load(input + i, size - i);
-        squares += x * x;
+    for_each_row(call.rows, call.size, [&](int64_t row) {
+      const int64_t at = row * call.size;
+      Norm own = call.norm;
+      if (call.groups > 1)
+        own.weight = static_cast<const T*>(own.weight) + row % call.groups * call.size;
+      norm_row(static_cast<const T*>(call.input) + at, call.size, own,
+               call.residual ? static_cast<const T*>(call.residual) + at : nullptr,
+               static_cast<T*>(call.output) + at);
+    });
+  });
+}
+
+inline void gate(const GateCall& call) {
+  with_dtype(call.dtype, [&](auto type) {
+    using T = decltype(type);
+    for_each_row(call.rows, call.size, [&](int64_t row) {
+      const T *input = call.input.at<T>(row), *gates = call.gate.at<T>(row);
+      T* output = call.output.at<T>(row);
+      for (int64_t i = 0, left = call.size; left > 0; i += kLanes, left -= kLanes) {
+        store(output + i, load(input + i, left) * activate(call.activation, load(gates + i, left)),
+              left);
       }
-      const float scale = 1 / sqrtf(sum_of(squares) / size + call.epsilon);
-      for (int64_t i = 0; i < size; i += kLanes) {
-        const auto part = [&](const T* from) { return load(from + i, size - i); };
-        Vec y = part(input) * scale * (part(weight) + call.offset);
-        if (call.residual) y += part(static_cast<const T*>(call.residual) + row * size);
-        store(output + i, y, size - i);
+    });
+  });
+}
+
+inline void mix(const MixCall& call) {
+  with_dtype(call.dtype, [&](auto type) {
+    using T = decltype(type);
+    for_each_row(call.tokens, call.size * call.picked, [&](int64_t token) {
+      T* output = static_cast<T*>(call.output) + token * call.size;
+      for (int64_t i = 0, left = call.size; left > 0; i += kLanes, left -= kLanes) {
+        Vec sum = load(output + i, left);
+        for (int64_t n = token * call.picked; n < (token + 1) * call.picked; ++n) {
+          sum += call.weights[n] *
+                 load(static_cast<const T*>(call.rows) + call.picks[n] * call.size + i, left);
+        }
+        store(output + i, sum, left);
       }
     });
   });
@@ -44,7 +95,11 @@ inline void rotate(const RotateCall& call) {
   with_dtype(call.dtype, [&](auto type) {
     using T = decltype(type);
     const int64_t pairs = call.pairs;
-    for_each_row(call.tokens, call.heads.heads * 2 * pairs, [&](int64_t token) {
+    for_each_row(call.tokens, call.heads.heads * call.heads.size, [&](int64_t token) {
+      for (int64_t head = 0; call.norm.weight && head < call.heads.heads; ++head) {
+        T* own = call.heads.at<T>(head, token);
+        norm_row<T>(own, call.heads.size, call.norm, nullptr, own);
+      }
       for (int64_t i = 0; i < pairs; i += kLanes) {
         const Vec cos = load(call.cos + token * pairs + i, pairs - i);
         const Vec sin = load(call.sin + token * pairs + i, pairs - i);

@@ -83,7 +83,7 @@ void append_tiles(Words& words, const TilePlan& plan, int64_t pieces) {
 }  // namespace
 
 GpuPlan gpu_plan(const TokenTree& tree, const Nodes& batch, const std::vector<Tiling>& tilings,
-                 ChainRule rule) {
+                 ChainRule rule, const Words& history) {
   const std::vector<Chain> chains = find_chains(tree, batch, rule);
   Nodes others;
   int64_t row = 0;
@@ -93,7 +93,7 @@ GpuPlan gpu_plan(const TokenTree& tree, const Nodes& batch, const std::vector<Ti
   }
   for (; row < static_cast<int64_t>(batch.size()); ++row) others.push_back(row);
 
-  Words words(1 + tilings.size());
+  Words words(2 + tilings.size());
   words[0] = static_cast<int32_t>(words.size());
   append_chains(words, tree, batch, chains, rule.block);
   for (size_t i = 0; i < tilings.size(); ++i) {
@@ -101,6 +101,8 @@ GpuPlan gpu_plan(const TokenTree& tree, const Nodes& batch, const std::vector<Ti
     words[1 + i] = static_cast<int32_t>(words.size());
     append_tiles(words, plan_tiles(tree, batch.data(), others, tile_size, window, true), pieces);
   }
+  words[1 + tilings.size()] = static_cast<int32_t>(words.size());
+  append(words, history);
   return {std::move(words), !chains.empty()};
 }
 

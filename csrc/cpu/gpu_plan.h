@@ -26,13 +26,13 @@ struct ChainRule {
 };
 
 struct GpuPlan {
-  // Where the chains' plan begins, where each tiling's does, and those plans. The tilings cover the
-  // queries that are in no chain.
+  // Where the chains' plan begins, where each tiling's and the history's do, and those plans. The
+  // tilings cover the queries that are in no chain.
   std::vector<int32_t> words;
   bool has_chains;
 };
 
 GpuPlan gpu_plan(const TokenTree& tree, const Nodes& batch, const std::vector<Tiling>& tilings,
-                 ChainRule rule);
+                 ChainRule rule, const std::vector<int32_t>& history);
 
 }  // namespace pyuqfast::cpu

@@ -3,14 +3,17 @@
 #include "cpu/kernels.h"
 
 #include "cpu/attention.h"
+#include "cpu/convolution.h"
 #include "cpu/draw.h"
 #include "cpu/elementwise.h"
 #include "cpu/gradient.h"
 #include "cpu/linear.h"
 #include "cpu/logprobs.h"
+#include "cpu/recurrence.h"
 
 namespace pyuqfast::cpu::PYUQFAST_ISA {
 
-extern const Kernels kernels = {logprobs, gradient, draw, linear, norm, rotate, attention};
+extern const Kernels kernels = {logprobs, gradient, draw,     linear, expand, norm,
+                                gate,     mix,      convolve, recur,  rotate, attention};
 
 }  // namespace pyuqfast::cpu::PYUQFAST_ISA

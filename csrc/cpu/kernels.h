@@ -5,44 +5,129 @@
 #include "core/gradient.h"
 #include "core/logprobs.h"
 #include "core/types.h"
+#include "cpu/history_plan.h"
+#include "cpu/matrix.h"
 
 namespace pyuqfast::cpu {
 
-enum class Activation { kNone, kSilu, kGeluTanh };
+enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid };
 
-// Layers that share an input. For each, output[rows, outputs] = activation(input[rows, inputs] @
-// weight[outputs, inputs].T + bias). Everything is contiguous.
+// [tokens, some columns] of a wider buffer.
+struct Rows {
+  void* data;
+  int64_t stride;
+
+  template <class T>
+  PYUQFAST_INLINE T* at(int64_t row) const {
+    return static_cast<T*>(data) + row * stride;
+  }
+};
+
+// Layers that share an input. For each, output = activation(input @ weight.T + bias).
 struct LinearCall {
-  static constexpr int kMaxLayers = 3;
+  static constexpr int kMaxLayers = 4;
 
   struct Layer {
-    int64_t outputs;
-    const void* weight;
-    bool transposed;   // the weight is stored as [inputs, outputs], as GPT-2's are
+    Matrix weight;
     const void* bias;  // or null
-    void* output;
-    const void* residual = nullptr;  // is added to the output, and may be in its place
-    float scale = 1;                 // of the output, where there is a residual
+    Rows output;
+    const void* residual =
+        nullptr;      // is laid out as the output and added to it; may be in its place
+    float scale = 1;  // of the output, where there is a residual
   };
 
   DType dtype;
-  int64_t rows, inputs;
-  const void* input;
+  int64_t rows;
+  const void* input;  // contiguous
   int count;
   Layer layers[kMaxLayers];
   bool gated;  // two layers of one size, and the first's output is activation(first) * second
   Activation activation;
+  const int32_t* input_rows = nullptr;  // which rows of `input`, if not its first ones
+  bool in_any_order = false;  // a row's sums may be taken in an order that depends on `rows`
 };
 
-// output = (offset + weight) * x / sqrt(mean(x^2) + epsilon), for each of `rows` contiguous rows x
-// of the input.
+// output[i] = matrix[rows[i]]
+struct ExpandCall {
+  DType dtype;
+  Matrix matrix;
+  int64_t count;
+  const int64_t* rows;
+  void* output;
+};
+
+// output = (offset + weight) * x / sqrt(mean(x^2) + epsilon). Without a weight it is left out.
+struct Norm {
+  const void* weight;
+  float epsilon, offset;
+};
+
+// For each of `rows` contiguous rows of the input.
 struct NormCall {
   DType dtype;
   int64_t rows, size;
-  const void *input, *weight;
+  const void* input;
+  Norm norm;
   void* output;
-  float epsilon, offset;
   const void* residual = nullptr;  // is added to the output, and may be in its place
+  int64_t groups = 1;              // so many rows in turn have each their own part of the weight
+};
+
+// output = input * activation(gate). It may be in the place of either.
+struct GateCall {
+  DType dtype;
+  int64_t rows, size;
+  Rows input, gate, output;
+  Activation activation;
+};
+
+// output[t] += the sum over i of weights[t][i] * rows[picks[t][i]]
+struct MixCall {
+  DType dtype;
+  int64_t tokens, size, picked;
+  const void* rows;
+  const int32_t* picks;
+  const float* weights;
+  void* output;
+};
+
+// A causal convolution of each channel over a token's ancestors.
+struct ConvolveCall {
+  static constexpr int kMaxWidth = 8;
+
+  DType dtype;
+  int64_t channels;
+  Rows input;
+  const void *weight, *bias;  // [channels, width], and [channels] or null
+  Activation activation;
+  void* output;
+  void* windows;  // [slots, channels]: the inputs of earlier passes
+  HistoryPlan plan;
+};
+
+// Each head has a state S [key size, value size]. A token decays it, adds key x update to it, and
+// reads query @ S. See pyuqfast/kernels/spec.py for the delta rule's and Mamba-2's terms.
+struct RecurrentShape {
+  bool is_delta_rule;
+  int64_t heads, key_heads, key_size, value_size;
+  const void *log_rates, *step_biases, *skips;  // [heads]; only Mamba-2 has the last
+  float least_step, most_step;
+
+  PYUQFAST_INLINE int64_t record_size() const { return key_heads * key_size + heads * value_size; }
+  PYUQFAST_INLINE int64_t state_width() const { return round_up(value_size, 16); }
+};
+
+struct RecurCall {
+  DType dtype;
+  RecurrentShape shape;
+  Rows query, key, value;  // each value is replaced by its update
+  Rows step, strength;     // [tokens, heads]; only the delta rule has the second
+  float* new_decays;       // [tokens, heads], to work in
+  void* output;
+  void* records;  // [slots, key heads, a key and its heads' updates]
+  float* decays;  // [slots, heads]
+  float* states;  // [slots, heads, key size, state width]
+  HistoryPlan plan;
 };
 
 // A [heads, tokens, size] tensor whose last dimension is contiguous.
@@ -56,11 +141,13 @@ struct Heads {
   }
 };
 
-// Rotary position embedding, in place. Element i of a head is paired with element i + `pairs`.
+// Each head's norm, and then rotary position embedding, in place. Element i of a head is paired
+// with element i + `pairs`.
 struct RotateCall {
   DType dtype;
   int64_t tokens, pairs;
   Heads heads;
+  Norm norm;
   const float *cos, *sin;  // [tokens, pairs]
 };
 
@@ -85,8 +172,13 @@ struct Kernels {
   void (*logprobs)(const LogprobCall&);
   void (*gradient)(const GradientCall&);
   void (*draw)(const DrawCall&);
-  void (*linear)(const LinearCall&);
+  void (*linear)(const LinearCall* calls, int64_t count);  // of one dtype, side by side
+  void (*expand)(const ExpandCall&);
   void (*norm)(const NormCall&);
+  void (*gate)(const GateCall&);
+  void (*mix)(const MixCall&);
+  void (*convolve)(const ConvolveCall&);
+  void (*recur)(const RecurCall&);
   void (*rotate)(const RotateCall&);
   void (*attention)(const AttentionCall&);
 };

@@ -4,12 +4,14 @@
 
 #include "cpu/kernels.h"
 #include "cpu/product.h"
+#include "cpu/thin_product.h"
 #include "cpu/threads.h"
 
 namespace pyuqfast::cpu::PYUQFAST_ISA {
 
 constexpr int kBlockOutputs = kRowMultiple;
-constexpr int kBlockDepth = 288;  // words of a block that is copied at once, to the L1 cache
+constexpr int kBlockDepth = 288;      // words of a block that is copied at once, to the L1 cache
+constexpr int kQuantisedDepth = 256;  // elements: whole blocks of every format
 constexpr int kMaxColumns = 12;
 constexpr int64_t kPackedBytes = (kLanes == 16 ? 512 : 256)
                                  << 10;  // the packed input stays in the L2 cache
@@ -17,28 +19,34 @@ constexpr int64_t kPackedBytes = (kLanes == 16 ? 512 : 256)
 // Some consecutive outputs of one layer.
 template <class T>
 struct WeightBlock {
-  int64_t outputs;
-  const T* weight;
+  Matrix weight;
   const T* bias;
   T* output;
   const T* residual;
-  int64_t output_stride;
-  bool transposed;
+  int64_t output_stride, all_outputs;
   float scale;
 
   // Blocks are numbered through all the layers; those of a gated pair take turns.
   static WeightBlock at(const LinearCall& call, int64_t index) {
     const LinearCall::Layer* layer = call.layers + (call.gated ? index % 2 : 0);
     int64_t first = (call.gated ? index / 2 : index) * kBlockOutputs;
-    for (; first >= layer->outputs; ++layer) first -= round_up(layer->outputs, kBlockOutputs);
-    return {lesser<int64_t>(kBlockOutputs, layer->outputs - first),
-            static_cast<const T*>(layer->weight) + first * (layer->transposed ? 1 : call.inputs),
+    for (; first >= layer->weight.rows; ++layer)
+      first -= round_up(layer->weight.rows, kBlockOutputs);
+    return {layer->weight.slice(first, lesser<int64_t>(kBlockOutputs, layer->weight.rows - first)),
             layer->bias ? static_cast<const T*>(layer->bias) + first : nullptr,
-            static_cast<T*>(layer->output) + first,
+            layer->output.at<T>(0) + first,
             layer->residual ? static_cast<const T*>(layer->residual) + first : nullptr,
-            layer->outputs,
-            layer->transposed,
+            layer->output.stride,
+            layer->weight.rows,
             layer->scale};
+  }
+
+  PYUQFAST_INLINE const T* plain() const { return static_cast<const T*>(weight.data); }
+
+  // Stores a row's outputs from `k` on.
+  PYUQFAST_INLINE void put(int64_t row, int64_t k, Vec values) const {
+    const int64_t at = row * output_stride + k, left = weight.rows - k;
+    store(output + at, residual ? values * scale + load(residual + at, left) : values, left);
   }
 };
 
@@ -62,9 +70,9 @@ void copy_transposed(const WeightBlock<T>& block, const T* next, int64_t first, 
   for (int64_t k = first; k < first + size; k += Words::kElements) {
     for (int64_t r = 0; r < kBlockOutputs; r += kLanes) {
       const auto piece = [&](int64_t input) {
-        if (input >= first + size || r >= block.outputs) return Vec{};
-        __builtin_prefetch(next + input * block.output_stride + r + kLanes - 1, 0, 2);
-        return load(block.weight + input * block.output_stride + r, block.outputs - r);
+        if (input >= first + size || r >= block.weight.rows) return Vec{};
+        __builtin_prefetch(next + input * block.all_outputs + r + kLanes - 1, 0, 2);
+        return load(block.plain() + input * block.all_outputs + r, block.weight.rows - r);
       };
       *to++ = Words::kElements == 2 ? PairWords::pair(piece(k), piece(k + 1)) : piece(k);
     }
@@ -73,47 +81,48 @@ void copy_transposed(const WeightBlock<T>& block, const T* next, int64_t first, 
 
 // sums = block @ packed + bias, while the weights at `next` are fetched.
 template <class T>
-void multiply_block(const WeightBlock<T>& block, const T* next, int64_t inputs, Columns packed,
-                    int64_t columns, Columns sums) {
+void multiply_block(const WeightBlock<T>& block, const T* next, Columns packed, int64_t columns,
+                    Columns sums) {
   using Words = WordsOf<T>;
-  constexpr int kWordBytes = sizeof(T) * Words::kElements;
-  const bool in_place =
-      kWordBytes == 4 && block.outputs == kBlockOutputs && inputs % Words::kElements == 0;
-  NextWeights upcoming = {reinterpret_cast<uintptr_t>(next),
-                          block.transposed ? 0
-                                           : ceil_div(kBlockOutputs * kWordBytes * kTurnWords,
-                                                      line_count(kBlockOutputs, columns))};
+  const Matrix& weight = block.weight;
+  const int64_t inputs = weight.columns;
+  const bool is_plain = weight.format == Format::kPlain;
+  const bool in_place = is_plain && !weight.transposed && sizeof(T) * Words::kElements == 4 &&
+                        weight.rows == kBlockOutputs && inputs % Words::kElements == 0;
+  const int64_t turn_bytes =
+      ceil_div(kBlockOutputs * kTurnWords * Words::kElements * weight.row_bytes, inputs);
+  NextWeights upcoming = {
+      reinterpret_cast<uintptr_t>(next),
+      weight.transposed ? 0 : ceil_div(turn_bytes, line_count(kBlockOutputs, columns))};
   Vec copy[kBlockOutputs][kBlockDepth / kLanes];
-  const int64_t chunk = in_place && !block.transposed ? inputs : kBlockDepth * Words::kElements;
+  if (!is_plain) std::memset(copy + weight.rows, 0, (kBlockOutputs - weight.rows) * sizeof *copy);
+  const int64_t chunk = in_place   ? inputs
+                        : is_plain ? kBlockDepth * Words::kElements
+                                   : kQuantisedDepth;
   for (int64_t k = 0; k < inputs; k += chunk) {
     const int64_t size = lesser(chunk, inputs - k);
-    Broadcast words = {block.weight + k, inputs / Words::kElements, 1};
-    if (block.transposed) {
+    Broadcast words = {copy, kBlockDepth, 1};
+    if (in_place) {
+      words = {block.plain(), inputs / Words::kElements, 1};
+    } else if (!is_plain) {
+      expand_piece<Words>(weight, {0, weight.rows, k, size}, {copy[0], kBlockDepth / kLanes});
+    } else if (weight.transposed) {
       copy_transposed<Words>(block, next, k, size, reinterpret_cast<Vec*>(copy));
       words = {copy, 1, kBlockOutputs};
-    } else if (!in_place) {
+    } else {
       for (int64_t r = 0; r < kBlockOutputs; ++r) {
-        copy_words<Words>(block.weight + lesser(r, block.outputs - 1) * inputs + k, size, copy[r]);
+        copy_words<Words>(block.plain() + lesser(r, weight.rows - 1) * inputs + k, size, copy[r]);
       }
-      words = {copy, kBlockDepth, 1};
     }
-    const auto product =
-        block.transposed ? multiply<Words, false, NextWeights> : multiply<Words, true, NextWeights>;
+    const auto product = weight.transposed ? multiply<Words, false, NextWeights>
+                                           : multiply<Words, true, NextWeights>;
     product(words, kBlockOutputs, packed.from(0, k / Words::kElements), columns,
             ceil_div(size, Words::kElements), sums, k > 0, upcoming);
   }
-  for (int64_t r = 0; block.bias && r < block.outputs; ++r) {
-    const float bias = load(block.bias + r, 1)[0];
+  for (int64_t r = 0; block.bias && r < weight.rows; ++r) {
+    const float bias = scalar(block.bias + r);
     for (int64_t j = 0; j < columns; ++j) sums[j][r] += bias;
   }
-}
-
-// Both are x * sigmoid(y), since (1 + tanh(z)) / 2 = sigmoid(2 z).
-PYUQFAST_INLINE Vec activate(Activation activation, Vec x) {
-  if (activation == Activation::kNone) return x;
-  const Vec y = activation == Activation::kSilu ? x : x * (1.59576912f + 0.0713548163f * x * x);
-  const Vec e = Exp(1)(y > 0 ? -y : y);
-  return (y > 0 ? x : x * e) / (1 + e);
 }
 
 // A run of units: blocks, or gated pairs of them. Two threads take them from opposite ends, so each
@@ -124,89 +133,142 @@ struct alignas(64) Share {
   bool take() { return __atomic_fetch_sub(&left, 1, __ATOMIC_RELAXED) > 0; }
 };
 
-// For `rows` rows from `first_row` on.
+// A band of a call's rows, and one end of a share of its outputs.
+struct LinearTask {
+  const LinearCall* call;
+  int64_t first_row, rows;
+  Share* share;
+  bool backwards;
+};
+
+// The vectors from one column of packed tokens to the next. The 2 keeps columns off each other's
+// cache sets when the depth is a power of two.
 template <class T>
-void linear_task(const LinearCall& call, int64_t first_row, int64_t rows, int64_t stride,
-                 Share& share, bool backwards) {
+int64_t column_stride(const LinearCall& call) {
+  return round_up(ceil_div(call.layers[0].weight.columns, WordsOf<T>::kElements), kLanes) + 2;
+}
+
+// A dense layer of plain weights is bound by memory with either product, so it keeps the one under
+// which a token's result does not depend on its batch.
+inline bool is_thin(const LinearCall& call) {
+  return call.rows <= kMostThinTokens &&
+         (call.in_any_order || call.layers[0].weight.format != Format::kPlain);
+}
+
+template <class T>
+void linear_task(const LinearTask& task) {
+  const LinearCall& call = *task.call;
+  Share& share = *task.share;
   if (!share.take()) return;
-  const int64_t together = call.gated ? 2 : 1;
+  const int64_t together = call.gated ? 2 : 1, rows = task.rows,
+                inputs = call.layers[0].weight.columns;
   const auto block_at = [&](int64_t n) {  // the nth that this thread comes to
     const int64_t units = lesser(n / together, share.last - share.first);
-    const int64_t unit = backwards ? share.last - units : share.first + units;
+    const int64_t unit = task.backwards ? share.last - units : share.first + units;
     return WeightBlock<T>::at(call, unit * together + n % together);
   };
-  const int64_t columns = ceil_div(rows, kLanes);
-  const T* input = static_cast<const T*>(call.input) + first_row * call.inputs;
-  const Columns packed = {static_cast<Vec*>(scratch(Slot::kTask, columns * stride * sizeof(Vec))),
-                          stride};
-  pack_columns<WordsOf<T>>([&](int64_t i) { return input + i * call.inputs; }, rows, call.inputs,
-                           packed);
+  const auto input = [&](int64_t i) {
+    const int64_t row = task.first_row + i;
+    return static_cast<const T*>(call.input) +
+           (call.input_rows ? call.input_rows[row] : row) * inputs;
+  };
+  const bool thin = is_thin(call);
+  const int64_t columns = ceil_div(rows, kLanes), stride = column_stride<T>(call);
+  Columns packed = {static_cast<Vec*>(scratch(Slot::kTask, columns * stride * sizeof(Vec))),
+                    stride};
+  if (thin) {
+    packed.stride = stride / kLanes + 1;
+    for (int64_t i = 0; i < rows; ++i) copy_words<WordsOf<T>>(input(i), inputs, packed[i]);
+  } else {
+    pack_columns<WordsOf<T>>(input, rows, inputs, packed);
+  }
+
   Vec gates[kMaxColumns * kBlockOutputs], sums[kMaxColumns * kBlockOutputs];
+  const auto activated = [&](int64_t i) {
+    return call.gated ? sums[i] * activate(call.activation, gates[i])
+                      : activate(call.activation, sums[i]);
+  };
   for (int64_t n = 0; n < together || n % together || share.take(); ++n) {
     const auto block = block_at(n);
-    const T* next = block_at(n + 1).weight;
+    const T* next = block_at(n + 1).plain();
     const bool is_gate = call.gated && n % 2 == 0;
+    const int64_t outputs = block.weight.rows;
     // A block's outputs lie a row apart, where the processor's own prefetcher does not find them.
     for (int64_t i = 0; !is_gate && i < rows; ++i) {
-      const int64_t at = (first_row + i) * block.output_stride;
+      const int64_t at = (task.first_row + i) * block.output_stride;
       for (int64_t k = 0; k < kBlockOutputs + 64 / int64_t{sizeof(T)} - 1; k += 64 / sizeof(T)) {
         __builtin_prefetch(block.output + at + k, 1, 2);
         if (block.residual) __builtin_prefetch(block.residual + at + k, 0, 2);
       }
     }
-    multiply_block(block, next, call.inputs, packed, columns,
-                   {is_gate ? gates : sums, kBlockOutputs});
+    const Columns results = {is_gate ? gates : sums, kBlockOutputs};
+    if (thin) {
+      thin_product<T>(block.weight, next, packed, rows, results);
+      for (int64_t i = 0; i < rows; ++i) {
+        for (int64_t k = 0; k < outputs; k += kLanes) {
+          if (block.bias) results[i][k / kLanes] += load(block.bias + k, outputs - k);
+          if (!is_gate) block.put(i, k, activated(i * kBlockOutputs + k / kLanes));
+        }
+      }
+      continue;
+    }
+    multiply_block(block, next, packed, columns, results);
     if (is_gate) continue;
     const bool as_summed = !call.gated && call.activation == Activation::kNone;
-    for (int64_t i = 0; !as_summed && i < columns * kBlockOutputs; ++i) {
-      sums[i] = call.gated ? sums[i] * activate(call.activation, gates[i])
-                           : activate(call.activation, sums[i]);
-    }
-    unpack_columns(
-        {sums, kBlockOutputs}, rows, block.outputs, [&](int64_t i, int64_t k, Vec values) {
-          const int64_t at = (first_row + i) * block.output_stride + k, left = block.outputs - k;
-          store(block.output + at,
-                block.residual ? values * block.scale + load(block.residual + at, left) : values,
-                left);
-        });
+    for (int64_t i = 0; !as_summed && i < columns * kBlockOutputs; ++i) sums[i] = activated(i);
+    unpack_columns(results, rows, outputs, [&](int64_t i, int64_t k, Vec values) {
+      block.put(task.first_row + i, k, values);
+    });
   }
 }
 
 template <class T>
-void linear_of(const LinearCall& call) {
-  // The 2 keeps columns off each other's cache sets when the depth is a power of two.
-  const int64_t stride = round_up(ceil_div(call.inputs, WordsOf<T>::kElements), kLanes) + 2;
-  const int64_t fitting = kPackedBytes / (stride * sizeof(Vec)) / 3 * 3;
-  const int64_t band = fitting < 6 ? 6 : lesser<int64_t>(fitting, kMaxColumns);
-  const int64_t columns = ceil_div(call.rows, kLanes), bands = ceil_div(columns, band);
-  // In whole tiles of three columns, but for the last band.
-  const auto band_start = [&](int64_t i) {
-    return lesser(ceil_div(columns, 3) * i / bands * 3 * kLanes, call.rows);
-  };
-
-  int64_t blocks = 0;
-  for (int i = 0; i < call.count; ++i) blocks += ceil_div(call.layers[i].outputs, kBlockOutputs);
-  const int64_t units = call.gated ? blocks / 2 : blocks;
-
-  // A task is a band of rows and one end of a share. Unless there are many bands, every thread
-  // takes part in each.
-  const int64_t threads = thread_count();
-  const int64_t ends = bands >= 4 * threads ? 1 : lesser(units, threads), count = ceil_div(ends, 2);
-  auto* shares = static_cast<Share*>(scratch(Slot::kCall, bands * count * sizeof(Share)));
-  for (int64_t i = 0; i < bands * count; ++i) {
-    const int64_t first = units * (i % count * 2) / ends;
-    const int64_t end = units * lesser(i % count * 2 + 2, ends) / ends;
-    shares[i] = {first, end - 1, end - first};
-  }
-  parallel_for(bands * ends, [&](int64_t task) {
-    const int64_t i = task / ends, end = task % ends, first_row = band_start(i);
-    linear_task<T>(call, first_row, band_start(i + 1) - first_row, stride,
-                   shares[i * count + end / 2], end % 2);
-  });
+int64_t band_count(const LinearCall& call) {
+  const int64_t fitting = kPackedBytes / (column_stride<T>(call) * sizeof(Vec)) / 3 * 3;
+  return ceil_div(ceil_div(call.rows, kLanes),
+                  fitting < 6 ? 6 : lesser<int64_t>(fitting, kMaxColumns));
 }
 
-inline void linear(const LinearCall& call) {
-  with_dtype(call.dtype, [&](auto type) { linear_of<decltype(type)>(call); });
+template <class T>
+void linear_of(const LinearCall* calls, int64_t count) {
+  int64_t all_bands = 0;
+  for (int64_t c = 0; c < count; ++c) all_bands += band_count<T>(calls[c]);
+  if (all_bands == 0) return;
+  // Unless there are many bands, every thread takes part in each.
+  const int64_t threads = thread_count();
+  const int64_t most_ends = all_bands >= 4 * threads ? lesser<int64_t>(threads, 2) : threads;
+  const int64_t most_tasks = all_bands * most_ends;
+  auto* share = static_cast<Share*>(
+      scratch(Slot::kCall, most_tasks * (sizeof(Share) + 2 * sizeof(LinearTask))));
+  LinearTask *const tasks = reinterpret_cast<LinearTask*>(share + most_tasks), *end = tasks;
+  // With many bands, a thread comes to a second end only when no band is left to begin.
+  LinearTask *const late = tasks + most_tasks, *late_end = late;
+
+  for (const LinearCall* call = calls; call < calls + count; ++call) {
+    int64_t blocks = 0;
+    for (int i = 0; i < call->count; ++i)
+      blocks += ceil_div(call->layers[i].weight.rows, kBlockOutputs);
+    const int64_t units = call->gated ? blocks / 2 : blocks, ends = lesser(units, most_ends);
+    const int64_t bands = band_count<T>(*call), triples = ceil_div(call->rows, 3 * kLanes);
+    // In whole tiles of three columns, but for the last band.
+    const auto band_start = [&](int64_t i) {
+      return lesser(triples * i / bands * 3 * kLanes, call->rows);
+    };
+    for (int64_t band = 0; band < bands; ++band) {
+      for (int64_t i = 0; i < ends; ++i) {
+        const int64_t first = units * i / ends, stop = units * lesser(i + 2, ends) / ends;
+        if (i % 2 == 0) *share++ = {first, stop - 1, stop - first};
+        *(i % 2 && all_bands >= 4 * threads ? late_end : end)++ = {
+            call, band_start(band), band_start(band + 1) - band_start(band), share - 1, i % 2 == 1};
+      }
+    }
+  }
+  while (late_end > late) *end++ = *--late_end;
+  parallel_for(end - tasks, [&](int64_t i) { linear_task<T>(tasks[i]); });
+}
+
+inline void linear(const LinearCall* calls, int64_t count) {
+  with_dtype(calls->dtype, [&](auto type) { linear_of<decltype(type)>(calls, count); });
 }
 
 }  // namespace pyuqfast::cpu::PYUQFAST_ISA

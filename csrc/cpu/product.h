@@ -20,6 +20,8 @@ struct FloatWords {
     return load(from, count);
   }
 
+  static PYUQFAST_INLINE Vec from_floats(const Vec* values) { return *values; }
+
   static PYUQFAST_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
 };
 
@@ -31,6 +33,18 @@ struct PairWords {
     Vec words = {};
     std::memcpy(&words, from, count * sizeof(BFloat16));
     return words;
+  }
+
+  // Two vectors, one after the other.
+  static PYUQFAST_INLINE Vec from_floats(const Vec* values) {
+#ifdef __AVX512BF16__
+    return (Vec)_mm512_cvtne2ps_pbh(values[1], values[0]);
+#else
+    BFloat16 halves[2 * kLanes];
+    store(halves, values[0]);
+    store(halves + kLanes, values[1]);
+    return read<Vec>(halves);
+#endif
   }
 
   static PYUQFAST_INLINE Vec pair(Vec even, Vec odd) {

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "core/softmax_state.h"
 #include "core/types.h"
+#include "cpu/scalars.h"
 
 #if PYUQFAST_LANES == 16 && defined(__AVX512F__)
 #define PYUQFAST_X86(name) _mm512_##name
@@ -68,6 +70,18 @@ PYUQFAST_INLINE Vec zip(Vec a, Vec b) {
 PYUQFAST_INLINE float sum_of(Vec v) {
   for (int n = kLanes; n > 1; n /= 2) v = zip<0>(v, v) + zip<kLanes / 2>(v, v);
   return v[0];
+}
+
+// Lane i is the sum of the lanes of `some[i]`, which are used up.
+PYUQFAST_INLINE Vec sums_of(Vec* some) {
+#pragma GCC unroll 4
+  for (int n = kLanes / 2; n > 0; n /= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < n; ++i) {
+      some[i] = zip<0>(some[i], some[i + n]) + zip<kLanes / 2>(some[i], some[i + n]);
+    }
+  }
+  return some[0];
 }
 
 PYUQFAST_INLINE float max_of(Vec v) {
@@ -170,6 +184,14 @@ PYUQFAST_INLINE void store(T* to, Vec v, int64_t count) {
   T lanes[kLanes];
   store(lanes, v);
   std::memcpy(to, lanes, count * sizeof(T));
+}
+
+template <class T>
+PYUQFAST_INLINE float scalar(const T* from) {
+#ifdef PYUQFAST_X86
+  if constexpr (std::is_same_v<T, Float16>) return _cvtsh_ss(read<uint16_t>(from));
+#endif
+  return to_float(read<T>(from));
 }
 
 // 2^x for x <= 0, to a relative 2e-7, or to 8e-5 if `kRough`. Exactly 0 for -inf, and NaN for NaN.

@@ -73,7 +73,7 @@ void* scratch(Slot slot, size_t bytes) {
     std::unique_ptr<Line[]> lines;
     size_t count = 0;
   };
-  thread_local Buffer buffers[3];
+  thread_local Buffer buffers[static_cast<int>(Slot::kCount)];
   Buffer& buffer = buffers[static_cast<int>(slot)];
   const size_t count = bytes / sizeof(Line) + 1;
   if (count > buffer.count) buffer = {std::unique_ptr<Line[]>(new Line[count]), count};

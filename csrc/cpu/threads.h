@@ -23,7 +23,17 @@ void parallel_for(int64_t count, const Body& body) {
 }
 
 // 64-byte aligned and uninitialised. It lasts until the same thread asks for the same `slot` again.
-enum class Slot { kTask, kCall, kLayer };
+enum class Slot {
+  kTask,
+  kCall,
+  kNormed,
+  kProjected,
+  kReordered,
+  kMixed,
+  kAttended,
+  kDecays,
+  kCount
+};
 void* scratch(Slot slot, size_t bytes);
 
 }  // namespace pyuqfast::cpu

@@ -38,6 +38,7 @@ int64_t TokenTree::child(int64_t parent, int64_t token) {
   }
   free_.pop();
   nodes_[node] = {static_cast<int32_t>(parent), position, static_cast<int32_t>(token)};
+  if (node < static_cast<int64_t>(traces_.size())) traces_[node] = {};
   if (parent >= 0) ++nodes_[parent].children;
   return node;
 }
@@ -45,9 +46,30 @@ int64_t TokenTree::child(int64_t parent, int64_t token) {
 Nodes TokenTree::walk(int64_t node, const Nodes& tokens) {
   if (node >= 0 || node < INT32_MIN) at(node);
   Nodes nodes = {node};
-  for (const int64_t token : tokens) nodes.push_back(child(nodes.back(), token));
+  for (const int64_t token : tokens) {
+    nodes.push_back(child(nodes.back(), token));
+    nodes_[nodes.back()].is_draft = false;
+  }
   if (nodes.back() >= 0) ++nodes_[nodes.back()].holds;
   return nodes;
+}
+
+int64_t TokenTree::draft(int64_t parent, int64_t token) {
+  const int64_t known = find(parent, token);
+  const bool is_draft = known < 0 || nodes_[known].is_draft;
+  const int64_t node = walk(parent, {token}).back();
+  nodes_[node].is_draft = is_draft;
+  return node;
+}
+
+void TokenTree::pin(int64_t node) {
+  at(node);
+  nodes_[node].is_pinned = true;
+}
+
+std::vector<TokenTree::Trace>& TokenTree::traces() {
+  traces_.resize(nodes_.size());
+  return traces_;
 }
 
 void TokenTree::hold(int64_t node) { walk(node, {}); }
@@ -85,13 +107,14 @@ Nodes TokenTree::lineage(int64_t node) const {
   return nodes;
 }
 
-Nodes TokenTree::to_forward(const Nodes& wanted) const {
+Nodes TokenTree::to_forward(const Nodes& wanted,
+                            const std::function<bool(int64_t)>& is_start) const {
   Nodes queue;
   std::vector<bool> queued(slots());
   for (int64_t node : wanted) {
     const size_t branch = queue.size();
     for (at(node); node >= 0 && !queued[node]; node = nodes_[node].parent) {
-      if (queue.size() > branch && nodes_[node].has_keys) break;
+      if (queue.size() > branch && nodes_[node].has_keys && (!is_start || is_start(node))) break;
       queued[node] = true;
       queue.push_back(node);
     }
@@ -109,6 +132,7 @@ void TokenTree::mark_forwarded(const Nodes& nodes, bool with_hidden) {
 
 void TokenTree::forget_forwarded() {
   for (Node& node : nodes_) node.has_keys = node.has_hidden = false;
+  traces_.clear();
 }
 
 Nodes TokenTree::compact() {
@@ -125,7 +149,10 @@ Nodes TokenTree::compact() {
     if (node.first_child >= 0) node.first_child = static_cast<int32_t>(renamed[node.first_child]);
     if (!is_first) small.other_children_[key(node.parent, node.token)] = renamed[old];
   }
+  for (size_t i = 0; !traces_.empty() && i < kept.size(); ++i)
+    small.traces_.push_back(traces()[kept[i]]);
   small.last_root_ = last_root_;
+  small.passes_ = passes_;
   *this = std::move(small);
   return kept;
 }

@@ -2,8 +2,10 @@
 
 import functools
 import importlib.util
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +13,17 @@ from torch import Tensor
 
 from pyuqfast import _C
 from pyuqfast.kernels import sampler
-from pyuqfast.kernels.spec import Norm
+from pyuqfast.kernels.history import History, mix_in_torch
+from pyuqfast.kernels.quantised import Quantised
+from pyuqfast.kernels.spec import (
+    Attention,
+    Filter,
+    Norm,
+    Recurrent,
+    RecurrentShape,
+    ShortConvolution,
+    Spec,
+)
 from pyuqfast.kernels.tiles import AttentionShape, Layer, Queries, TorchTiles
 from pyuqfast.kernels.transfer import upload
 from pyuqfast.kernels.triton_tiles import LEAST_IN_CHAINS, TritonPlans
@@ -63,6 +75,24 @@ def passes(part: str, device: torch.device, dtype: torch.dtype, *details: object
     if failure:
         warn_of_fallback(f"its {part} kernel", failure)
     return not failure
+
+
+def attention_passes(
+    shapes: Iterable[AttentionShape], device: torch.device, dtype: torch.dtype
+) -> bool:
+    return all(passes("attention", device, dtype, shape) for shape in set(shapes))
+
+
+def decoder_passes(spec: Spec, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether every kernel that this decoder launches is right."""
+    parts: set[tuple[Any, ...]] = {("layer",)}
+    for layer in spec.layers:
+        mixer, is_quantised = layer.mixer, isinstance(layer.output.parts[0].weight, Quantised)
+        parts |= {("experts",)} if layer.experts or is_quantised else set()
+        if not isinstance(mixer, Attention):
+            parts.add(("history", getattr(mixer, "shape", None), mixer.filter.weight.shape[-1]))
+    are_right = all(passes(name, device, dtype, *details) for name, *details in parts)
+    return are_right and attention_passes(spec.attention_shapes, device, dtype)
 
 
 def _attention(noise: Callable[..., Tensor], shape: AttentionShape) -> bool:
@@ -117,20 +147,65 @@ def _layers(noise: Callable[..., Tensor]) -> bool:
         and is_close(query[0], rotated(q))
         and is_close(pool[0], torch.cat((rotated(k), v.view(5, 2, 48).transpose(0, 1)), -1))
         and is_close(layer_kernels.gate("silu", q, k), torch.nn.functional.silu(q) * k)
+        and is_close(layer_kernels.gate("sigmoid", q, k), q.sigmoid() * k)
     )
 
 
 def _experts(noise: Callable[..., Tensor]) -> bool:
-    """With few tokens and with many, since those take different blocks."""
+    """With few tokens and with many, since those take different blocks, and in FP8 too."""
     from pyuqfast.kernels.expert_kernel import Groups
 
     weight, bias = noise(4, 80, 96), noise(4, 80)
-    for x in noise(5, 96), noise(70, 96):
+    codes, scales = weight.cpu().to(torch.float8_e4m3fn), noise(4, 80, 2).float()
+    fp8 = Quantised(
+        codes.view(torch.uint8).flatten(0, 1).to(bias.device), "FP8", scales.flatten(0, 1), 64
+    )
+    expanded = codes.float().to(bias.device) * scales.repeat_interleave(64, -1)[..., :96]
+    cases: list[tuple[Any, Tensor]] = [(weight, weight.float()), (fp8, expanded)]
+    for x, (given, exact) in itertools.product([noise(5, 96), noise(70, 96)], cases):
         chosen = x[:, :4].topk(2).indices
-        expected = (weight[chosen].float() * x[:, None, None]).sum(-1) + bias[chosen]
-        if not is_close(Groups.of(chosen, 4).product(x, weight, bias), expected.flatten(0, 1)):
+        expected = (exact[chosen] * x[:, None, None]).sum(-1) + bias[chosen]
+        if not is_close(Groups.of(chosen, 4).product(x, given, bias), expected.flatten(0, 1)):
             return False
     return True
+
+
+def _history(noise: Callable[..., Tensor], shape: RecurrentShape | None, width: int) -> bool:
+    """A chain that is folded into a checkpoint, and then branches near its end."""
+    from pyuqfast.kernels import history_kernels
+
+    channels = 2 * shape.keys + shape.values if shape else 48
+    taps = Filter(noise(channels, 1, width) / width, noise(channels))
+    mixer: Recurrent | ShortConvolution = ShortConvolution(taps)
+    if shape:
+        rates, biases, skips = noise(3, shape.heads)
+        skips = None if shape.is_delta_rule else skips
+        mixer = Recurrent(shape, taps, rates - 4, biases, skips, 0.0, 9.0, Norm(rates, 0, 0))
+    history = History(tree := _C.TokenTree(), {0: mixer}, (), most_fold=16)
+    chain = tree.walk(-1, range(50))[1:]
+    tips = tree.step([chain[-1], chain[-1], chain[-4]], range(50, 53))
+    given = noise(len(tree), 2 * channels + 2 * shape.heads if shape else channels)
+    plans = TritonPlans([], given.device)
+    for nodes in chain, tips:
+        history.to_forward(nodes)
+        words, slots = upload(
+            [plans.words(tree, nodes, history.plan(nodes))[0], np.array(nodes)], given.device
+        )
+        plan, x, (windows, *memory) = (
+            plans.tiling(slots, words, False).history,
+            given[slots],
+            history.layers[0],
+        )
+        inputs = x.narrow(1, shape.layout.channels if shape else 0, channels)
+        found = history_kernels.convolve(inputs, taps, windows, plan, silu=bool(shape))
+        if isinstance(mixer, Recurrent):
+            mixed, found = found, x.new_empty((len(x), mixer.shape.values))
+            history_kernels.recur(mixer, x, mixed, memory, plan, found)
+        tree.mark_forwarded(nodes, False)
+    lineages = upload([np.array(tree.lineage(tip)) for tip in tips], given.device)
+    return is_close(
+        found, torch.stack([mix_in_torch(mixer, given[nodes])[-1] for nodes in lineages])
+    )
 
 
 def draws_natively(logits: Tensor) -> bool:
@@ -155,5 +230,6 @@ PARTS: dict[str, Callable[..., bool]] = {
     "attention": _attention,
     "layer": _layers,
     "experts": _experts,
+    "history": _history,
     "draw": _draw,
 }

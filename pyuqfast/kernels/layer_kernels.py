@@ -96,14 +96,18 @@ def rotate_kernel(
 @triton.jit
 def gate_kernel(
     gate, partner, output, gate_stride, partner_stride,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     row, d = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(gate + row * gate_stride + d, d < SIZE, other=0.0).to(tl.float32)
     other = tl.load(partner + row * partner_stride + d, d < SIZE, other=0.0).to(tl.float32)
-    # Both are x * sigmoid(y), since (1 + tanh(z)) / 2 = sigmoid(2 z).
-    y = x * (1.59576912 + 0.0713548163 * x * x) if GELU else x
-    result = x * tl.sigmoid(y) * other
+    if ACTIVATION == "gelu_tanh":  # since (1 + tanh(z)) / 2 = sigmoid(2 z)
+        x *= tl.sigmoid(x * (1.59576912 + 0.0713548163 * x * x))
+    elif ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    result = x * other
     tl.store(output + row * SIZE + d, result.to(output.dtype.element_ty), d < SIZE)
 
 
@@ -175,7 +179,7 @@ def _rotate(
 
 
 def gate(activation: str, first: Tensor, partner: Tensor) -> Tensor:
-    """``activation(first) * partner``, all [rows, size]. It is "silu" or "gelu_tanh"."""
+    """``activation(first) * partner``. It is "silu", "gelu_tanh", "sigmoid" or ""."""
     _gate(first, partner, output := first.new_empty(first.shape), activation)
     return output
 
@@ -185,5 +189,5 @@ def _gate(first: Tensor, partner: Tensor, output: Tensor, activation: str) -> No
     rows, size = first.shape
     gate_kernel[rows, triton.cdiv(size, _GATE_BLOCK)](
         first, partner, output, first.stride(0), partner.stride(0),
-        size, _GATE_BLOCK, activation == "gelu_tanh",
+        size, _GATE_BLOCK, activation,
     )  # fmt: skip

@@ -66,3 +66,10 @@ def start_download(tensor: Tensor) -> Callable[[], NDArray[Any]]:
         return copy.numpy()
 
     return wait
+
+
+def in_use(tensor: Tensor) -> Tensor:
+    """It is about to be freed, perhaps on another stream than the one that allocated it."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    return tensor

@@ -63,6 +63,11 @@ class TritonTiles(NamedTuple):
         return output
 
 
+class PlanAddress(NamedTuple):
+    words: Tensor
+    number: int  # of the word that says where the plan begins
+
+
 class DeviceTiling(NamedTuple):
     """The tiles of one pass, whose plans are already on the device."""
 
@@ -70,6 +75,7 @@ class DeviceTiling(NamedTuple):
     slots: Tensor  # -1 for padding
     words: Tensor
     has_chains: bool
+    history: PlanAddress
 
     def tiles(self, shape: AttentionShape, query: Tensor) -> TritonTiles:
         if shape not in self.plans:
@@ -85,9 +91,14 @@ class TritonPlans:
         self._distinct = sorted(set(options.values()))
         self._plans = {s: (1 + self._distinct.index(one), one) for s, one in options.items()}
 
-    def words(self, tree: _C.TokenTree, nodes: Sequence[int]) -> tuple[NDArray[np.int32], bool]:
+    def words(
+        self, tree: _C.TokenTree, nodes: Sequence[int], history: _C.History | None = None
+    ) -> tuple[NDArray[np.int32], bool]:
         """Every plan for a pass, as the kernels read them, and whether it has chains."""
-        return _C.gpu_plan(tree, nodes, self._distinct, _CHAIN_BLOCK, _LEAST_CHAIN, LEAST_IN_CHAINS)
+        chains = _CHAIN_BLOCK, _LEAST_CHAIN, LEAST_IN_CHAINS
+        return _C.gpu_plan(tree, nodes, self._distinct, *chains, history)
 
     def tiling(self, slots: Tensor, words: Tensor, has_chains: bool) -> DeviceTiling:
-        return DeviceTiling(self._plans, slots, words, has_chains)
+        return DeviceTiling(
+            self._plans, slots, words, has_chains, PlanAddress(words, 1 + len(self._distinct))
+        )

@@ -87,6 +87,8 @@ def is_data(model: ModelInfo) -> bool:
     view = view_of(model.module)
     if (head := describe(view, native=False)) is None:
         return False
+    if model.device.type == "meta":  # which has no numbers
+        return True
     ramp = torch.linspace(-300, 300, len(head.weight)).to(head.weight)[None, None]
     detach(view).stand_in = ramp.clone()
     with model.inference():

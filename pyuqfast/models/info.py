@@ -10,18 +10,14 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from pyuqfast.models.snapshot import Snapshot
-from pyuqfast.models.view import OURS
+from pyuqfast.models.watch import Watch
 
 _CPU_LOGITS_BYTES = 256 << 20
 _GPU_LOGITS_BYTES = 1 << 30  # the head's weight is read again for each such chunk
 
 
 class ModelInfo:
-    """Reads through to the model, which may be moved, cast or adapted between calls.
-
-    A model that we loaded `is_ours`: nobody else can reach it, so it never changes.
-    """
+    """Reads through to the model, which may be moved, cast or adapted between calls."""
 
     def __init__(self, model: nn.Module) -> None:
         self.module: Any = getattr(model, "_orig_mod", model)  # inside torch.compile
@@ -44,17 +40,7 @@ class ModelInfo:
         self.config = self._core.config.get_text_config()
         self.keywords = frozenset(inspect.signature(self._core.forward).parameters)
         self.keeps_logits = "logits_to_keep" in self.keywords
-        self.is_ours: bool = vars(self.module).get(OURS, False)
-        self._snapshot: Snapshot | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_snapshot": None}
-
-    def snapshot(self) -> Snapshot:
-        """The same object for as long as nothing but the weights' values changes."""
-        if self._snapshot is None or not (self.is_ours or self._snapshot.is_current()):
-            self._snapshot = Snapshot(self.module)
-        return self._snapshot
+        self.watch = Watch(self.module)
 
     @property
     def device(self) -> torch.device:

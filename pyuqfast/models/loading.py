@@ -1,5 +1,6 @@
 """Loads a model and its tokenizer by name, with one-sentence errors."""
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
@@ -14,17 +15,25 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    GenerationConfig,
 )
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from pyuqfast import _checks
-from pyuqfast.errors import first_sentence
+from pyuqfast.errors import UnsupportedModelError, first_sentence
 from pyuqfast.kernels.build import build_info
+from pyuqfast.models import safetensors_files
+from pyuqfast.models.decoder.adapter import read_spec
 from pyuqfast.models.decoder.merging import merge_in_place
+from pyuqfast.models.info import ModelInfo
 from pyuqfast.models.view import OURS
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_MAPPINGS: dict[Any, Any] = {
+    AutoModelForCausalLM: MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForImageTextToText: MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+}
 # Those of `model_kwargs` that the config and the tokenizer need too.
 _OF_THE_SOURCE = (
     "revision",
@@ -66,7 +75,11 @@ def load(
         options.setdefault("device_map", device)  # quantised weights may refuse to be moved
     try:
         tokenizer = _tokenizer(name, base, source)
-        model, report = kind.from_pretrained(name, **options | {"output_loading_info": True})
+        is_plain = not base and options.keys() <= {"dtype", *_OF_THE_SOURCE}
+        if is_plain and _has_experts(config) and (loaded := _read(name, kind, config, options)):
+            model, report = loaded
+        else:
+            model, report = kind.from_pretrained(name, **options | {"output_loading_info": True})
     except (ImportError, OSError, ValueError) as error:
         raise ValueError(f"Could not load the model {name!r}: {first_sentence(error)}.") from error
     if kind is AutoModelForImageTextToText:
@@ -80,17 +93,53 @@ def load(
     return model if options.get("device_map") else model.to(device), tokenizer
 
 
+def _has_experts(config: Any) -> bool:
+    text = config.get_text_config()
+    return any(getattr(text, name, 0) for name in ("num_experts", "num_local_experts"))
+
+
+def _read(name: str, auto: Any, config: Any, options: dict[str, Any]) -> Any:
+    """Experts are stacked as they load. From a mapped file, they would be in memory twice."""
+    hub, mapping = _of_the_hub(options), _MAPPINGS[auto]
+    if type(config) not in mapping or not (tensors := safetensors_files.slices(name, hub, "pread")):
+        return None
+    kind = mapping[type(config)]
+    config = config if isinstance(config, kind.config_class) else config.get_text_config()
+    with safetensors_files.read_in_turn():
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=options["dtype"],
+            output_loading_info=True,
+        )
+    return _named(model, name, hub), report
+
+
+def _named(model: Any, name: str, hub: dict[str, Any]) -> Any:
+    """What `from_pretrained` takes from a checkpoint beside its weights."""
+    model.name_or_path = name
+    with contextlib.suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(name, **hub)
+    return model
+
+
+def _of_the_hub(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in options.keys() & {*_OF_THE_SOURCE} - {"trust_remote_code"}}
+
+
 def adopt(model: torch.nn.Module) -> torch.nn.Module:
     """Mark a model that nobody else can reach. Its weights are never checked, and may be moved."""
     vars(model)[OURS] = True
     if not next(model.parameters()).is_cpu:  # the CPU's kernel takes several weights in one call
-        merge_in_place(model)
+        with contextlib.suppress(UnsupportedModelError):
+            merge_in_place(read_spec(ModelInfo(model)))
     return model
 
 
 def _config(name: str, source: dict[str, Any]) -> tuple[Any, str | None]:
     """And the name of the base model, if `name` holds only a PEFT adapter."""
-    hub = {key: value for key, value in source.items() if key != "trust_remote_code"}
+    hub = _of_the_hub(source)
     try:
         try:
             return AutoConfig.from_pretrained(name, **source), None
@@ -130,7 +179,7 @@ def _model_class(name: str, config: Any) -> type:
 
 def _tokenizer(name: str, base: str | None, source: dict[str, Any]) -> Any:
     """An adapter is often saved without one."""
-    hub = {key: value for key, value in source.items() if key != "trust_remote_code"}
+    hub = _of_the_hub(source)
     if base and not get_tokenizer_config(name, **hub):
         return AutoTokenizer.from_pretrained(base, **_of_base(source))
     return AutoTokenizer.from_pretrained(name, **source)

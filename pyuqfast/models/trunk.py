@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from pyuqfast._C import History
 from pyuqfast.kernels.tiles import HostTiling
 from pyuqfast.kernels.triton_tiles import DeviceTiling
 
@@ -13,6 +14,7 @@ class Batch(NamedTuple):
     positions: Tensor
     keep: Tensor | None  # the places whose output is wanted, in rising order; None for all
     tiling: HostTiling | DeviceTiling
+    history: History | None = None  # its plan, on a CPU
 
 
 class Output(NamedTuple):

@@ -14,6 +14,7 @@ def make_engine(request):
             warnings.filterwarnings("ignore", ".*plain backend")
             engine = Engine(model.cuda() if request.param == "cuda" else model, **options)
         engine._executor.route = "torch" if request.param == "torch" else None
+        engine._executor.explain()  # which tries that route now
         return engine
 
     return make

@@ -28,7 +28,7 @@ def distinct(sequences):
 
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_sampling_forwards_each_token_once_in_one_pass_a_step(family):
-    engine, (prefix,) = Engine(model := tiny(family)), ids(40)
+    engine, (prefix,) = Engine(model := tiny(family), backend="cached"), ids(40)
     passes = count_tokens(model)
     paths = engine.sample(prefix, n_paths=8, max_new_tokens=16, stop_token_ids=(), seed=0)
     assert (engine.backend, len(passes)) == ("cached", 16)
@@ -37,7 +37,7 @@ def test_sampling_forwards_each_token_once_in_one_pass_a_step(family):
 
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_scoring_forwards_each_token_once(family, states):
-    engine, (prefix,) = Engine(model := tiny(family)), ids(40)
+    engine, (prefix,) = Engine(model := tiny(family), backend="cached"), ids(40)
     paths, answers = ids(30, 21, 0, 9, 30, seed=1), ids(3, 1, 4, seed=2)
     expected, passes = plain_table(model, prefix, paths, answers), count_tokens(model)
     torch.testing.assert_close(engine.score(prefix, paths, answers), expected, atol=1e-4, rtol=0)
@@ -48,7 +48,9 @@ def test_scoring_forwards_each_token_once(family, states):
 def test_a_whole_job_is_that_of_plain_passes_on_few_more_tokens(family, states):
     tokenizer = tiny_tokenizer()
     model, forwarded = tiny_writer(tokenizer, family), []
-    cached, plain = (Scorer(model, tokenizer, backend=b, template=None) for b in ("auto", "plain"))
+    cached, plain = (
+        Scorer(model, tokenizer, backend=b, template=None) for b in ("cached", "plain")
+    )
     how = {"n_paths": 6, "max_new_tokens": 40, "seed": 3, "early_stop": True}
     how["measures"] = OPTIONAL_MEASURES
     hook = model.get_input_embeddings().register_forward_pre_hook(
@@ -65,7 +67,12 @@ def test_a_whole_job_is_that_of_plain_passes_on_few_more_tokens(family, states):
 
 
 def test_a_paths_draws_do_not_depend_on_its_batch():
-    scorer = Scorer(tiny_writer(tiny_tokenizer(), "qwen3_5_text"), tiny_tokenizer(), template=None)
+    scorer = Scorer(
+        tiny_writer(tiny_tokenizer(), "qwen3_5_text"),
+        tiny_tokenizer(),
+        template=None,
+        backend="cached",
+    )
     prompts, how = (
         ["Why?", "Is the result football?"],
         {"n_paths": 3, "max_new_tokens": 9, "seed": 0},

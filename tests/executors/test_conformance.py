@@ -24,8 +24,8 @@ from pyuqfast.runtime.requests import (
 from tests.models import CONFIGS, ids, plain_logprobs, plain_score, tiny
 
 # Every other family must get the shared backend.
-CACHED = {"bloom", "falcon_alibi", "gpt_neo", "lfm2", "llama4_text", "mamba"}
-CACHED |= {"granitemoehybrid", "phi3_longrope", "qwen3_5_text", "qwen3_next"}
+CACHED = {"bloom", "falcon_alibi", "gpt_neo", "llama4_text", "mamba", "phi3_longrope"}
+HYBRIDS = {"granitemoehybrid", "lfm2", "qwen3_5_text", "qwen3_next"}  # only our decoder shares
 if not hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):  # as in transformers 5.17
     CACHED.add("falcon")
 FAMILIES = sorted(CONFIGS.keys() - {"llama_dynamic"})  # whose plain passes depend on earlier ones
@@ -44,10 +44,8 @@ class Case:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*plain backend")
             model = self.model.cuda() if route == "cuda" else self.model
-            self.local = LocalExecutor(
-                model, Batching(backend=route if route in ("cached", "plain") else "auto")
-            )
-        self.local.route = "torch" if route == "torch" else None
+            batching = Batching(backend=route if route in ("cached", "plain") else "auto")
+            self.local = LocalExecutor(model, batching, "torch" if route == "torch" else None)
 
     def run(self, job):
         if self.route != "ensemble":
@@ -85,7 +83,8 @@ def case(request):
 
 
 def test_the_expected_backend_serves_it(case):
-    best = "cached" if case.family in CACHED else "shared"
+    is_cached = case.family in CACHED or (case.family in HYBRIDS and case.route == "torch")
+    best = "cached" if is_cached else "shared"
     assert case.local.backend == (case.route if case.route in ("cached", "plain") else best)
     if case.route != "plain":
         assert case.local.explain()["head"].startswith("a weight of 257 x")

@@ -11,8 +11,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.llama import modeling_llama
 
 from pyuqfast import _C, Engine, Scorer
-from pyuqfast.models import identity
+from pyuqfast.models import identity, loading
+from pyuqfast.models.decoder.adapter import read_spec
 from pyuqfast.models.decoder.merging import merge_in_place
+from pyuqfast.models.info import ModelInfo
 from tests.families.shrink import build
 from tests.models import brief_writer, ids, plain_table, tiny, tiny_tokenizer
 from tests.ops.contract import every_dtype
@@ -36,6 +38,12 @@ FAMILIES = {
 MIXTURES = {
     "qwen3_moe": ("qwen3_moe", {}),
     "mixtral": ("mistral", {"model_type": "mixtral", "num_local_experts": 4}),
+    "qwen2_moe": ("qwen3_moe", {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 24}),
+    "granitemoe": ("granite", {"model_type": "granitemoe", "num_local_experts": 5}),
+    "granitemoeshared": (
+        "granite",
+        {"model_type": "granitemoeshared", "shared_intermediate_size": 24},
+    ),
 }
 (PREFIX,), PATHS, ANSWERS = ids(40), ids(30, 1, 7, seed=1), ids(3)
 
@@ -70,9 +78,37 @@ def test_a_long_pass_goes_layer_by_layer_to_the_same_result():
     assert_close(Engine(model).score(*request), plain_table(model, *request), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "olmo2", *MIXTURES])
+@pytest.mark.isa
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_match_plain_passes_with_many_rows_and_with_few(name):
+    engine = Engine(
+        model := family(name, hidden_size=64, moe_intermediate_size=96, initializer_range=0.1)
+    )
+    assert_is_right(engine, model, "ours")
+    for count in 1, 2, 5:
+        request = PREFIX[:count], [[]], [[3]]
+        assert_close(engine.score(*request), plain_table(model, *request), atol=1e-4, rtol=0)
+
+
+@pytest.mark.hub
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["granite-4.0-350m", "granite-3.1-1b-a400m-instruct"])
+def test_real_granites_run_on_it(name):
+    model, tokenizer = loading.load(f"ibm-granite/{name}", "cpu", "float32", None)
+    text = "The capital of France is Paris. The capital of Spain is Madrid. " * 5
+    request = (
+        tokenizer.encode(text),
+        [tokenizer.encode("The capital of Italy is")],
+        [tokenizer.encode(" Rome")],
+    )
+    engine = Engine(model)
+    assert_close(found := engine.score(*request), plain_table(model, *request), atol=1e-4, rtol=0)
+    assert (found.exp() > 0.5, "ours" in engine._executor.explain()["decoder"]) == (True, True)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "olmo2"])
 def test_other_models_keep_their_own_pass_with_our_attention_and_linear_layers(name, monkeypatch):
-    model = family(name) if name in MIXTURES else tiny(name)
+    model = tiny(name)
     engine, calls = Engine(model), []
     for kernel in "linear", "attention":
         real = getattr(_C, kernel)
@@ -86,7 +122,9 @@ def test_it_is_built_once_and_again_only_when_the_model_changes():
     for change in (
         lambda: None,
         lambda: model.model.norm.weight.detach().mul_(1.5),  # it reads the weights where they lie
-        lambda: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
+        lambda: setattr(
+            model.model.layers[0].mlp.up_proj, "weight", model.model.layers[1].mlp.up_proj.weight
+        ),
         lambda: setattr(model.model.norm.weight, "data", 2 * model.model.norm.weight.data),
         lambda: model(torch.tensor([[3]]), output_hidden_states=True),  # which leaves idle hooks
     ):
@@ -94,6 +132,21 @@ def test_it_is_built_once_and_again_only_when_the_model_changes():
         assert_is_right(engine, model, "ours")
         runners.append(engine._executor._runner)
     assert [runners.index(runner) for runner in runners[:4]] == [0, 0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "field", "value"),
+    [
+        ("llama", "self_attn", "scaling", 1.0),
+        ("llama", "input_layernorm", "variance_epsilon", 0.1),
+        ("granite", "", "residual_multiplier", 0.1),
+        ("llama", "mlp", "act_fn", torch.nn.Tanh()),
+    ],
+)
+def test_it_steps_aside_for_a_module_that_is_not_as_its_config_says(name, part, field, value):
+    engine = Engine(model := family(name))
+    setattr(model.model.layers[1].get_submodule(part), field, value)
+    assert_is_right(engine, model, "its config says")
 
 
 def test_it_steps_aside_for_a_hook_and_comes_back():
@@ -150,7 +203,7 @@ def test_an_idle_engine_keeps_no_weights_that_the_model_has_let_go():
 def test_merged_weights_keep_their_values_and_take_no_more_memory():
     model = family("llama")
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
-    merge_in_place(model)
+    merge_in_place(read_spec(ModelInfo(model)))
     assert_close(dict(model.state_dict()), before, atol=0, rtol=0)
     storages = {weight.untyped_storage() for weight in model.parameters()}
     assert len(storages) == len([*model.parameters()]) - 2 * 2 * (2 + 1)  # with the biases

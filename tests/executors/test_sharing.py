@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from pyuqfast import Engine
-from pyuqfast.models import fingerprint, pool
 from pyuqfast.models import info as model_info
+from pyuqfast.models import pool, watch
 from pyuqfast.models.loading import adopt
 from pyuqfast.models.pool import KVPool
 from pyuqfast.runtime.local import shared
@@ -124,8 +124,8 @@ def test_a_preamble_is_kept_across_calls_within_the_bound(make_engine):
 def test_weights_are_read_only_for_a_users_model_and_a_prompt_that_has_come_before(
     is_ours, monkeypatch
 ):
-    reads, bit_sums = [], fingerprint._bit_sums
-    monkeypatch.setattr(fingerprint, "_bit_sums", lambda x: reads.append(x) or bit_sums(x))
+    reads, bit_sums = [], watch._bit_sums
+    monkeypatch.setattr(watch, "_bit_sums", lambda x: reads.append(x) or bit_sums(x))
     model = adopt(tiny()) if is_ours else tiny()
     engine, passes, has_read = Engine(model), count_tokens(model), []
     for prefix in PREFIX, ids(100, seed=5)[0], [*PREFIX, 3], [*PREFIX, 4]:

@@ -60,7 +60,7 @@ def test_any_numbers_are_refused_or_stay_inside_the_tree(first, second, one, win
         lambda: tree.mark_forwarded(first, True) or [],
         lambda: tree.step(first, second),
         lambda: tree.rename(first, second) or [],
-        lambda: _C.gpu_plan(tree, first, [(8, window, 2)], 4, one, 0) and [],
+        lambda: _C.gpu_plan(tree, first, [(8, window, 2)], 4, one, 0, None) and [],
         lambda: tree.release(first) or [],
         lambda: tree.walk(one, second)[1:],
     ]:

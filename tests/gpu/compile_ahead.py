@@ -18,8 +18,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from pyuqfast.kernels import attention_kernel, expert_kernel, layer_kernels
-from pyuqfast.kernels.spec import Norm
+from pyuqfast.kernels import attention_kernel, expert_kernel, history_kernels, layer_kernels
+from pyuqfast.kernels.quantised import Quantised
+from pyuqfast.kernels.spec import Filter, Norm, Recurrent, RecurrentShape
 from pyuqfast.kernels.tiles import AttentionShape, Layer
 from pyuqfast.kernels.triton_tiles import TritonPlans
 
@@ -60,6 +61,19 @@ def launches(shape, dtype, *, every_kernel):
     for tokens in 4, 64:  # each takes other blocks
         groups = expert_kernel.Groups.of(torch.zeros(tokens, 2, dtype=torch.int64), 2)
         groups.product(rows.new_empty(tokens, 4096), rows.new_empty(2, 1024, 4096))
+        fp8 = Quantised(
+            torch.empty(2048, 4096, dtype=torch.uint8), "FP8", torch.empty(2048, 32), 128
+        )
+        groups.product(rows.new_empty(tokens, 4096), fp8)
+    for sizes in (True, 32, 16, 128, 128), (False, 48, 1, 128, 64):  # Qwen3.5's and Granite 4's
+        channels, heads = 2 * (sizes := RecurrentShape(*sizes)).keys + sizes.values, rows[0]
+        taps, given = Filter(rows.new_empty(channels, 1, 4), None), rows.new_empty(16, 2 * channels)
+        mixer = Recurrent(
+            sizes, taps, heads, heads, None if sizes.is_delta_rule else heads, 0.0, 9.0, norm
+        )
+        mixed = history_kernels.convolve(given[:, :channels], taps, rows, tiling.history, silu=True)
+        memory = rows, torch.empty(16), torch.empty(1, sizes.value_size)
+        history_kernels.recur(mixer, given, mixed, memory, tiling.history, rows)
     return found if every_kernel else found[1:3]
 
 

@@ -31,9 +31,9 @@ def slots(device):
     return max((x.shape[2] for x in device.executor.store.pool.layers.values()), default=0)
 
 
-@pytest.mark.parametrize("prompts", [1, 64])
-def test_only_the_first_call_of_a_size_captures_graphs(prompts):
-    device = Device("random-8B")
+@pytest.mark.parametrize(("name", "prompts"), [("8B", 1), ("8B", 64), ("hybrid", 4)])
+def test_only_the_first_call_of_a_size_captures_graphs(name, prompts):
+    device = Device(f"random-{name}")
     assert call(device, prompts, seed=0) > 0
     assert [call(device, prompts, seed) for seed in (1, 2)] == [0, 0]
 

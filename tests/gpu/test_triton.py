@@ -24,7 +24,9 @@ from pyuqfast.kernels.spec import Norm
 from pyuqfast.kernels.tiles import AttentionShape, Layer
 from pyuqfast.kernels.transfer import upload
 from pyuqfast.kernels.triton_tiles import TritonPlans
+from pyuqfast.models.decoder.adapter import read_spec
 from pyuqfast.models.decoder.merging import merge_in_place
+from pyuqfast.models.info import ModelInfo
 from tests.executors.test_decoder import FAMILIES, MIXTURES, family
 from tests.executors.test_native_layers import (
     ACTIVATIONS,
@@ -231,7 +233,7 @@ def test_our_decoder_matches_plain_passes(name):
     model = family(name, num_attention_heads=2, num_key_value_heads=1).to(DEVICE)
     expected = plain_table(model, PREFIX, PATHS, ANSWERS)
     if is_merged := name not in ("llama", "gemma2"):
-        merge_in_place(model)
+        merge_in_place(read_spec(ModelInfo(model)))
     engine = triton_engine(model)
     assert_close(engine.score(PREFIX, PATHS, ANSWERS), expected, atol=1e-4, rtol=0)
     parts = engine._executor.explain()

@@ -1,6 +1,7 @@
 """Fuzzes the bindings' checks. `make test-sanitized` also catches a read out of bounds."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyuqfast import _C
+from pyuqfast.kernels import spec
+from pyuqfast.kernels.quantised import Quantised
+from pyuqfast.kernels.tiles import AttentionShape
 
 pytestmark = pytest.mark.isa
 
@@ -23,13 +27,48 @@ def attention(query, key, value, cache, output, sinks):
     _C.attention(query, key, value, cache, CHAIN, plan, output, 1.0, 0.0, sinks)
 
 
+def layer_of(mixer, projected, mixed):
+    norm, output = spec.Norm(torch.ones(6), 1e-5, 0.0), spec.Linear(torch.ones(6, mixed), None)
+    dense = spec.Mlp([spec.Linear(torch.ones(16, 6), None)], spec.Linear(torch.ones(6, 8), None))
+    given = spec.Projection([spec.Linear(weight, None) for weight in projected])
+    parts = given, mixer, spec.Projection([output])
+    return spec.Layer(norm, *parts, norm, norm, dense, None, None, "silu", 1.0)
+
+
+def attention_layer():
+    return spec.Attention(AttentionShape(2, 1, 4, 4, 0, 0.0, False), 1.0, "", None, None, False)
+
+
+def run_twice(layer, memory, x, output, rule=None):
+    nodes = (tree := _C.TokenTree()).walk(-1, CHAIN)[1:]
+    plan = rule.plan(tree, nodes) if rule else _C.TilePlan(tree, nodes, CHAIN, 8, 0)
+    _C.run_layers([(_C.DecoderLayer(layer), memory, plan)] * 2, CHAIN, x, output, None)
+
+
 def layer(x, output, angles, cache, wide, narrow):
-    tree, norm = _C.TokenTree(), (torch.ones(6), 1e-5, 0.0)
-    plan = _C.TilePlan(tree, tree.walk(-1, CHAIN)[1:], CHAIN, 8, 0)
-    weights = [wide, narrow, narrow, torch.ones(6, 8), torch.ones(16, 6), torch.ones(6, 8)]
-    linears, norms = [(w, None) for w in weights], [norm, None, None, norm, norm, None]
-    whole = _C.DecoderLayer(linears, norms, 2, 1, 4, "silu", 1.0, 0.0, 1.0)
-    _C.run_layers([(whole, angles, cache, plan)] * 2, CHAIN, x, output)
+    run_twice(layer_of(attention_layer(), [wide, narrow, narrow], 8), [cache, angles], x, output)
+
+
+def experts(router, gate_up, down, shared_gate, order):
+    mlp = spec.Mlp([spec.Linear(gate_up, None)], spec.Linear(down, None))
+    mixture = spec.Experts(spec.Linear(router, None), 2, False, mlp, spec.Linear(shared_gate, None))
+    layer = layer_of(attention_layer(), [torch.ones(16, 6)], 8)
+    layer = replace(layer, experts=mixture, input=layer.input._replace(output_order=order))
+    run_twice(layer, [torch.zeros(1, 1, 3, 8)], torch.ones(3, 6), torch.ones(3, 6))
+
+
+def recurrent(taps, rates, *memory):
+    shape, norm = spec.RecurrentShape(True, 2, 1, 3, 4), spec.Norm(torch.ones(4), 1e-5, 0.0)
+    mixer = spec.Recurrent(shape, spec.Filter(taps, None), rates, rates, None, 0.0, 9.0, norm)
+    rule = _C.HistoryRule(3, [1, 1, 1], 13, 32, 512)
+    run_twice(
+        layer_of(mixer, [torch.ones(26, 6)], 8), memory, torch.ones(3, 6), torch.ones(3, 6), rule
+    )
+
+
+def quantised(x, data, scales, y, rows, expanded):
+    _C.linear(x, [weight := Quantised(data, "FP8", scales, 32)], [None], [y], "")
+    _C.expand(weight, rows, expanded)
 
 
 def ragged(logits, targets, logprobs, rows, offsets, paths):
@@ -53,6 +92,15 @@ CALLS = {
         [(F, 3, 37), (I, 3, 2), (F, 3, 37), (F, 3, 2), (F, 3), (F, 3)],
     ),
     "layer": (layer, [(F, 3, 6), (F, 3, 6), (F, 2, 3, 2), (F, 1, 1, 3, 8), (F, 8, 6), (F, 4, 6)]),
+    "experts": (experts, [(F, 3, 6), (F, 3, 8, 6), (F, 3, 6, 4), (F, 1, 6), (I, 16)]),
+    "recurrent": (
+        recurrent,
+        [(F, 14, 1, 4), (F, 2), (F, 3, 14), (F, 3, 11), (F, 3, 2), (F, 1, 2, 3, 16)],
+    ),
+    "quantised": (
+        quantised,
+        [(F, 3, 64), (torch.uint8, 5, 64), (F, 5, 2), (F, 3, 5), (I, 2), (F, 2, 64)],
+    ),
     "ragged": (ragged, [(F, 3, 37), (I, 4), (F, 4), (I, 4), (I, 3), (F, 2)]),
     "draw": (lambda *t: _C.draw(*t, 0.7, 0.9, 5, None, 0), [(F, 3, 37), (I, 4), (D, 4), (I, 4)]),
     "linear": (
@@ -98,7 +146,7 @@ def test_any_tensors_are_refused_or_kept_within_bounds(name, data):
             torch.full([size + GUARD], MARK, dtype=data.draw(DTYPES) if change == 2 else dtype)
         )
         tensors.append(buffers[-1][:size].zero_().view(shape))
-        if change == 3:
+        if change == 3 and dtype != torch.uint8:
             tensors[-1].view(-1)[-1] = data.draw(VALUES if dtype == I else st.floats(width=32))
         if change == 4:
             tensors[-1] = tensors[-1].view(-1)[-1:].expand(shape)

@@ -78,7 +78,7 @@ class Fitted:
         from safetensors.numpy import save
 
         about = {"kind": KIND, "schema": str(SCHEMA), "facts": self._facts(), "digest": self.digest}
-        arrays = {"weights": self.weights, "questions": self.questions}
+        arrays: dict[str, NDArray[Any]] = {"weights": self.weights, "questions": self.questions}
         _files.write_whole(path, save(arrays, about))
 
     @classmethod

@@ -1,25 +1,21 @@
-"""Puts q, k and v side by side in memory, and the gate with its partner, so each is one product."""
+"""Puts the weights that share an input side by side in memory, so that they are one product."""
 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pyuqfast.kernels.spec import Linear
-from pyuqfast.models.decoder.families import projections_of, trunk_of
-from pyuqfast.models.linear import is_plain
+from pyuqfast.kernels.spec import Linear, Spec
 
 
 @torch.no_grad()
-def merge_in_place(model: nn.Module) -> None:
-    """Only for a model that is ours. Each layer keeps its values, as a view of the merged ones."""
-    trunk = trunk_of(model)
-    for layer in trunk.layers if trunk else ():
-        for parts in projections_of(layer.self_attn, "q k v"), projections_of(layer.mlp, "gate up"):
-            if not all(type(part) is nn.Linear and is_plain(part) for part in parts):
-                continue
-            for tensors in [part.weight for part in parts], [part.bias for part in parts]:
-                if all(x is not None for x in tensors) and _joined(tensors) is None:
+def merge_in_place(spec: Spec) -> None:
+    """Only for a model that is ours. Each tensor keeps its values, as a view of the merged ones."""
+    for layer in spec.layers:
+        for parts in layer.input.parts, layer.dense.gate_up if layer.dense else []:
+            for given in zip(*parts, strict=True):  # the weights, and then the biases
+                tensors = [x for x in given if isinstance(x, Tensor)]
+                if len(tensors) == len(parts) and _joined(tensors) is None:
                     pieces = torch.cat(tensors).split([len(x) for x in tensors])
                     for tensor, piece in zip(tensors, pieces, strict=True):
                         tensor.data = piece
@@ -27,9 +23,9 @@ def merge_in_place(model: nn.Module) -> None:
 
 def merged(linears: list[Linear]) -> list[Linear]:
     """One layer in place of several, if their weights lie side by side. Nothing is copied."""
-    weight = _joined([one.weight for one in linears])
+    weights = [one.weight for one in linears if isinstance(one.weight, Tensor)]
     biases = [one.bias for one in linears if one.bias is not None]
-    bias = _joined(biases) if len(biases) == len(linears) else None
+    weight, bias = (_joined(x) if len(x) == len(linears) else None for x in (weights, biases))
     return linears if weight is None or (biases and bias is None) else [Linear(weight, bias)]
 
 

@@ -16,7 +16,6 @@ from pyuqfast.config import Batching
 from pyuqfast.errors import UnsupportedModelError
 from pyuqfast.migration import FORMER_WEIGHTS
 from pyuqfast.models import bnb, identity
-from pyuqfast.models.fingerprint import Fingerprint
 from pyuqfast.models.info import ModelInfo
 from pyuqfast.models.taps import Taps, layers_of
 from pyuqfast.runtime.local import trial
@@ -35,39 +34,64 @@ _MOST_GPU_TOKENS = 1 << 24  # plans count nodes in 32 bits
 
 
 class LocalExecutor(Executor):
-    def __init__(self, model: nn.Module, batching: Batching | None = None) -> None:
-        self.batching = batching = batching or Batching()
-        self.model = ModelInfo(model)
-        self.route: str | None = None  # tests and the ablation name one; see `best_route`
+    """Tests and the ablation name a `route`: see `best_route`."""
+
+    def __init__(
+        self, model: nn.Module, batching: Batching | None = None, route: str | None = None
+    ) -> None:
+        self.batching, self.model, self.route = batching or Batching(), ModelInfo(model), route
         self._stores: dict[int, Store] = {}
-        self._runner: Runner | None = None
         self._digests: dict[str, str] = {}
-        self._digested: list[object] = []  # the state of the model that they are of
+        self._digested: tuple[object, ...] = ()  # the state of the model that they are of
         self._taps: Taps | None = None
         self._findings: Findings | None = None
+        self._runner: Runner | None = None
+        self._runs: tuple[object, ...] = ()  # the store, the route and the model that it is for
         self._abilities: Abilities | None = None
         self._unfit: dict[str, str] = {}  # the faster backends, and why it cannot use each
+        asked = self.batching.backend
+        self._kinds = ["shared", "cached", "plain"] if asked == "auto" else [asked]
         if any(hasattr(module, bnb.REPACKS) for module in self.model.module.modules()):
             self.describe()  # before a pass rounds its scales
-        self._choose(batching.backend)
-        if self._findings:
-            self._current_runner(self._findings)
+        self._is_tried = False
+        self._choose()
 
-    def _choose(self, backend: str) -> None:
-        name = self.model.name
-        for kind in ("shared", "cached") if backend == "auto" else [backend]:
-            if kind != "shared" and self.model.device.type != "meta":  # shared has its own mask
-                trial.check_causal(self.model)
+    def _choose(self) -> None:
+        """Leave first among `_kinds` the fastest backend that fits the model as it is now."""
+        while True:
             try:
-                self._findings = trial.for_sharing(self.model) if kind == "shared" else None
-                self._abilities = trial.for_caching(self.model) if kind == "cached" else None
-                return
+                return self._prepare(self._kinds[0])
             except UnsupportedModelError as reason:
+                kind = self._kinds[0]
                 self._unfit[kind] = f"cannot use the {kind} backend, because {reason}"
-                if backend != "auto":
-                    raise ValueError(f"{name} {self._unfit[kind]}.") from reason
-        reasons = ", and ".join(self._unfit.values())
-        warnings.warn(f"{name} {reasons}: using the slower plain backend.", stacklevel=1)
+                if len(self._kinds) == 1:
+                    raise ValueError(f"{self.model.name} {self._unfit[kind]}.") from reason
+                self._kinds, self._stores, self._is_tried = self._kinds[1:], {}, False
+
+    def _prepare(self, kind: str) -> None:
+        model = self.model
+        if kind == "shared":
+            self._prepare_runner()
+        elif not self._is_tried:
+            self._runner = None
+            if model.device.type != "meta":  # the shared backend has its own mask
+                trial.check_causal(model)
+            self._abilities = trial.for_caching(model) if kind == "cached" else None
+            self._is_tried = True
+            if kind == "plain" and (reasons := ", and ".join(self._unfit.values())):
+                warnings.warn(
+                    f"{model.name} {reasons}: using the slower plain backend.", stacklevel=1
+                )
+
+    def _prepare_runner(self) -> None:
+        """It is built once, and again only if the model has changed."""
+        model, store, route = self.model, self.store, self.route or best_route(self.model)
+        if (runs := (store, route, model.watch.snapshot())) != self._runs:
+            with model.inference():
+                self._findings = self._findings or trial.first_findings(model)
+                runner = trial.shared_runner(model, store, self._findings, route)
+                runner.take_up_graphs(model)
+            self._runner, self._runs = runner, runs
 
     def tapping(self, layers: Sequence[int], weights: NDArray[np.float32] | None = None) -> Self:
         """A copy that answers a `HiddenMeansRequest`. The arguments are those of `Taps`."""
@@ -80,46 +104,42 @@ class LocalExecutor(Executor):
         return len(layers_of(self.model.module))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stores": {}, "_runner": None, "_digested": []}
+        return vars(self) | {"_stores": {}, "_runner": None, "_runs": (), "_digested": ()}
 
     @property
     def backend(self) -> str:  # type: ignore[override]
-        return "shared" if self._findings else "cached" if self._abilities else "plain"
+        return self._kinds[0]
 
     @property
     def store(self) -> Store:
         """One for each process, since a fork may catch another thread in mid-step."""
-        capacity, process = self.batching.prefix_cache_tokens if self._findings else 0, os.getpid()
-        stores = self._stores
+        capacity = self.batching.prefix_cache_tokens if self.backend == "shared" else 0
+        stores, process = self._stores, os.getpid()
         return stores.get(process) or stores.setdefault(process, Store(capacity, self._taps))
 
     @property
     def batch_tokens(self) -> int:  # type: ignore[override]
-        token_bytes = self._abilities.token_bytes if self._abilities else 0
-        if self._findings:
-            token_bytes = self._findings.slot_size * self.model.dtype.itemsize
-        if self.batching.max_batch_tokens or not token_bytes:
+        if self.backend == "shared" and not self._runner:
+            self._choose()
+        known = self._runner or self._abilities
+        if self.batching.max_batch_tokens or not (known and known.token_bytes):
             return self.batching.max_batch_tokens or _MOST_TOKENS
         most = _MOST_GPU_TOKENS if self.model.device.type == "cuda" else _MOST_TOKENS
-        return min(self._batch_bytes // token_bytes, most)
+        return min(self._batch_bytes // known.token_bytes, most)
 
     @property
     def _batch_bytes(self) -> int:
+        """For the keys and values. A history gets as many, and the cached backend thrice more."""
         if self.model.device.type != "cuda":
             return _CPU_BATCH_BYTES
-        own = sum(layer.nbytes for layer in self.store.pool.layers.values())
-        # The cached backend needs as much again for its checkpoints, and for its batch's cache.
-        share = _GPU_BATCH_SHARE / (4 if self._abilities else 1)
-        return int(share * (_free_bytes(self.model.device) + own))
+        shares = 4 if self._abilities else 2 if self.store.pool.history else 1
+        return int(
+            _GPU_BATCH_SHARE / shares * (_free_bytes(self.model.device) + self.store.pool.nbytes)
+        )
 
     def describe(self, *, is_relied_on: bool = False) -> dict[str, Any]:
-        model, snapshot = self.model, self.model.snapshot()
-        state: list[object] = [snapshot, snapshot.writes()]
-        if (
-            is_relied_on and not model.is_ours
-        ):  # a write through `.data` shows only in the weights themselves
-            state.append(Fingerprint.of(model))
-        if state != self._digested[: len(state)]:
+        model = self.model
+        if (state := model.watch.state(reads_weights=is_relied_on)) != self._digested[: len(state)]:
             whole, *former = identity.digests(model.module, model.config)
             sample = identity.sample_digest(model.module)
             self._digests = {"weights": whole, "weights_sample": sample}
@@ -147,21 +167,11 @@ class LocalExecutor(Executor):
         rows = self.batching.draft_rows
         return backend.runner.draft_rows if rows is None else rows
 
-    def _current_runner(self, findings: Findings) -> Runner:
-        """It is built once, and again only if the model has changed."""
-        model, runner = self.model, self._runner
-        store, route, snapshot = self.store, self.route or best_route(model), model.snapshot()
-        if not runner or (runner.store, runner.route, runner.snapshot) != (store, route, snapshot):
-            with model.inference():
-                trial.for_decoder(model, findings, route)
-                runner = Runner(model, store, findings, route)
-                runner.take_up_graphs(model)
-            self._runner = runner
-        return runner
-
     def _backend(self) -> SharedBackend | CachedBackend | PlainBackend:
-        if self._findings:
-            return SharedBackend(self.model, self._current_runner(self._findings))
+        self._choose()
+        if runner := self._runner:
+            most_paths = runner.history.share(self._batch_bytes) if runner.history else None
+            return SharedBackend(self.model, runner, most_paths)
         if self._abilities:
             return CachedBackend(self.model, self.store, self._abilities, self._batch_bytes)
         return PlainBackend(self.model, self.store)
@@ -173,10 +183,8 @@ class LocalExecutor(Executor):
 
     @contextmanager
     def open(self, wake: Wake, *, in_order: bool) -> Iterator[Batch]:
-        store, model, backend = self.store, self.model, self._backend()
-        # Our decoder holds the weights' addresses, and a user may cast them between two results.
-        tensors = backend.runner.snapshot.tensors if isinstance(backend, SharedBackend) else ()
-        _kept_alive = [] if model.is_ours else [*map(torch.Tensor.untyped_storage, tensors)]
+        backend, store, model = self._backend(), self.store, self.model
+        _kept_alive = model.watch.storages()
         limits = self.batch_tokens, self._draft_rows_on(backend)
         try:
             with closing(Scheduler(model, backend, store, *limits, in_order=in_order)) as batch:

@@ -1,7 +1,6 @@
 """One forward pass over nodes of the tree, on the fastest kernels that are right for the model."""
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyuqfast.errors import UnsupportedModelError
+from pyuqfast._C import History
 from pyuqfast.kernels import checks
-from pyuqfast.kernels.spec import Experts
+from pyuqfast.kernels.spec import Spec
 from pyuqfast.kernels.tiles import AttentionShape, HostTiling, NativeTiles, TorchTiles
 from pyuqfast.kernels.triton_tiles import TritonPlans
 from pyuqfast.models import head, linear
 from pyuqfast.models.decoder.cpu import CpuDecoder
-from pyuqfast.models.decoder.families import read_spec
 from pyuqfast.models.info import ModelInfo
 from pyuqfast.models.pool import HIDDEN_ROWS, TAPPED
 from pyuqfast.models.transformers_trunk import TransformersTrunk
@@ -32,17 +30,13 @@ _NO_WORDS = np.zeros(0, np.int32)
 
 @dataclass
 class Findings:
-    """What the load-time trial has learnt of a model. It starts from these values."""
+    """What the load-time trials have learnt of a model. They start from these values."""
 
-    shapes: list[AttentionShape] = field(default_factory=list)  # of each attention call in a pass
-    head_is_data: bool = False
-    # By route: why our decoder may not run, or "" if it has matched the model's own pass.
+    head_is_data: bool
+    # Of each attention call in transformers' pass over the tree, once that has been proven.
+    shapes: list[AttentionShape] | None = None
+    # By route: why our decoder may not run, or "" if it has matched plain passes.
     decoder_faults: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def slot_size(self) -> int:
-        """The numbers in one token's keys and values."""
-        return sum(shape.key_heads * (shape.key_size + shape.value_size) for shape in self.shapes)
 
 
 class Pass(NamedTuple):
@@ -63,51 +57,49 @@ def best_route(model: ModelInfo) -> str:
 
 
 class Runner:
-    """For one state of a model. `parts` says what runs each part of it, and why."""
+    """For one state of a model. `parts` says what runs each part of it, and why.
 
-    def __init__(self, model: ModelInfo, store: Store, findings: Findings, route: str) -> None:
-        self.store, self.route, self.snapshot = store, route, model.snapshot()
-        self._device, self._plans = model.device, None
+    With a `spec` it runs our decoder, and otherwise transformers' pass.
+    """
+
+    def __init__(
+        self, model: ModelInfo, store: Store, findings: Findings, route: str, spec: Spec | None
+    ) -> None:
+        self.store, self.route, self._device = store, route, model.device
         self._graphs: graphs.Graphs | None = None
         self.head = (
             head.describe(model.module, route == "native") if findings.head_is_data else None
         )
-        self.parts = {"attention": "native" if route == "native" else "torch's"}
-        if route == "triton" and all(
-            checks.passes("attention", self._device, model.dtype, s) for s in set(findings.shapes)
-        ):
-            self._plans, self.parts["attention"] = TritonPlans(findings.shapes, self._device), route
+        shapes = spec.attention_shapes if spec else findings.shapes or []
+        self._plans, self.parts = None, {"attention": "native" if route == "native" else "torch's"}
+        if route == "triton" and checks.attention_passes(shapes, self._device, model.dtype):
+            self._plans, self.parts["attention"] = TritonPlans(shapes, self._device), route
         tapped = store.taps.layers if store.taps else ()
         if store.taps:
             store.taps.weights_on(self._device)  # now, since a graph cannot hold a transfer
-        try:
-            self.trunk = self._decoder(model, findings, tapped)
-        except UnsupportedModelError as cause:
-            self.parts["decoder"] = f"transformers', because {cause}"
-            depth, apart = len(findings.shapes), self.head is not None
+        self.history = store.pool.serve(spec) if spec else None
+        self.trunk: Trunk
+        if spec is None:
+            apart = self.head is not None
             self.trunk = TransformersTrunk(
-                model, store.pool, tapped, route, depth, head_is_apart=apart
+                model, store.pool, tapped, route, len(shapes), head_is_apart=apart
             )
+        elif route == "native":
+            self.trunk = CpuDecoder(spec, store.pool, tapped)
+        else:
+            from pyuqfast.models.decoder.gpu import GpuDecoder  # which needs Triton
+
+            self.trunk = GpuDecoder(spec, store.pool, tapped)
         self.parts |= self.trunk.parts
         self.draft_rows = drafts.default_rows(model, route)
+        slot_size = sum(x.key_heads * (x.key_size + x.value_size) for x in shapes)
+        self.token_bytes = slot_size * model.dtype.itemsize + (
+            self.history.token_bytes if self.history else 0
+        )
 
-    def _decoder(self, model: ModelInfo, findings: Findings, tapped: Sequence[int]) -> Trunk:
-        if fault := findings.decoder_faults.get(self.route):
-            raise UnsupportedModelError(fault)
-        spec, where = read_spec(model), (self._device, model.dtype)
-        if self.head is None:
-            raise UnsupportedModelError("its head cannot run apart")
-        if [layer.shape for layer in spec.layers] != findings.shapes:
-            raise UnsupportedModelError("its attention is not what it was when the engine was made")
-        if self.route == "native":
-            return CpuDecoder(spec, self.store.pool, tapped)
-        has_experts = any(isinstance(layer.mlp, Experts) for layer in spec.layers)
-        kernels = ["layer", "experts"] if has_experts else ["layer"]
-        if not (self._plans and all(checks.passes(name, *where) for name in kernels)):
-            raise UnsupportedModelError("our kernels do not run on this device, or in this type")
-        from pyuqfast.models.decoder.gpu import GpuDecoder  # which needs Triton
-
-        return GpuDecoder(spec, self.store.pool, tapped)
+    def to_forward(self, wanted: list[int]) -> list[int]:
+        """These nodes and the ancestors that they need, parents first."""
+        return (self.history or self.store.tree).to_forward(wanted)
 
     def take_up_graphs(self, model: ModelInfo) -> None:
         if not (self._plans and graphs.has_graphs(self._device)):
@@ -120,6 +112,8 @@ class Runner:
         else:
             self._graphs = graphs.Graphs(self.store.pool, self._device)
             self.parts["graphs"] = "CUDA graphs"
+            if self.history:
+                self.history.allow_graphs()
 
     @property
     def has_graphs(self) -> bool:
@@ -128,18 +122,30 @@ class Runner:
     def renew_graphs(self) -> None:
         """After a call, so that the next of its size neither moves the pool nor captures."""
         assert self._graphs and self._plans
-        store, words = self.store, self._plans.words(self.store.tree, [])[0]
         with contextlib.suppress(torch.OutOfMemoryError):  # the next call then does it
-            if store.pool.has_grown:
-                store.pool.grow(spare=store.capacity)  # the next begins with a full prefix cache
+            self.store.pool.leave_room(self.store.capacity)
+            history = self.history.plan([]) if self.history else None
+            words, _ = self._plans.words(self.store.tree, [], history)
             empty = PassInputs(np.zeros((3, 0), np.int64), words, False, None)
             self._graphs.renew(self._whole_trunk, empty)
-        store.pool.has_grown = False
 
     def run(self, one: Pass, extras: Arrays) -> tuple[Tensor | None, list[Tensor]]:
         """Return the logits of the rows that are read, if they come from the pass, and `extras`."""
+        if not self.history:
+            return self._run(one, extras, None)
+        try:
+            return self._run(one, extras, self.history.plan(one.nodes))
+        except BaseException:  # the plan has taken for granted that the pass will run
+            self.store.tree.forget_forwarded()
+            raise
+
+    def _run(
+        self, one: Pass, extras: Arrays, history: History | None
+    ) -> tuple[Tensor | None, list[Tensor]]:
         tree, pool, nodes = self.store.tree, self.store.pool, one.nodes
-        words, has_chains = self._plans.words(tree, nodes) if self._plans else (_NO_WORDS, False)
+        words, has_chains = (
+            self._plans.words(tree, nodes, history) if self._plans else (_NO_WORDS, False)
+        )
         columns = np.array([tree.tokens(nodes), tree.positions(nodes), nodes])
         inputs = PassInputs(columns, words, has_chains, one.drawn)
         if (
@@ -158,7 +164,7 @@ class Runner:
             if self._plans
             else HostTiling(tree, nodes, read, kind)
         )
-        rows, tapped = self.trunk(Batch(tokens, positions, keep, tiling))
+        rows, tapped = self.trunk(Batch(tokens, positions, keep, tiling, history))
         if self.store.taps:
             self.store.taps.store(tapped, pool, slots)
         tree.mark_forwarded(nodes, False)

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from pyuqfast.errors import CapacityError, InputError, ModelError
-from pyuqfast.models.fingerprint import Fingerprint
 from pyuqfast.models.info import ModelInfo
 from pyuqfast.runtime import requests
 from pyuqfast.runtime.local import tasks
@@ -118,17 +117,13 @@ class Scheduler:
 
     def _admit(self, entry: _Entry) -> bool:
         store, prefix = self._store, entry.work.prefix
-        # Using the cache with a user's model means reading all its weights, to see that they are
-        # unchanged. A prompt that is seen for the first time would gain nothing for that.
-        if (
-            store.capacity
-            and not self._uses_cache
-            and (self._model.is_ours or store.has_seen(prefix))
-        ):
-            self._root, self._uses_cache = store.root_for(Fingerprint.of(self._model)), True
+        if store.capacity and not self._uses_cache:
+            state = self._model.watch.for_the_prefix_cache(store.has_seen(prefix))
+            if state is not None:
+                self._root, self._uses_cache = store.root_for(state), True
         entry.lease = store.lease(store.tree.new_root() if entry.suspect else self._root)
         entry.readings = {} if self._backend.incremental else None
-        entry.prompt = entry.lease.extend(entry.lease.root, prefix)
+        entry.prompt = entry.lease.enter(prefix)
         batch = [*self._active, entry]
         expected = sum(e.lease.size + e.task.growth(self._typical_path) for e in batch)
         if self._active and expected + entry.task.known_tokens() > self._max_tokens:
@@ -265,7 +260,7 @@ class Scheduler:
             return
         self._new_task(entry)
         if entry in self._active:
-            prefix = entry.lease.extend(entry.lease.root, entry.work.prefix)
+            prefix = entry.lease.enter(entry.work.prefix)
             entry.task.begin(entry.lease, prefix, entry.readings)
 
     def _note_lengths(self, work: Any, paths: list[list[int]]) -> None:

@@ -15,6 +15,7 @@ from pyuqfast.runtime.local.runner import Pass, Runner
 
 # Bounds the activations. On a CPU they should also fit the cache.
 _CPU_PASS_TOKENS = 1024
+_CPU_HYBRID_PASS_TOKENS = 384  # a recurrent layer has three times as many
 _GPU_PASS_TOKENS = 4096
 
 
@@ -25,13 +26,15 @@ class SharedBackend:
     forwarded again.
     """
 
-    incremental, most_paths = True, None
+    incremental = True
 
-    def __init__(self, model: ModelInfo, runner: Runner) -> None:
+    def __init__(self, model: ModelInfo, runner: Runner, most_paths: int | None = None) -> None:
         self._tree, self._pool, self._device = runner.store.tree, runner.store.pool, model.device
         self._most_rows = model.max_logit_rows
         self.pass_tokens = _CPU_PASS_TOKENS if self._device.type == "cpu" else _GPU_PASS_TOKENS
-        self.runner = runner
+        if runner.history and self._device.type == "cpu":
+            self.pass_tokens = min(self.pass_tokens, _CPU_HYBRID_PASS_TOKENS)
+        self.runner, self.most_paths = runner, most_paths
 
     @property
     def runs_ahead(self) -> bool:
@@ -75,7 +78,7 @@ class SharedBackend:
         return self._pool.layers[HIDDEN_ROWS][0, 0].index_select(0, slots), tensors
 
     def _passes(self, wanted: list[int], most_read: int | None) -> list[Pass]:
-        left, is_wanted, passes = self._tree.to_forward(wanted), set(wanted), []
+        left, is_wanted, passes = self.runner.to_forward(wanted), set(wanted), []
         while nodes := left[: self.pass_tokens]:
             read = [i for i, node in enumerate(nodes) if node in is_wanted]
             if most_read and len(read) > most_read:

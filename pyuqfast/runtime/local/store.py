@@ -4,15 +4,14 @@ import threading
 import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 from pyuqfast._C import TokenTree
-from pyuqfast.models.fingerprint import Fingerprint
 from pyuqfast.models.pool import KVPool
 from pyuqfast.models.taps import Taps
 
-_OPENING_TOKENS = 48  # fewer are forwarded in the time that a fingerprint takes
+_OPENING_TOKENS = 48  # fewer are forwarded in the time that a checksum of the weights takes
 _MOST_OPENINGS = 1024
 _IDLE_SECONDS = 60.0
 
@@ -36,6 +35,13 @@ class Lease:
     def extend(self, node: int, tokens: Sequence[int]) -> int:
         return self.walk(node, tokens)[-1]
 
+    def enter(self, prefix: Sequence[int]) -> int:
+        """Return the prefix's last node, where its paths will start."""
+        node = self.extend(self.root, prefix)
+        if prefix:
+            self.tree.pin(node)
+        return node
+
     def step(self, nodes: list[int], tokens: Sequence[int]) -> list[int]:
         """Extend each node by its token."""
         children = self.tree.step(nodes, tokens)
@@ -55,7 +61,7 @@ class Lease:
 class Store:
     """The prefix cache is up to `capacity` nodes that are held after their jobs have ended.
 
-    They all lie under one root, and were computed by the model with one fingerprint.
+    They all lie under one root, and were computed by the model in one state.
     """
 
     def __init__(self, capacity: int, taps: Taps | None = None) -> None:
@@ -63,7 +69,7 @@ class Store:
         self.pool = KVPool(self.tree)
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._root = self.tree.new_root()
-        self._fingerprint: Fingerprint | None = None
+        self._model_state: Hashable = None
         self._openings: OrderedDict[tuple[int, ...], None] = OrderedDict()  # of finished prompts
         self._abandoned: deque[Lease] = deque()
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
@@ -86,10 +92,10 @@ class Store:
         """Whether an earlier prompt began like this one, so that caching it is likely to pay."""
         return tuple(prefix[:_OPENING_TOKENS]) in self._openings
 
-    def root_for(self, fingerprint: Fingerprint) -> int:
-        if fingerprint != self._fingerprint:
+    def root_for(self, model_state: Hashable) -> int:
+        if model_state != self._model_state:
             self.forget()
-            self._fingerprint = fingerprint
+            self._model_state = model_state
         return self._root
 
     def lease(self, root: int) -> Lease:

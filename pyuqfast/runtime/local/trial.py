@@ -11,8 +11,11 @@ from torch import Tensor
 from pyuqfast._C import TokenTree
 from pyuqfast.errors import UnsupportedModelError
 from pyuqfast.kernels import checks
+from pyuqfast.kernels.spec import Spec
+from pyuqfast.kernels.tiles import AttentionShape
 from pyuqfast.kernels.transfer import to_device
 from pyuqfast.models import bnb, head
+from pyuqfast.models.decoder.adapter import read_spec
 from pyuqfast.models.info import ModelInfo
 from pyuqfast.models.transformers_trunk import TransformersTrunk
 from pyuqfast.models.view import view_of
@@ -35,39 +38,74 @@ _SHARING_STEPS = [(2, 2), (2, 2)]
 _CACHING_STEPS = [(3, 3, 6), (1, 1, 1), (1, 1, 1), (3, 2, 3)]
 
 
-def for_sharing(model: ModelInfo) -> Findings:
-    """Raises UnsupportedModelError, with the reason."""
+def shared_runner(model: ModelInfo, store: Store, findings: Findings, route: str) -> Runner:
+    """On our decoder, or else on transformers' pass. Each is proven the first time that it is used.
+
+    Raises UnsupportedModelError, with the reason.
+    """
     _check_config(model)
-    # This judges transformers' pass over a tree. Triton's kernels have checks of their own.
-    route = "native" if best_route(model) == "native" else "torch"
-    findings = Findings(decoder_faults={route: "it has had no trial yet"})
+    spec, fault = None, None
+    try:
+        spec = _proven_spec(model, findings, route)
+    except UnsupportedModelError as cause:
+        fault = str(cause)
+    # A user's model may leave our decoder later, when its hooks would see the trial's tokens.
+    if findings.shapes is None and (fault or not model.watch.is_ours):
+        try:
+            findings.shapes = _proven_shapes(model, findings)
+        except UnsupportedModelError as cause:
+            if fault:
+                raise UnsupportedModelError(f"{cause} and {fault}") from cause
+    runner = Runner(model, store, findings, route, spec)
+    runner.parts |= {"decoder": f"transformers', because {fault}"} if fault else {}
+    return runner
+
+
+def first_findings(model: ModelInfo) -> Findings:
     with _trial():
-        runner = Runner(model, Store(0), findings, route)
+        return Findings(head.is_data(model))
+
+
+def _proven_spec(model: ModelInfo, findings: Findings, route: str) -> Spec:
+    if fault := findings.decoder_faults.get(route):
+        raise UnsupportedModelError(fault)
+    spec = read_spec(model)
+    if not (findings.head_is_data and head.describe(model.module, native=False)):
+        raise UnsupportedModelError("its head cannot run apart")
+    if route == "torch" or (
+        route == "triton" and not checks.decoder_passes(spec, model.device, model.dtype)
+    ):
+        raise UnsupportedModelError("our kernels do not run on this device, or in this type")
+    if route not in findings.decoder_faults and model.device.type != "meta":  # which has no numbers
+        try:
+            with _trial():
+                _compare_with_plain_passes(model, Runner(model, Store(0), findings, route, spec))
+            findings.decoder_faults[route] = ""
+        except UnsupportedModelError as cause:
+            findings.decoder_faults[route] = f"with our decoder {cause}"
+            checks.warn_of_fallback(f"its own decoder for {model.name}", str(cause))
+            raise UnsupportedModelError(findings.decoder_faults[route]) from cause
+    return spec
+
+
+def _proven_shapes(model: ModelInfo, findings: Findings) -> list[AttentionShape]:
+    """This judges transformers' pass over a tree. Triton's kernels have checks of their own."""
+    for kind in sorted(set(_layer_types(model)) - {"full_attention", "sliding_attention"}):
+        raise UnsupportedModelError(f"it has {kind} layers")
+    route = "native" if best_route(model) == "native" else "torch"
+    with _trial():
+        runner = Runner(model, Store(0), Findings(head_is_data=False), route, None)
         assert isinstance(runner.trunk, TransformersTrunk)
         _logits_of_a_tree(
             SharedBackend(model, runner), runner.store.tree, model, _SHARING_STEPS[:1]
         )
-        findings.shapes = runner.trunk.attention.shapes
-        _check_windows(model, [shape.window for shape in findings.shapes])
-        findings.head_is_data = head.is_data(model)
-        _compare_with_plain_passes(model, Runner(model, Store(0), findings, route))
-    return replace(findings, decoder_faults={})
-
-
-def for_decoder(model: ModelInfo, findings: Findings, route: str) -> None:
-    """Prove our decoder, the first time that it could run the model on this route."""
-    if route in findings.decoder_faults or model.device.type == "meta":
-        return
-    runner = Runner(model, Store(0), findings, route)
-    if isinstance(runner.trunk, TransformersTrunk):
-        return
-    try:
-        with _trial():
-            _compare_with_plain_passes(model, runner)
-        findings.decoder_faults[route] = ""
-    except UnsupportedModelError as fault:
-        findings.decoder_faults[route] = f"with our decoder {fault}"
-        checks.warn_of_fallback(f"its own decoder for {model.name}", str(fault))
+        shapes = runner.trunk.attention.shapes
+        _check_windows(model, [shape.window for shape in shapes])
+        if model.device.type != "meta":
+            _compare_with_plain_passes(
+                model, Runner(model, Store(0), replace(findings, shapes=shapes), route, None)
+            )
+    return shapes
 
 
 def _compare_with_plain_passes(model: ModelInfo, runner: Runner) -> None:
@@ -152,9 +190,6 @@ def _layer_types(model: ModelInfo) -> list[str]:
 
 def _check_config(model: ModelInfo) -> None:
     """These show only in long sequences, where a trial does not reach."""
-    unknown = set(_layer_types(model)) - {"full_attention", "sliding_attention"}
-    if unknown:
-        raise UnsupportedModelError(f"it has {min(unknown)} layers")
     if model.fixed_rope_length is not None:
         raise UnsupportedModelError("its RoPE depends on the sequence's length")
     if getattr(model.config, "alibi", False):

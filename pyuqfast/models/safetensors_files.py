@@ -1,0 +1,37 @@
+"""A checkpoint's safetensors files, read without transformers."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file, cached_files
+
+_IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"
+
+
+def slices(name: str, hub: dict[str, Any], backend: str) -> dict[str, Any]:
+    """Each tensor, which is read once it is indexed. Empty if the checkpoint has no such files."""
+    optional = hub | {"_raise_exceptions_for_missing_entries": False}
+    files: Any = [cached_file(name, SAFE_WEIGHTS_NAME, **optional)]
+    if not files[0] and (index := cached_file(name, SAFE_WEIGHTS_INDEX_NAME, **optional)):
+        parts = json.loads(Path(index).read_bytes())["weight_map"].values()
+        files = cached_files(name, sorted(set(parts)), **hub)
+    opened = [safe_open(file, "pt", backend=backend) for file in files if file]
+    return {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118
+
+
+@contextmanager
+def read_in_turn() -> Iterator[None]:
+    """transformers would read every tensor ahead, and has no argument that says otherwise."""
+    is_set = _IN_TURN in os.environ
+    os.environ.setdefault(_IN_TURN, "1")
+    try:
+        yield
+    finally:
+        if not is_set:
+            os.environ.pop(_IN_TURN, None)

@@ -1,0 +1,52 @@
+"""Tiny hybrids whose state lasts for hundreds of tokens. Random weights would forget in a few."""
+
+import torch
+
+from tests.models import tiny
+
+THREE = {"num_hidden_layers": 3, "max_position_embeddings": 2048, "initializer_range": 0.15}
+DELTA = THREE | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MAMBA = THREE | {"layer_types": ["mamba", "attention", "mamba"]}
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", DELTA),
+    "qwen3_5_moe": (
+        "qwen3_5_text",
+        DELTA | EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 24},
+    ),
+    "qwen3_next": ("qwen3_next", DELTA | {"norm_topk_prob": False, "mlp_only_layers": [1]}),
+    "granite_4": ("granitemoehybrid", MAMBA | {"residual_multiplier": 0.7}),
+    "granite_4_dense": (
+        "granitemoehybrid",
+        MAMBA
+        | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True}
+        | {"time_step_limit": (0.3, 0.9)},
+    ),
+    "lfm2": (
+        "lfm2",
+        THREE | {"layer_types": ["conv", "full_attention", "conv"], "conv_bias": True},
+    ),
+}
+
+
+def make_states_last(model):
+    """Each layer's heads keep a third of their state over about 3 to 1,000 tokens."""
+    # The delta rule also forgets by overwriting, so a constant input makes one head's updates weak.
+    model.get_input_embeddings().weight.data[:, 0] = 0.5
+    for name, weight in model.named_parameters():
+        if name.endswith(("in_proj_b.weight", "in_proj_ba.weight")):
+            weight.data[0, 0] = -1.5
+        elif name.endswith("A_log"):
+            weight.data = torch.linspace(-7, -1, len(weight))
+        elif name.endswith("dt_bias"):
+            weight.data = torch.linspace(-1, 0.5, len(weight))
+        elif name.endswith(("conv1d.weight", "conv.weight")):
+            weight.data = 0.5 * torch.randn(
+                weight.shape, generator=torch.Generator().manual_seed(0)
+            )
+    return model
+
+
+def hybrid(name, **changes):
+    base, own = HYBRIDS[name]
+    return make_states_last(tiny(base, "eager", **own | changes))
