@@ -32,6 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--release-python", help="the Python of an environment that has an earlier pyuqfast")
     add("--server", help="the URL of a vLLM, without /v1")
     add("--questions", type=Path, help="JSON Lines of `question`, such as SVAMP")
+    add("--hard-questions", type=Path, help="the same, such as GSM8K, for a GGUF file's drafts")
     add("--count", type=int, help="of the questions to take, for drafts")
     add("--typed", type=Path, help="JSON Lines of `messages` and `schema`, such as SNIPS")
     add("--replies", type=Path, help="JSON Lines of `question`, `context` and `reply`")
@@ -65,6 +66,11 @@ def loaded(pytestconfig, device):
         return adopt(shapes.random_model(name, device, getattr(torch, dtype or "bfloat16"))), None
     model, tokenizer = loading.load(name, device, dtype, None)
     return adopt(model), tokenizer
+
+
+@pytest.fixture(scope="session")
+def dtype(pytestconfig, device):
+    return pytestconfig.option.dtype or str(loading._fastest_dtype(device)).removeprefix("torch.")
 
 
 @pytest.fixture(scope="session")

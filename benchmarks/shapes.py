@@ -14,10 +14,18 @@ SHAPES = {
     "random-1.7B": ("llama", 49152, 2048, 8192, 24, 32, 32),  # SmolLM2
     "random-8B": ("llama", 128256, 4096, 14336, 32, 32, 8),  # Llama 3
     "random-experts": ("qwen3_moe", 151936, 2048, 6144, 12, 32, 4),  # Qwen3-30B-A3B, a quarter deep
+    "random-small-experts": ("qwen3_moe", 49152, 1024, 6144, 24, 16, 8),  # Granite 3's 1B-A400M
     "random-hybrid": ("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2),  # Qwen3.5-0.8B
 }
 _MORE = {
     "random-experts": {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768},
+    "random-small-experts": {
+        "head_dim": 64,
+        "num_experts": 32,
+        "moe_intermediate_size": 512,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": True,
+    },
     "random-hybrid": {"linear_num_value_heads": 16, "tie_word_embeddings": True},
 }
 

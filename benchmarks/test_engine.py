@@ -1,17 +1,14 @@
 """SCORE and SAMPLE against transformers and vLLM, and with our own parts turned off."""
 
-import json
 import random
-import subprocess
-from contextlib import contextmanager
+import sys
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import measure, rivals
+from benchmarks import measure, processes, rivals
 from benchmarks.report import OURS, Row
 from benchmarks.workloads import SMALL, TEMPERATURE, request
 from pyuqfast import Engine
@@ -40,21 +37,11 @@ def ours(model, name):
     return SimpleNamespace(score=score, sample=sample, rounds=ROUNDS)
 
 
-@contextmanager
 def vllm_worker(options, model, mode):
-    """Gives a function that calls a method of `benchmarks.vllm_worker.Worker`."""
     if not options.vllm_python:
         pytest.skip("give --vllm-python")
-    arguments = [options.model, str(model.dtype).removeprefix("torch."), mode]
-    command = [options.vllm_python, "-m", "benchmarks.vllm_worker", *arguments]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[1], **pipes) as worker:
-
-        def call(method, *arguments):
-            print(json.dumps([method, arguments]), file=worker.stdin, flush=True)
-            return json.loads(worker.stdout.readline())
-
-        yield call
+    dtype = str(model.dtype).removeprefix("torch.")
+    return processes.vllm(options.vllm_python, options.model, dtype, mode)
 
 
 @pytest.fixture(scope="module")
@@ -163,26 +150,11 @@ def test_sample(timed, loaded, size, contender):
     enter(timed, "SAMPLE", model, size, contender, run)
 
 
-def test_sample_on_llama_cpp(benchmark, rows, loaded, size, pytestconfig):
-    """Its own benchmark times the model's passes, and leaves out the draws."""
-    model, folder = loaded[0], pytestconfig.option.llama_cpp
-    if not folder:
+def test_sample_on_llama_cpp(rows, loaded, size, pytestconfig):
+    model, options = loaded[0], pytestconfig.option
+    if not options.llama_cpp:
         pytest.skip("give --llama-cpp")
-    assert "SmolLM2-135M" in model.name_or_path, "that is the model that was converted"
-    command = [folder / "bin" / "llama-batched-bench", "--output-format", "jsonl", "-kvu", "-pps"]
-    command += ["-m", folder / f"{str(model.dtype).removeprefix('torch.')}.gguf"]
-    command += [
-        "-t",
-        torch.get_num_threads(),
-        "-c",
-        size.prompt + 2 * size.paths * size.path_tokens,
-    ]
-    command += ["-npp", size.prompt, "-ntg", size.path_tokens, "-npl", f"{size.paths},{size.paths}"]
-
-    def seconds():
-        for flash in "on", "off":
-            lines = subprocess.check_output([*map(str, command), "-fa", flash], text=True)
-            yield from (json.loads(line)["t"] for line in lines.splitlines() if line[:1] == "{")
-
-    best = benchmark.pedantic(lambda: min(seconds()))
-    rows.append(Row(title("SAMPLE", model, size), "llama.cpp, model passes only", best))
+    kind = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}[model.dtype]
+    file = processes.gguf(options.llama_cpp, sys.executable, options.model, kind)
+    times = processes.llama_cpp(options.llama_cpp, file, size.prompt, size.paths, size.path_tokens)
+    rows.append(Row(title("SAMPLE", model, size), "llama.cpp, model passes only", times["t"]))

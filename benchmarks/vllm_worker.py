@@ -1,6 +1,6 @@
 """Serves SCORE and SAMPLE from vLLM's own environment: a JSON request and reply on each line.
 
-Usage: python -m benchmarks.vllm_worker MODEL DTYPE compiled|eager|ngram
+Usage: python -m benchmarks.vllm_worker MODEL DTYPE compiled|eager|ngram|batch
 """
 
 import json
@@ -49,7 +49,7 @@ class Worker:
             block_size=32,
             max_model_len=1024,
             max_num_batched_tokens=4096,
-            max_num_seqs=FULL.paths * FULL.answer_tokens,
+            max_num_seqs=256 if mode == "batch" else FULL.paths * FULL.answer_tokens,
         )
 
     def _generate(self, prompts: list[list[int]], settings: list[dict[str, Any]]) -> list[Any]:
@@ -78,6 +78,10 @@ class Worker:
         many = [settings | {"n": paths}] if temperature else [settings] * paths
         replies = self._generate([prompt] * len(many), many)
         return [list(output.token_ids) for reply in replies for output in reply.outputs]
+
+    def chat(self, chats: list[Any], paths: int, tokens: int, temperature: float) -> None:
+        settings = self._settings(n=paths, max_tokens=tokens, temperature=temperature)
+        self._llm.chat(chats, settings, use_tqdm=False)
 
 
 if __name__ == "__main__":

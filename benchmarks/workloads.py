@@ -48,3 +48,15 @@ def problems(count: int, seed: float = 0) -> Iterator[tuple[str, list[str]]]:
             (f"Adding up gives {had + got}", had + got),
         ]
         yield question, [f"{step}. The answer is {answer}." for step, answer in steps]
+
+
+def with_examples(question: str) -> list[dict[str, str]]:
+    """A chat that every contender can take as it is."""
+    turns = [
+        "A shelf has 8 books and 5 are added. How many are there?",
+        "8 + 5 = 13. The answer is 13.",
+        "Four bags hold 7 pears each. How many pears is that?",
+        "4 * 7 = 28. The answer is 28.",
+        question,
+    ]
+    return [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(turns)]
