@@ -228,7 +228,9 @@ class Batching(Options):
 class Checkpoint(Options):
     """Model"""
 
-    model: str = option(DEFAULT_MODEL, "A name on the Hugging Face Hub, or a folder.")
+    model: str = option(
+        DEFAULT_MODEL, "A folder, a GGUF file, or a name on the Hub (for GGUF, owner/repo:TYPE)."
+    )
     revision: str | None = option(None, "A branch, tag or commit on the Hub.")
     dtype: Annotated[str | None, Role.FREE] = option(  # a run compares the dtype that results
         None, "float32, bfloat16 or float16. Default: the fastest."

@@ -60,7 +60,9 @@ class Scorer:
         model_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
-        """Load a model from the Hugging Face Hub or a folder. `options` go to the constructor.
+        """Load a model from the Hugging Face Hub, a folder or a GGUF file.
+
+        A GGUF file on the Hub is named like ``owner/repo:Q4_K_M``. `options` go to the constructor.
 
         By default it runs on a GPU if there is one, in the fastest dtype that the device has.
         `model_kwargs`, such as `quantization_config`, `device_map` or `trust_remote_code`, go to

@@ -158,7 +158,7 @@ class Shared:
 
 
 def resolved(model: str) -> str:
-    return str(Path(model).resolve()) if Path(model).is_dir() else model
+    return str(Path(model).resolve()) if Path(model).exists() else model
 
 
 def quieten_transformers() -> None:

@@ -87,7 +87,8 @@ def decoder_passes(spec: Spec, device: torch.device, dtype: torch.dtype) -> bool
     """Whether every kernel that this decoder launches is right."""
     parts: set[tuple[Any, ...]] = {("layer",)}
     for layer in spec.layers:
-        mixer, is_quantised = layer.mixer, isinstance(layer.output.parts[0].weight, Quantised)
+        mixer, dense = layer.mixer, layer.dense.gate_up if layer.dense else []
+        is_quantised = any(isinstance(x.weight, Quantised) for x in (*layer.input.parts, *dense))
         parts |= {("experts",)} if layer.experts or is_quantised else set()
         if not isinstance(mixer, Attention):
             parts.add(("history", getattr(mixer, "shape", None), mixer.filter.weight.shape[-1]))

@@ -16,6 +16,19 @@ from pyuqfast.kernels.tiles import AttentionShape
 Weight = Tensor | Quantised
 
 
+class Stored(NamedTuple):
+    """A weight as its file has it. It is ``cat(parts)[row_order][:, column_order]``."""
+
+    parts: list[Weight]
+    row_order: Tensor | None = None
+    column_order: Tensor | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        is_in_order = self.row_order is None and self.column_order is None
+        return is_in_order and len(self.parts) == 1 and isinstance(self.parts[0], Tensor)
+
+
 class Linear(NamedTuple):
     weight: Weight  # [outputs, inputs]
     bias: Tensor | None

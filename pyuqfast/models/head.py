@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from pyuqfast import ops
+from pyuqfast.kernels.quantised import Quantised
+from pyuqfast.kernels.spec import Weight
 from pyuqfast.kernels.transfer import to_device
 from pyuqfast.models import linear
 from pyuqfast.models.info import ModelInfo
+from pyuqfast.models.stored import StoredLinear
 from pyuqfast.models.view import is_hooked, view_of
 
 
@@ -31,23 +34,26 @@ class Tap:
 class Head:
     """``cap * tanh(scale * (hidden @ weight.T + bias) / cap)``, or without the cap if that is 0."""
 
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None
     scale: float
     cap: float
     native: bool
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        product = linear.native if self.native else nn.functional.linear
-        return self.finish(product(hidden, self.weight, self.bias))
+        if self.native or isinstance(self.weight, Quantised):
+            return self.finish(linear.native(hidden, self.weight, self.bias))
+        return self.finish(nn.functional.linear(hidden, self.weight, self.bias))
 
     @property
     def has_fused_op(self) -> bool:
         """On a GPU its many launches would cost more than writing the logits does."""
-        return linear.is_plain_weight(self.weight) and self.weight.is_cpu and self.scale > 0
+        is_on_cpu = isinstance(self.weight, Tensor) and self.weight.is_cpu
+        return linear.is_plain_weight(self.weight) and is_on_cpu and self.scale > 0
 
     def token_stats(self, hidden: Tensor, targets: Tensor) -> ops.TokenStats:
         """Without the logits. The scale moves outside the cap, where it is a temperature."""
+        assert isinstance(self.weight, Tensor)
         cap, temperature = self.cap / self.scale or None, 1 / self.scale
         return ops.linear_token_stats(hidden, self.weight, targets, self.bias, cap, temperature)
 
@@ -64,7 +70,7 @@ class Head:
 def describe(model: Any, native: bool) -> Head | None:
     """None if a hook or an adapter needs the logits."""
     layer = model.get_output_embeddings()
-    if type(layer) is not nn.Linear or "forward" in vars(layer):
+    if type(layer) not in (nn.Linear, StoredLinear) or "forward" in vars(layer):
         return None
     path = next(name for name, module in model.named_modules() if module is layer).split(".")
     around = (functools.reduce(getattr, path[:n], model) for n in range(len(path) + 1))
@@ -73,7 +79,8 @@ def describe(model: Any, native: bool) -> Head | None:
     config = model.config.get_text_config()
     scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", 0) or 1)
     cap = getattr(config, "final_logit_softcapping", None) or 0.0
-    return Head(layer.weight, layer.bias, scale, cap, native and linear.is_plain(layer))
+    weight = layer.weight.parts[0] if isinstance(layer, StoredLinear) else layer.weight
+    return Head(weight, layer.bias, scale, cap, native and linear.is_plain(layer))
 
 
 def detach(view: Any) -> Tap:
@@ -89,7 +96,8 @@ def is_data(model: ModelInfo) -> bool:
         return False
     if model.device.type == "meta":  # which has no numbers
         return True
-    ramp = torch.linspace(-300, 300, len(head.weight)).to(head.weight)[None, None]
+    ramp = torch.linspace(-300, 300, len(head.weight))[None, None]
+    ramp = ramp.to(head.weight if isinstance(head.weight, Tensor) else model.dtype)
     detach(view).stand_in = ramp.clone()
     with model.inference():
         logits = view(input_ids=to_device([[0]], model.device), use_cache=False).logits

@@ -13,6 +13,7 @@ import xxhash
 from torch import Tensor, nn
 
 from pyuqfast.models import bnb
+from pyuqfast.models.stored import ORIGIN
 
 _CHUNK = 1 << 20  # numbers that are converted and hashed at a time
 _SAMPLES = 64
@@ -28,7 +29,7 @@ def digests(model: nn.Module, config: Any) -> list[str]:
 
     The first is the model's digest. Any others are those that release `eb3f300` gave it.
     """
-    hashed = functools.cache(_of_tensor)  # a tensor is its own key
+    hashed = functools.cache(hash_of)  # a tensor is its own key
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         weights, as_saved = (
             [*threads.map(hashed, _tensors(model, parts))]
@@ -53,6 +54,9 @@ def _tensors(model: nn.Module, parts_of: Callable[[Any], list[Tensor] | None]) -
 
     `state_dict` itself is never called: a layer's code for saving may change the layer.
     """
+    if origin := vars(model).get(ORIGIN):
+        yield from origin.tensors
+        return
     seen: set[int] = set()
     for module in model.modules():
         fields = vars(module)
@@ -73,7 +77,7 @@ def _tensors(model: nn.Module, parts_of: Callable[[Any], list[Tensor] | None]) -
                 yield value
 
 
-def _of_tensor(tensor: Tensor) -> str:
+def hash_of(tensor: Tensor) -> str:
     """16-bit numbers count as float32, so a checkpoint is the same in any dtype that holds it."""
     state, flat = xxhash.xxh3_128(), tensor.detach().as_subclass(Tensor).reshape(-1)
     for chunk in flat.split(_CHUNK):
@@ -109,6 +113,7 @@ def _independent(settings: dict[str, Any], config: Any) -> dict[str, Any]:
 def sample_digest(model: nn.Module) -> str:
     """Of 64 numbers of each plain weight. Files from earlier releases know a model by this."""
     weights = [w for w in model.parameters() if type(w) is nn.Parameter and not w.is_meta]
+    weights = origin.tensors if (origin := vars(model).get(ORIGIN)) else weights
     tuned = (vars(m) for m in model.modules() if "_active_adapter" in vars(m))
     adapters = next(((m["_active_adapter"], m.get("_disable_adapters")) for m in tuned), None)
     variant = str((adapters, vars(model).get("dropout_seed")))

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from pyuqfast import _C
+from pyuqfast.kernels.spec import Weight
 from pyuqfast.ops import products
 
 NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -27,10 +29,13 @@ def is_plain(layer: Any) -> bool:
     return is_plain_weight(layer.weight) and (layer.bias is None or is_plain_weight(layer.bias))
 
 
-def native(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def native(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """Equal to ``torch.nn.functional.linear``."""
     output = x.new_empty((*x.shape[:-1], len(weight)))
-    products.linear(x.reshape(-1, x.shape[-1]), weight, bias, output.view(-1, len(weight)))
+    if isinstance(weight, Tensor):
+        products.linear(x.reshape(-1, x.shape[-1]), weight, bias, output.view(-1, len(weight)))
+    else:
+        _C.linear(x.contiguous(), [weight], [bias], [output], "")
     return output
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -23,9 +24,10 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from pyuqfast import _checks
 from pyuqfast.errors import UnsupportedModelError, first_sentence
 from pyuqfast.kernels.build import build_info
-from pyuqfast.models import safetensors_files
+from pyuqfast.models import fp8, safetensors_files
 from pyuqfast.models.decoder.adapter import read_spec
 from pyuqfast.models.decoder.merging import merge_in_place
+from pyuqfast.models.gguf.finding import is_gguf
 from pyuqfast.models.info import ModelInfo
 from pyuqfast.models.view import OURS
 
@@ -69,18 +71,35 @@ def load(
     options.setdefault("dtype", options.pop("torch_dtype", dtype or _fastest_dtype(device)))
     options.setdefault("revision", revision)
     source = {key: options[key] for key in _OF_THE_SOURCE if key in options}
+    others = options.keys() - {"dtype", *_OF_THE_SOURCE}
+    if is_gguf(name):
+        from pyuqfast.models.gguf import loading
+
+        for option in sorted(others):
+            raise ValueError(
+                f"`{option}` in model_kwargs has no effect on a GGUF file: leave it out."
+            )
+        return loading.load(name, device, _as_dtype(options["dtype"], device), _of_the_hub(source))
     config, base = _config(name, source)
     kind: Any = _model_class(name, config)
     if "quantization_config" in options or getattr(config, "quantization_config", None):
         options.setdefault("device_map", device)  # quantised weights may refuse to be moved
     try:
         tokenizer = _tokenizer(name, base, source)
-        is_plain = not base and options.keys() <= {"dtype", *_OF_THE_SOURCE}
+        hub = _of_the_hub(source)
+        if (
+            not (base or others)
+            and fp8.is_ours(config)
+            and (tensors := safetensors_files.slices(name, hub, "pread"))
+        ):
+            model = fp8.load(name, config, tensors, device, _as_dtype(options["dtype"], device))
+            return _named(model, name, hub), tokenizer
+        is_plain = not (base or others or options.get("device_map"))
         if is_plain and _has_experts(config) and (loaded := _read(name, kind, config, options)):
             model, report = loaded
         else:
             model, report = kind.from_pretrained(name, **options | {"output_loading_info": True})
-    except (ImportError, OSError, ValueError) as error:
+    except (ImportError, OSError, SafetensorError, ValueError) as error:
         raise ValueError(f"Could not load the model {name!r}: {first_sentence(error)}.") from error
     if kind is AutoModelForImageTextToText:
         _drop_towers(model)
@@ -156,8 +175,9 @@ def _config(name: str, source: dict[str, Any]) -> tuple[Any, str | None]:
                 "model_kwargs (--model-kwargs)."
             ) from error
         raise ValueError(
-            f"Could not find the model {name!r}: give a folder that holds one, or its name on the "
-            f"Hugging Face Hub ({first_sentence(error)})."
+            f"Could not find the model {name!r}: give a folder that holds one, a GGUF file, or "
+            "a name on the Hugging Face Hub, which for GGUF is like owner/repo:Q4_K_M "
+            f"({first_sentence(error)})."
         ) from error
 
 
@@ -204,6 +224,15 @@ def _device(device: str | torch.device | None) -> torch.device:
         reason = first_sentence(error)
         raise ValueError(f"The device {str(device)!r} is not available: {reason}.") from error
     return torch.device(device)
+
+
+def _as_dtype(dtype: Any, device: torch.device) -> torch.dtype:
+    """A quantised file has no dtype of its own to compute in."""
+    if dtype == "auto":
+        return _fastest_dtype(device)
+    if dtype not in _DTYPES.values():
+        _checks.one_of("dtype", dtype, _DTYPES)
+    return _DTYPES.get(dtype, dtype)
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:

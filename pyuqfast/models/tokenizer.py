@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from pyuqfast.errors import first_sentence
+from pyuqfast.models.gguf import finding
 
 # It shows how a text is normalised and split, and which special tokens are added.
 _TRIAL = " The answer is 1,250.75 or (B),\n\n\tsaid  Zoe\u0308 in 東京. IT'S ﬁne!"
@@ -17,6 +18,11 @@ def load_for_a_server(name: str | os.PathLike[str]) -> Any:
     """As the checkpoint's files describe it. `AutoTokenizer` would import torch."""
     from transformers import TokenizersBackend
 
+    if finding.is_gguf(name := os.fspath(name)):
+        from pyuqfast.models.gguf.file import GgufFile
+        from pyuqfast.models.gguf.tokenizer import tokenizer_of
+
+        return tokenizer_of(GgufFile(finding.files_of(name, {})), name)
     try:
         return TokenizersBackend.from_pretrained(name)
     except (OSError, ValueError) as error:

@@ -16,7 +16,8 @@ from pyuqfast.runtime.local import graphs, runner
 from pyuqfast.runtime.requests import HiddenMeansRequest
 from tests.executors.test_device_discipline import Watch
 from tests.executors.test_scheduler import sampling_job
-from tests.gpu.stand_ins import ON_GPU, triton_engine, use_graphs
+from tests.formats.test_fp8 import load, save_in_fp8
+from tests.gpu.stand_ins import DEVICE, ON_GPU, triton_engine, use_graphs
 from tests.models import ids, long_but, plain_table, tiny, tiny_tokenizer
 
 # The interpreter is slow.
@@ -288,3 +289,12 @@ def test_a_capture_has_a_workspace_of_its_own_and_no_garbage_collection(monkeypa
     graphs.capture(product, [])
     product()
     assert seen == [("the graph's", False), ("shared", True)]
+
+
+@pytest.mark.parametrize("name", long_but(["qwen3_moe"], ["llama", "qwen3_moe", "qwen3_5"]))
+def test_fp8_weights_are_multiplied_in_8_bits_inside_the_graph(replays, name, tmp_path):
+    expanded = save_in_fp8(name, "block", tmp_path, **NARROW, head_dim=16)
+    engine = triton_engine(load(tmp_path, DEVICE), prefix_cache_tokens=0)
+    engine.score(*ids(30), [[]], [[3]])  # after which the pool has stopped growing
+    assert_scores_are_right(engine, expanded)
+    assert (engine._executor.explain()["decoder"], bool(replays)) == ("ours, in Triton", True)

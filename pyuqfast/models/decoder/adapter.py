@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from pyuqfast.errors import UnsupportedModelError
-from pyuqfast.kernels.quantised import Quantised
-from pyuqfast.kernels.spec import Spec, Weight
+from pyuqfast.kernels.spec import Spec, Stored
 from pyuqfast.models.decoder.building import build_spec
 from pyuqfast.models.decoder.families import FAMILIES
 from pyuqfast.models.info import ModelInfo
@@ -42,7 +41,7 @@ def read_spec(model: ModelInfo) -> Spec:
     return build_spec(trunk.config, named, trunk.embed_tokens, caps_attention=model.caps_attention)
 
 
-def _tensors(trunk: Any, model: ModelInfo) -> Iterator[tuple[str, Weight]]:
+def _tensors(trunk: Any, model: ModelInfo) -> Iterator[tuple[str, torch.Tensor | Stored]]:
     where = model.device, model.dtype
     for path, module in _modules(trunk).items():
         fields, prefix = vars(module), f"{path}." if path else ""
@@ -57,7 +56,7 @@ def _tensors(trunk: Any, model: ModelInfo) -> Iterator[tuple[str, Weight]]:
         yield from (
             (prefix + name, x.to(where[0])) for name, x in module.named_buffers(recurse=False)
         )
-        yield from ((prefix + name, x) for name, x in fields.items() if isinstance(x, Quantised))
+        yield from ((prefix + name, x) for name, x in fields.items() if isinstance(x, Stored))
 
 
 def _modules(trunk: nn.Module) -> dict[str, nn.Module]:

@@ -14,10 +14,10 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pyuqfast.errors import UnsupportedModelError
 from pyuqfast.kernels import spec
-from pyuqfast.kernels.spec import Linear, Mlp, Norm, Projection, Weight
+from pyuqfast.kernels.spec import Linear, Mlp, Norm, Projection, Stored
 from pyuqfast.kernels.tiles import AttentionShape
 from pyuqfast.models.decoder.families import FAMILIES
-from pyuqfast.models.decoder.tensors import Tensors
+from pyuqfast.models.decoder.tensors import Tensors, by_heads
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu"}
 _ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -36,7 +36,7 @@ _Mixer = tuple[Projection, spec.Attention | spec.ShortConvolution | spec.Recurre
 
 def build_spec(
     config: Any,
-    named: Mapping[str, Weight],
+    named: Mapping[str, Tensor | Stored],
     embedding: Callable[[Tensor], Tensor],
     *,
     caps_attention: bool,
@@ -111,10 +111,10 @@ class _Builder:
         scale = (config.query_pre_attn_scalar if family.has_query_scalar else size) ** -0.5
 
         names = ["qkv_proj"] if own.find("qkv_proj") else ["q_proj", "k_proj", "v_proj"]
-        is_gated = len(names) == 3 and len(own.weight("q_proj.weight")) == 2 * heads * size
+        is_gated = len(names) == 3 and own.outputs("q_proj") == 2 * heads * size
         order = None
         if is_gated:  # each head's gates follow its query
-            queries, gates = _by_heads(heads, [size, size])
+            queries, gates = by_heads(heads, [size, size])
             others = 2 * heads * size + torch.arange(2 * key_heads * size, device="cpu")
             order = torch.cat([queries, others, gates])
         mixer = spec.Attention(
@@ -167,12 +167,8 @@ class _Builder:
         shape = spec.RecurrentShape(True, heads, key_heads, key_size, value_size)
         if own.find("in_proj_qkvz"):  # Qwen3-Next lists all the parts of one key head together
             group = heads // key_heads
-            wide = _by_heads(
-                key_heads, [key_size, key_size, group * value_size, group * value_size]
-            )
-            narrow = (
-                x + 2 * (shape.keys + shape.values) for x in _by_heads(key_heads, [group] * 2)
-            )
+            wide = by_heads(key_heads, [key_size, key_size, group * value_size, group * value_size])
+            narrow = (x + 2 * (shape.keys + shape.values) for x in by_heads(key_heads, [group] * 2))
             given = own.projection("in_proj_qkvz", "in_proj_ba", order=torch.cat([*wide, *narrow]))
         else:
             given = own.projection("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
@@ -195,25 +191,23 @@ class _Builder:
     def _dense(self, own: Tensors) -> Mlp | None:
         for name, gate_up, down in _MLPS:
             if (block := own.under(name)).find(gate_up[0]):
-                return Mlp([*map(block.linear, gate_up)], block.linear(down))
+                return Mlp(
+                    [x for name in gate_up for x in block.linears(name)], *block.linears(down)
+                )
         return None
 
     def _experts(self, own: Tensors) -> spec.Experts | None:
         if not (router := own.find("mlp.gate", "block_sparse_moe.router")):
             return None
         block = own.under(router.partition(".")[0])
-        names = ["gate_up"] if block.has("experts.gate_up_proj") else ["gate", "up"]
-        *gate_up, down = (Linear(block.weight(f"experts.{x}_proj"), None) for x in (*names, "down"))
+        gate_up, (down,) = (
+            [Linear(x, None) for x in block.stored(f"experts.{name}_proj").parts]
+            for name in ("gate_up", "down")
+        )
         return spec.Experts(
-            own.linear(router),
+            own.linears(router)[0],
             self._config.num_experts_per_tok,
             self._config.norm_topk_prob if self._family.may_not_renormalise else True,
             Mlp(gate_up, down),
-            block.linear("shared_expert_gate") if block.find("shared_expert_gate") else None,
+            block.linears("shared_expert_gate")[0] if block.find("shared_expert_gate") else None,
         )
-
-
-def _by_heads(heads: int, sizes: list[int]) -> list[Tensor]:
-    """The columns of each part, where each head lists its parts in turn."""
-    columns = torch.arange(heads * sum(sizes), device="cpu").view(heads, -1)
-    return [part.flatten() for part in columns.split(sizes, 1)]

@@ -17,6 +17,7 @@ from pyuqfast.errors import UnsupportedModelError
 from pyuqfast.migration import FORMER_WEIGHTS
 from pyuqfast.models import bnb, identity
 from pyuqfast.models.info import ModelInfo
+from pyuqfast.models.stored import ORIGIN
 from pyuqfast.models.taps import Taps, layers_of
 from pyuqfast.runtime.local import trial
 from pyuqfast.runtime.local.cached.backend import Abilities, CachedBackend
@@ -150,6 +151,10 @@ class LocalExecutor(Executor):
 
     def explain(self) -> dict[str, str]:
         """Which backend and which kernels the model gets, and why."""
+        origin = vars(self.model.module).get(ORIGIN)
+        return self._explained() | ({"format": origin.formats} if origin else {})
+
+    def _explained(self) -> dict[str, str]:
         backend = self._backend()
         reasons = [f"it {reason}" for reason in self._unfit.values()]
         if isinstance(backend, PlainBackend):
