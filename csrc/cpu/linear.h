@@ -2,6 +2,7 @@
 // stale.
 #pragma once
 
+#include "cpu/code_product.h"
 #include "cpu/kernels.h"
 #include "cpu/product.h"
 #include "cpu/thin_product.h"
@@ -174,8 +175,15 @@ void linear_task(const LinearTask& task) {
   };
   const bool thin = is_thin(call);
   const int64_t columns = ceil_div(rows, kLanes), stride = column_stride<T>(call);
-  Columns packed = {static_cast<Vec*>(scratch(Slot::kTask, columns * stride * sizeof(Vec))),
+  bool by_codes = false;
+  for (int i = 0; thin && rows <= kMostCodeTokens && i < call.count; ++i)
+    by_codes |= has_code_product(call.layers[i].weight);
+  using Inputs = CodeInputs<WordsOf<T>>;
+  const int64_t code_blocks = by_codes ? inputs / kCodeBlock : 0;
+  Columns packed = {static_cast<Vec*>(scratch(Slot::kTask, columns * stride * sizeof(Vec) + rows * code_blocks * sizeof(Inputs))),
                     stride};
+  auto* const for_codes = reinterpret_cast<Inputs*>(packed[columns]);
+  for (int64_t i = 0; by_codes && i < rows; ++i) pack_for_codes(input(i), inputs, for_codes + i * code_blocks);
   if (thin) {
     packed.stride = stride / kLanes + 1;
     for (int64_t i = 0; i < rows; ++i) copy_words<WordsOf<T>>(input(i), inputs, packed[i]);
@@ -203,7 +211,11 @@ void linear_task(const LinearTask& task) {
     }
     const Columns results = {is_gate ? gates : sums, kBlockOutputs};
     if (thin) {
-      thin_product<T>(block.weight, next, packed, rows, results);
+      if (by_codes && has_code_product(block.weight)) {
+        code_product(block.weight, next, for_codes, rows, results);
+      } else {
+        thin_product<T>(block.weight, next, packed, rows, results);
+      }
       for (int64_t i = 0; i < rows; ++i) {
         for (int64_t k = 0; k < outputs; k += kLanes) {
           if (block.bias) results[i][k / kLanes] += load(block.bias + k, outputs - k);

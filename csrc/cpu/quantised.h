@@ -66,20 +66,54 @@ PYUQFAST_INLINE Vec five_bits(const uint8_t* fifths, const uint8_t* codes, int i
   return (bit & read<int32_t>(fifths)) != 0 ? low + 16 : low;
 }
 
-// Sixteen factors: eight scales and eight offsets, of six bits each, times the block's two own.
-PYUQFAST_INLINE void k_scales(const uint8_t* block, float (&to)[16]) {
+// Sixteen factors: Q6_K's scales, or the eight scales and eight offsets of Q4_K and Q5_K.
+template <Format kFormat>
+PYUQFAST_INLINE void k_scales(const uint8_t* block, Vec* to) {
   using Quad = uint32_t __attribute__((vector_size(16)));
-  const Quad w = read<Quad>(block);
+  const Quad w = read<Quad>(block);  // the block's own two factors, and twelve bytes of six bits each
   const Quad low = Quad{w[1], w[3], w[2], w[3]} >> Quad{0, 0, 0, 4} &
                    Quad{0x3f3f3f3f, 0x0f0f0f0f, 0x3f3f3f3f, 0x0f0f0f0f};
   const Quad all = low | (Quad{w[1], w[1], w[2], w[2]} >> 2 & Quad{0, 0x30303030, 0, 0x30303030});
-  const float scale = half(block), offset = -half(block + 2);
+#pragma GCC unroll 4
   for (int i = 0; i < 16; i += kLanes) {
-    const Vec factor = load(kCounting + i) < 8 ? splat(scale) : splat(offset);
-    store(to + i, floats(bytes(reinterpret_cast<const uint8_t*>(&all) + i)) * factor);
+    if constexpr (kFormat == Format::kQ6_K) {
+      to[i / kLanes] = floats(bytes<int8_t>(block + 192 + i)) * half(block + 208);
+      continue;
+    }
+#if defined(PYUQFAST_X86) && PYUQFAST_LANES == 16
+    const __m128i both = _mm_set1_epi32(read<uint32_t>(block) ^ 0x80000000);
+    const Vec factor = _mm512_cvtph_ps(_mm256_shuffle_epi8(
+        _mm256_broadcastsi128_si256(both), _mm256_set_m128i(_mm_set1_epi16(0x0302), _mm_set1_epi16(0x0100))));
+#else
+    const Vec factor = load(kCounting + i) < 8 ? splat(half(block)) : splat(-half(block + 2));
+#endif
+    to[i / kLanes] = floats(bytes(reinterpret_cast<const uint8_t*>(&all) + i)) * factor;
   }
-  asm("" : "+m"(to));  // they are broadcast from memory, which costs less than from a register
 }
+
+// In memory, from where a broadcast costs less than from a register.
+template <Format kFormat>
+PYUQFAST_INLINE void k_scales_in_memory(const uint8_t* block, float (&to)[16]) {
+  k_scales<kFormat>(block, reinterpret_cast<Vec*>(to));
+  asm("" : "+m"(to));
+}
+
+#ifdef __AVX512BF16__
+// Looks up 32 bfloat16 values at once, in a table of two groups' levels.
+PYUQFAST_INLINE void q4_k_pairs(const uint8_t* block, Vec* words) {
+  alignas(64) float scales[16];
+  k_scales_in_memory<Format::kQ4_K>(block, scales);
+#pragma GCC unroll 4
+  for (int n = 0; n < 8; n += 2) {
+    const Bits codes = (Bits)_mm512_cvtepu8_epi16(read<__m256i>(block + 16 + 16 * n));
+    const Vec levels[2] = {load(kCounting) * scales[n] + scales[8 + n],
+                           load(kCounting) * scales[n + 1] + scales[9 + n]};
+    const auto table = (__m512i)PairWords::from_floats(levels);
+    words[n] = (Vec)_mm512_permutexvar_epi16((__m512i)(codes & 0xf000f), table);
+    words[n + 1] = (Vec)_mm512_permutexvar_epi16((__m512i)(codes >> 4 | 0x100010), table);
+  }
+}
+#endif
 
 #define PYUQFAST_VALUES(i) [&](int i) __attribute__((always_inline))
 
@@ -124,10 +158,9 @@ PYUQFAST_INLINE void decode(const uint8_t* block, float fp8_scale, Put put) {
   } else if constexpr (kFormat == Format::kQ6_K) {
     using Chars = uint8_t __attribute__((vector_size(32)));
     using Shorts = uint16_t __attribute__((vector_size(32)));
-    float scales[16];
+    alignas(64) float scales[16];
     alignas(64) Chars codes[8];
-    for (int i = 0; i < 16; i += kLanes)
-      store(scales + i, floats(bytes<int8_t>(block + 192 + i)) * half(block + 208));
+    k_scales_in_memory<kFormat>(block, scales);
 #pragma GCC unroll 8
     for (int n = 0; n < 8; ++n) {
       const Shorts low = read<Shorts>(block + n / 4 * 64 + n % 2 * 32) >> n % 4 / 2 * 4;
@@ -135,7 +168,7 @@ PYUQFAST_INLINE void decode(const uint8_t* block, float fp8_scale, Put put) {
                    high = n % 4 == 3 ? two >> 2 : two << (4 - n % 4 * 2);
       codes[n] = (Chars)((low & 0x0f0f) | (high & 0x3030)) - 32;
     }
-    asm("" : "+m"(scales), "+m"(codes));
+    asm("" : "+m"(codes));
 #pragma GCC unroll 8
     for (int n = 0; n < 8; ++n) {
       put(PYUQFAST_VALUES(i) {
@@ -144,8 +177,8 @@ PYUQFAST_INLINE void decode(const uint8_t* block, float fp8_scale, Put put) {
       });
     }
   } else {
-    float scales[16];
-    k_scales(block, scales);
+    alignas(64) float scales[16];
+    k_scales_in_memory<kFormat>(block, scales);
 #pragma GCC unroll 8
     for (int n = 0; n < 8; ++n) {
       const uint8_t* codes = block + (kFormat == Format::kQ4_K ? 16 : 48) + n / 2 * 32;
@@ -199,6 +232,12 @@ uintptr_t expand_as(const Matrix& given, Piece piece, Columns to, uintptr_t ahea
             __builtin_prefetch(reinterpret_cast<const void*>(ahead + at), 0, 2);
           ahead += kBlock.bytes;
         }
+#ifdef __AVX512BF16__
+        if constexpr (kFormat == Format::kQ4_K && Words::kElements == 2) {
+          q4_k_pairs(block, std::exchange(words, words + 8));
+          continue;
+        }
+#endif
         decode<kFormat>(block, scale, put);
       }
     }

@@ -36,7 +36,7 @@ class StoredLinear(nn.Module):
     def __init__(self, weight: Stored, bias: nn.Parameter | None) -> None:
         super().__init__()
         self.weight = weight
-        self.register_parameter("bias", bias)
+        self.bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
         parts, rows, columns = self.weight

@@ -79,7 +79,7 @@ class GgufFile:
             raise ValueError(f"{path} is of GGUF version {version}, and we read 2 and 3.")
         own = {cursor.string(): cursor.value(*cursor.numbers("I")) for _ in range(keys)}
         self.metadata |= own
-        table = [
+        table: list[tuple[Any, ...]] = [
             (
                 cursor.string(),
                 cursor.numbers("Q", *cursor.numbers("I")),
