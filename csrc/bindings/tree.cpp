@@ -92,14 +92,14 @@ void bind_token_tree(py::module_& m) {
 
 // Adds the drafts to the tree, and holds the node of every row, the tips included.
 auto draft(const cpu::Drafter& drafter, cpu::TokenTree& tree, const cpu::Nodes& paths,
-           const cpu::Nodes& tips, const cpu::Nodes& depths, int64_t count) {
+           const cpu::Nodes& tips, const cpu::Nodes& depths, int64_t count, float least) {
   require(tips.size() == paths.size() && depths.size() == paths.size(),
           "give a tip and a depth for each path");
   require_indices(paths.data(), paths.size(), drafter.paths(), "a path is out of range");
   for (const int64_t tip : tips) tree.at(tip);
   std::array<cpu::Nodes, 5> columns;
   auto& nodes = columns[0];
-  for (const auto [path, parent, token, depth] : drafter.draft(paths, depths, count)) {
+  for (const auto [path, parent, token, depth] : drafter.draft(paths, depths, count, least)) {
     const int64_t node =
         parent < 0 ? tree.walk(tips[path], {}).back() : tree.draft(nodes[parent], token);
     const int64_t row[] = {node, path, parent, token, depth};

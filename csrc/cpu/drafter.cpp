@@ -16,7 +16,6 @@ struct Run {
 };
 constexpr Run kRuns[] = {{1, 4.0f}, {2, 2.0f}, {3, 2.0f}, {4, 2.0f}, {6, 2.0f}, {8, 2.0f}};
 
-constexpr float kLeastProbability = 0.01f;  // of a whole draft
 // The hit rate is a moving average over tokens. Reasoning has about 0.5, and random text 0.
 constexpr float kFirstHitRate = 0.5f, kLeastHitRate = 0.1f, kHitRateStep = 1.0f / 32;
 
@@ -118,8 +117,8 @@ void Drafter::extend(int64_t path, const Nodes& tokens) {
 
 bool Drafter::is_hitting() const { return hit_rate_ >= kLeastHitRate; }
 
-std::vector<Drafter::Row> Drafter::draft(const Nodes& paths, const Nodes& depths,
-                                         int64_t count) const {
+std::vector<Drafter::Row> Drafter::draft(const Nodes& paths, const Nodes& depths, int64_t count,
+                                         float least) const {
   struct Candidate {
     float probability;
     int32_t token;
@@ -134,7 +133,7 @@ std::vector<Drafter::Row> Drafter::draft(const Nodes& paths, const Nodes& depths
     if (row.depth < depths[row.path]) {
       guess(recent, guesses);
       for (const auto [token, share] : guesses) {
-        if (probability * share < kLeastProbability || stop_.count(token)) continue;
+        if (probability * share < least || stop_.count(token)) continue;
         candidates.push({probability * share, token, static_cast<int64_t>(rows.size())});
       }
     }

@@ -33,8 +33,9 @@ class Drafter {
   bool is_hitting() const;
 
   // Each path's tip, followed by its drafts with parents first. There are at most `count` drafts in
-  // all, the likeliest of all the paths', and none is deeper than its path's `depths`.
-  std::vector<Row> draft(const Nodes& paths, const Nodes& depths, int64_t count) const;
+  // all, the likeliest of all the paths', and none is deeper than its path's `depths`, or less
+  // likely than `least`.
+  std::vector<Row> draft(const Nodes& paths, const Nodes& depths, int64_t count, float least) const;
 
  private:
   static constexpr int kLongestRun = 8, kFollowers = 4;

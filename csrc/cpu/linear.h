@@ -180,10 +180,13 @@ void linear_task(const LinearTask& task) {
     by_codes |= has_code_product(call.layers[i].weight);
   using Inputs = CodeInputs<WordsOf<T>>;
   const int64_t code_blocks = by_codes ? inputs / kCodeBlock : 0;
-  Columns packed = {static_cast<Vec*>(scratch(Slot::kTask, columns * stride * sizeof(Vec) + rows * code_blocks * sizeof(Inputs))),
-                    stride};
+  Columns packed = {
+      static_cast<Vec*>(scratch(
+          Slot::kTask, columns * stride * sizeof(Vec) + rows * code_blocks * sizeof(Inputs))),
+      stride};
   auto* const for_codes = reinterpret_cast<Inputs*>(packed[columns]);
-  for (int64_t i = 0; by_codes && i < rows; ++i) pack_for_codes(input(i), inputs, for_codes + i * code_blocks);
+  for (int64_t i = 0; by_codes && i < rows; ++i)
+    pack_for_codes(input(i), inputs, for_codes + i * code_blocks);
   if (thin) {
     packed.stride = stride / kLanes + 1;
     for (int64_t i = 0; i < rows; ++i) copy_words<WordsOf<T>>(input(i), inputs, packed[i]);

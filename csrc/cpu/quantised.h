@@ -70,7 +70,8 @@ PYUQFAST_INLINE Vec five_bits(const uint8_t* fifths, const uint8_t* codes, int i
 template <Format kFormat>
 PYUQFAST_INLINE void k_scales(const uint8_t* block, Vec* to) {
   using Quad = uint32_t __attribute__((vector_size(16)));
-  const Quad w = read<Quad>(block);  // the block's own two factors, and twelve bytes of six bits each
+  const Quad w =
+      read<Quad>(block);  // the block's own two factors, and twelve bytes of six bits each
   const Quad low = Quad{w[1], w[3], w[2], w[3]} >> Quad{0, 0, 0, 4} &
                    Quad{0x3f3f3f3f, 0x0f0f0f0f, 0x3f3f3f3f, 0x0f0f0f0f};
   const Quad all = low | (Quad{w[1], w[1], w[2], w[2]} >> 2 & Quad{0, 0x30303030, 0, 0x30303030});
@@ -82,8 +83,9 @@ PYUQFAST_INLINE void k_scales(const uint8_t* block, Vec* to) {
     }
 #if defined(PYUQFAST_X86) && PYUQFAST_LANES == 16
     const __m128i both = _mm_set1_epi32(read<uint32_t>(block) ^ 0x80000000);
-    const Vec factor = _mm512_cvtph_ps(_mm256_shuffle_epi8(
-        _mm256_broadcastsi128_si256(both), _mm256_set_m128i(_mm_set1_epi16(0x0302), _mm_set1_epi16(0x0100))));
+    const Vec factor = _mm512_cvtph_ps(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(both),
+                            _mm256_set_m128i(_mm_set1_epi16(0x0302), _mm_set1_epi16(0x0100))));
 #else
     const Vec factor = load(kCounting + i) < 8 ? splat(half(block)) : splat(-half(block + 2));
 #endif

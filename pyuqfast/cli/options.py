@@ -1,11 +1,14 @@
 """The flags that commands share. They are derived from `pyuqfast.config`."""
 
+import contextlib
 import functools
+import gc
+import importlib
 import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
@@ -149,12 +152,29 @@ class Shared:
 
     def pipeline(self) -> "Pipeline":
         options = self.scorer_options()
-        quieten_transformers()
-        from pyuqfast.api.scorer import Scorer, pipeline_of
+        server = self.given.get("server")
+        with _without_collection():
+            quieten_transformers()
+            from pyuqfast.api.scorer import Scorer, pipeline_of
 
-        if server := self.given.get("server"):
+            if not server:
+                importlib.import_module("pyuqfast.models.loading")
+        if server:
             return pipeline_of(Scorer.from_server(server, **options))
         return pipeline_of(Scorer.from_pretrained(**options))
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Imports make a million objects that last. Searching them for garbage takes a second."""
+    is_first = "transformers" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+        gc.enable()
 
 
 def resolved(model: str) -> str:

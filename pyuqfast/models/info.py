@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from pyuqfast.models.stored import StoredLinear
 from pyuqfast.models.watch import Watch
 
 _CPU_LOGITS_BYTES = 256 << 20
@@ -40,6 +41,7 @@ class ModelInfo:
         self.config = self._core.config.get_text_config()
         self.keywords = frozenset(inspect.signature(self._core.forward).parameters)
         self.keeps_logits = "logits_to_keep" in self.keywords
+        self.is_quantised = any(isinstance(m, StoredLinear) for m in self.module.modules())
         self.watch = Watch(self.module)
 
     @property

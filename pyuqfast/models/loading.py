@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -81,6 +82,8 @@ def load(
             )
         return loading.load(name, device, _as_dtype(options["dtype"], device), _of_the_hub(source))
     config, base = _config(name, source)
+    if not base and (commit := _cached_commit(name, source)):  # so the Hub is asked only once
+        options["revision"] = source["revision"] = commit
     kind: Any = _model_class(name, config)
     if "quantization_config" in options or getattr(config, "quantization_config", None):
         options.setdefault("device_map", device)  # quantised weights may refuse to be moved
@@ -110,6 +113,13 @@ def load(
             f"{missing[0]}: give a whole checkpoint of a model that writes text."
         )
     return model if options.get("device_map") else model.to(device), tokenizer
+
+
+def _cached_commit(name: str, source: dict[str, Any]) -> str | None:
+    if os.path.isdir(name):
+        return None
+    file = try_to_load_from_cache(name, "config.json", source.get("cache_dir"), source["revision"])
+    return Path(file).parent.name if isinstance(file, str) else None
 
 
 def _has_experts(config: Any) -> bool:

@@ -133,10 +133,11 @@ def test_the_drafter_follows_the_longest_match_of_the_prompt_or_another_path():
     tree, drafter = _C.TokenTree(), _C.Drafter([1, 2, 3, 4, 5, 9, 3, 7, 0], 3, [5])
     drafter.extend([[1, 2], [20, 21, 22, 23], [20, 21]])
     tips = tree.step([-1, -1], [2, 21])
-    nodes, paths, _, tokens, depths = drafter.draft(tree, [0, 2], tips, [9, 1], 3)
+    nodes, paths, _, tokens, depths = drafter.draft(tree, [0, 2], tips, [9, 1], 3, 0.01)
     assert (paths, tokens, depths) == ([0, 0, 0, 1, 1], [-1, 3, 4, -1, 22], [0, 1, 2, 0, 1])
     assert tree.tokens(tree.lineage(nodes[2])) == [2, 3, 4]
-    assert 5 not in drafter.draft(tree, [0], tips[:1], [9], 99)[3]  # which would end the path
-    for call in lambda: drafter.extend([[1]]), lambda: drafter.draft(tree, [0], [99], [1], 1):
+    assert 5 not in drafter.draft(tree, [0], tips[:1], [9], 99, 0.01)[3]  # which would end the path
+    assert drafter.draft(tree, [0], tips[:1], [9], 99, 0.999)[4] == [0]  # the tip alone
+    for call in lambda: drafter.extend([[1]]), lambda: drafter.draft(tree, [0], [99], [1], 1, 0):
         with pytest.raises(ValueError, match=r"each path|not in the tree"):
             call()

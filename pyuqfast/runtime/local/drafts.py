@@ -22,13 +22,18 @@ _GPU_ROWS, _GPU_FLOAT32_ROWS = 64, 32
 
 def default_rows(model: ModelInfo, route: str) -> int:
     """The rows that a step has almost for free: by a rule, since a timing would vary."""
-    # With experts, more rows read more weights. Quantised layers have costs that we do not know.
+    # With experts, more rows read more weights. Other libraries' layers have unknown costs.
     has_experts = any(hasattr(module, "experts") for module in model.module.modules())
     if has_experts or route == "torch" or not all(map(is_plain_weight, model.module.parameters())):
         return 0
     if route == "native":
         return _LANES[_C.build_info()["cpu_isa"]]
     return _GPU_FLOAT32_ROWS if model.dtype == torch.float32 else _GPU_ROWS
+
+
+def least_probability(model: ModelInfo) -> float:
+    """Of a draft that pays for its row. On a CPU, quantised weights leave no row free."""
+    return 0.2 if model.is_quantised and model.device.type == "cpu" else 0.01
 
 
 class Drafts(NamedTuple):

@@ -87,7 +87,7 @@ class SampleTask(Task):
             and not self._drafts
             and (spare := int(room.drafts_per_path * len(stepping) + 1e-6))
         ):
-            self._drafts = self._draft(free, spare)
+            self._drafts = self._draft(free, spare, room.least_draft)
         self._draw_at_tips(readout, barred, self._draws[False])
         if self._drafts is None:
             self._draw_at_tips(readout, free, self._draws[True])
@@ -134,7 +134,7 @@ class SampleTask(Task):
             states.append(state)
         return states
 
-    def _draft(self, paths: list[_Path], count: int) -> Drafts | None:
+    def _draft(self, paths: list[_Path], count: int, least: float) -> Drafts | None:
         request = self._request
         if self._drafter is None:
             self._drafter = _C.Drafter(request.prefix, len(self._all), [*request.stop])
@@ -146,7 +146,7 @@ class SampleTask(Task):
             return None
         numbers, tips = [path.number for path in paths], [path.tip for path in paths]
         depths = [request.limit - len(path.drawn) - 1 for path in paths]
-        drafts = Drafts(*self._drafter.draft(self._lease.tree, numbers, tips, depths, count))
+        drafts = Drafts(*self._drafter.draft(self._lease.tree, numbers, tips, depths, count, least))
         self._lease.drafted += drafts.nodes
         return drafts
 

@@ -11,7 +11,7 @@ import torch
 from pyuqfast.errors import CapacityError, InputError, ModelError
 from pyuqfast.models.info import ModelInfo
 from pyuqfast.runtime import requests
-from pyuqfast.runtime.local import tasks
+from pyuqfast.runtime.local import drafts, tasks
 from pyuqfast.runtime.local.backend import Backend
 from pyuqfast.runtime.local.lookahead import Lookahead
 from pyuqfast.runtime.local.readout import LOGPROB, Readout, Values
@@ -68,6 +68,7 @@ class Scheduler:
     ) -> None:
         self._model, self._backend, self._store = model, backend, store
         self._in_order, self._draft_rows = in_order, draft_rows
+        self._least_draft = drafts.least_probability(model)
         self._max_tokens, self._full_size = max_tokens, (max_tokens, backend.pass_tokens)
         self._width = _CPU_PATHS if model.device.type == "cpu" else _GPU_PATHS
         self._width = min(self._width, backend.most_paths or self._width)
@@ -174,7 +175,7 @@ class Scheduler:
         # A job's share follows from the numbers of paths alone, and never from another job's text.
         # A suspect drafts nothing, in case its NaN came from a draft.
         spare = 0 if batch and batch[0].suspect else max(self._draft_rows - paths, 0)
-        room = tasks.Room(self._width, spare / max(paths, 1))
+        room = tasks.Room(self._width, spare / max(paths, 1), self._least_draft)
         for entry in batch:
             start = len(readout)
             entry.task.request(readout, room)

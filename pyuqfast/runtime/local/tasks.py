@@ -39,6 +39,7 @@ class Room(NamedTuple):
 
     paths: int
     drafts_per_path: float
+    least_draft: float  # the probability that pays for a row
 
 
 def reading_of(row: list[float]) -> TokenReading:
