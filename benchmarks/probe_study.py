@@ -18,11 +18,12 @@ from typing import Any
 
 from pyuqfast import Scorer
 from pyuqfast.api.call import Call
+from pyuqfast.api.columns import Columns
 from pyuqfast.api.pipeline import Pipeline
+from pyuqfast.api.records import Record
 from pyuqfast.api.scorer import pipeline_of
 from pyuqfast.calibration.probing.examples import candidate_layers, example_of
 from pyuqfast.io import files
-from pyuqfast.io.record import Fields, Record
 from pyuqfast.method.groups import Paths
 from pyuqfast.method.jobs import Part
 from pyuqfast.parsing.grading import Gold
@@ -72,7 +73,7 @@ def study(pipeline: Pipeline, record: Record, n_paths: int) -> Job[dict[str, Any
 def sample(options: argparse.Namespace) -> None:
     folder = options.store / options.questions.stem
     folder.mkdir(parents=True, exist_ok=True)
-    fields, done = Fields(gold=options.gold_column), len(list(folder.glob("*.pickle")))
+    fields, done = Columns(gold=options.gold_column), len(list(folder.glob("*.pickle")))
     is_file = options.questions.name != "comparisons"
     records = fields.records(files.read(options.questions, fields)) if is_file else comparisons()
     pipeline = pipeline_of(Scorer.from_pretrained(options.model, answer_type=options.answer_type))

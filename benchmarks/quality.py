@@ -17,11 +17,12 @@ from typing import Any
 
 from benchmarks.study.questions import SCHEMA, SIZES
 from pyuqfast import Scorer
+from pyuqfast.api.columns import Columns
 from pyuqfast.api.pipeline import Pipeline
+from pyuqfast.api.records import Record
 from pyuqfast.api.scorer import pipeline_of
 from pyuqfast.config import Sampling
 from pyuqfast.io import files
-from pyuqfast.io.record import Fields, Record
 from pyuqfast.io.results import Result
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.method.groups import Paths
@@ -53,7 +54,7 @@ def sample(options: argparse.Namespace) -> None:
         store.seek(0)
         done = [len(line) for line in store if line.endswith(b"\n")]
         store.truncate(sum(done))
-        fields = Fields(gold=options.gold_column)
+        fields = Columns(gold=options.gold_column)
         records: Iterator[Record] = fields.records(files.read(options.questions, fields))
         scorer = Scorer.from_pretrained(
             options.model,

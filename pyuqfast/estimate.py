@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -10,6 +10,7 @@ import pydantic
 # These limits are checked when a stored result is read. There, a number that is not finite is null.
 Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
 _NULL_IS_INFINITE = pydantic.BeforeValidator(lambda x: math.inf if x is None else x)
+LOW_SUPPORT = 0.25  # with no policy. docs/quality.md says what it finds.
 Measures = dict[str, Annotated[float, _NULL_IS_INFINITE]]
 
 
@@ -28,6 +29,8 @@ class Path:
     """With a `Probe`: the probability that its own answer is right."""
     finish_reason: str = "stop"
     """``"length"`` if it ran into `max_new_tokens`, or was cut off where it was sampled."""
+    error: str | None = None
+    """Why it has no answer."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class Estimate:
     tied: bool = False
     status: Literal["ok", "no_answer", "error"] = "ok"
     error: str | None = None
+    """Why there is no answer, or what failed."""
     confidence: Probability | None = None
     """The probability that the answer is right. Only a `Policy` fills this in."""
     abstain: bool | None = None
@@ -119,11 +123,18 @@ class Estimate:
     paths: tuple[Path, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict, repr=False)
     """The model and the options that shaped the numbers. A policy holds only for the same ones."""
+    index: Any = None
+    """Its row's label, if it was made from a pandas data frame or column."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON types; a number that is not finite becomes None."""
         parsed = json.loads(self.answer) if self.fields and self.answer else None
         return _plain(vars(self) | {"parsed": parsed})
+
+    def _repr_html_(self) -> str:
+        from pyuqfast.tables import as_html
+
+        return as_html(self)
 
     def __str__(self) -> str:
         if self.status == "error":
@@ -132,9 +143,9 @@ class Estimate:
             least, text = min(judged)
             return f"{len(self.sentences)} sentences; the least support is {least:.2f}: {text}"
         if self.answer is None and self.reply is not None:
-            return "nothing to check in the reply"
+            return f"nothing to check in the reply. {self.error or ''}".rstrip(". ")
         if self.answer is None:
-            return f"no answer in {len(self.paths)} paths{cut_off_note(self)}"
+            return f"no answer in {len(self.paths)} paths. {self.error or ''}".rstrip(". ")
         verdict = ", abstain" if self.abstain else ""
         verdict = "" if self.confidence is None else f"; confidence {self.confidence:.2f}{verdict}"
         statistics = ""
@@ -148,17 +159,39 @@ class Estimate:
         )
 
 
-def cut_off_note(estimate: Estimate) -> str:
-    """To follow "no answer", where the limit on tokens was a cause."""
-    count = sum(path.finish_reason == "length" and not path.answer for path in estimate.paths)
-    return f": {count} cut off by max_new_tokens, which may be raised" if count else ""
+Part = Estimate | Field | Sentence
+
+
+def parts_of(estimate: Estimate) -> dict[Any, Part]:
+    """What has numbers of its own: fields by name, or sentences by number.
+
+    A short answer is the estimate's one part, under None.
+    """
+    if estimate.sentences:
+        return {i: one for i, one in enumerate(estimate.sentences) if one.support is not None}
+    return {**estimate.fields} or {None: estimate}
+
+
+def with_parts(estimate: Estimate, parts: dict[Any, Any]) -> Estimate:
+    """With these in the place of those that `parts_of` gave."""
+    fields = {name: parts.get(name, one) for name, one in estimate.fields.items()}
+    sentences = tuple(parts.get(i, one) for i, one in enumerate(estimate.sentences))
+    return replace(parts.get(None, estimate), fields=fields, sentences=sentences)
+
+
+def is_doubtful(sentence: Sentence) -> bool:
+    if sentence.abstain is not None:
+        return sentence.abstain
+    return sentence.support is not None and sentence.support < LOW_SUPPORT
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, (Path, Field, Sentence, Usage)):
+    if is_dataclass(value):
         value = vars(value)
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, (str, int)) else str(value)

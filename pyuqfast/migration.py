@@ -1,10 +1,12 @@
 """Brings settings that an earlier release stored up to date. Every reader of a file calls this."""
 
+from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
 from pyuqfast import config
 
+VERSION = 2  # of settings. Those that name none are of version 1.
 # Each of these settings has been stored from the start, so it shows that its class was in use.
 _CLASS_BY_SETTING: dict[str, type[config.Options]] = {
     "answer_type": config.Answers,
@@ -14,11 +16,21 @@ _CLASS_BY_SETTING: dict[str, type[config.Options]] = {
 }
 # Earlier releases did not record these. Their files are checked by `weights_sample` alone.
 NOT_IN_OLD_FILES = ("weights", "tokenizer_digest")
+SAMPLE_OF_WEIGHTS = "weights_sample"
 # The other digests that `eb3f300` gave a model, with spaces between them. Most models have none.
 FORMER_WEIGHTS = "former_weights"
 
 
-def is_renamed(name: str, first: dict[str, Any], second: dict[str, Any]) -> bool:
+def needs_sample(stored: Mapping[str, Any]) -> bool:
+    """Whether these settings know their model only by the digest of a sample of its weights."""
+    return bool(stored.get(SAMPLE_OF_WEIGHTS) and not stored.get("weights"))
+
+
+def lacks_sample(settings: Mapping[str, Any]) -> bool:
+    return bool(settings.get("weights") and not settings.get(SAMPLE_OF_WEIGHTS))
+
+
+def is_renamed(name: str, first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     """Whether the setting is a model's digest, and the two sides have digests of one model."""
     if name != "weights":
         return False
@@ -26,7 +38,7 @@ def is_renamed(name: str, first: dict[str, Any], second: dict[str, Any]) -> bool
     return len(one) == len(other) > 0 and all(map(set.intersection, one, other))
 
 
-def _digests(settings: dict[str, Any]) -> list[set[str]]:
+def _digests(settings: Mapping[str, Any]) -> list[set[str]]:
     """Of each model, since an ensemble has several."""
     both = zip_longest(*(_listed(settings.get(name)) for name in ("weights", FORMER_WEIGHTS)))
     return [{own, *(former or "").split()} for own, former in both]
@@ -38,7 +50,9 @@ def _listed(value: Any) -> list[Any]:
 
 def settings(stored: dict[str, Any]) -> dict[str, Any]:
     """Of a result or a policy. An option that they do not name was at its default."""
-    current = dict(stored)
+    if not stored or "version" in stored:
+        return stored
+    current = stored | {"version": VERSION}
     if stored.get("mode") == "ensemble":  # a setting that no member uses was a list of None
         current |= {n: None for n, x in stored.items() if isinstance(x, list) and not any(x)}
     for name, kind in _CLASS_BY_SETTING.items():
@@ -58,10 +72,14 @@ def probe_settings(stored: dict[str, Any]) -> dict[str, Any]:
     return {"max_new_tokens": 256} | settings(stored)
 
 
+def policy(stored: dict[str, Any]) -> dict[str, Any]:
+    return stored | {"settings": settings(stored["settings"])}
+
+
 def sidecar(stored: dict[str, Any]) -> dict[str, Any]:
     current = settings(stored)
     current["weighted"] = bool(stored.get("weighted"))
     current["template"] = None if stored.get("template") == "none" else stored.get("template")
-    if policy := stored.get("policy"):
-        current["policy"] = policy | {"settings": settings(policy["settings"])}
+    if stored.get("policy"):
+        current["policy"] = policy(stored["policy"])
     return current

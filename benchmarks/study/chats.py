@@ -116,3 +116,49 @@ LOOK_UPS = [
     (_BAKERY, "What is it known for?", ["rye bread", "its rye bread"]),
     (_BAKERY, "How many loaves does it sell a day?", "200"),
 ]
+
+# A question, a right reply and a wrong one.
+_FACTS = """What is the capital of Spain?|The capital of Spain is {}.|Madrid|Barcelona
+What is the capital of Canada?|The capital of Canada is {}.|Ottawa|Toronto
+What is the capital of Germany?|{} is the capital of Germany.|Berlin|Munich
+What is the capital of Kenya?|Kenya's capital is {}, its largest city.|Nairobi|Mombasa
+What is the capital of Greece?|It is {}.|Athens|Sparta
+In which country is the Eiffel Tower?|The Eiffel Tower is in {}.|France|Belgium
+In which country are the pyramids of Giza?|They are in {}.|Egypt|Sudan
+In which city is the Colosseum?|The Colosseum is located in {}.|Rome|Naples
+Which planet is closest to the Sun?|The planet closest to the Sun is {}.|Mercury|Venus
+Which planet is famous for its rings?|{} is famous for its rings.|Saturn|Mars
+Who wrote Hamlet?|Hamlet was written by {}.|William Shakespeare|Charles Dickens
+Who wrote Oliver Twist?|Oliver Twist was written by {}.|Charles Dickens|Mark Twain
+Who wrote the novel 1984?|That novel is by {}.|George Orwell|Aldous Huxley
+Who painted The Starry Night?|It was painted by {}.|Vincent van Gogh|Claude Monet
+Who invented the telephone?|The telephone was invented by {}.|Alexander Graham Bell|Thomas Edison
+Who discovered penicillin?|{} discovered penicillin.|Alexander Fleming|Louis Pasteur
+Who proposed the theory of natural selection?|It was proposed by {}.|Charles Darwin|Gregor Mendel
+In what year did World War I begin?|World War I began in {}.|1914|1917
+In what year did people first land on the Moon?|The first landing was in {}.|1969|1972
+In what year did the French Revolution begin?|It began in {}.|1789|1799
+How many legs does an insect have?|An insect has {} legs.|six|eight
+How many months are in a year?|There are {} months in a year.|12|10
+How many sides does a triangle have?|A triangle has {} sides.|three|four
+How many hours are in a day?|There are {} hours in a day.|24|20
+How many letters are in the English alphabet?|It has {} letters.|26|28
+What is 9 times 8?|9 times 8 is {}.|72|81
+I need the sum of 17 and 25.|The sum of 17 and 25 is {}.|42|32
+What is the square root of 64?|The square root of 64 is {}.|8|6
+What is the chemical symbol for iron?|The symbol for iron is {}.|Fe|Ir
+What is the chemical symbol for sodium?|Sodium's symbol is {}.|Na|So
+Which gas do humans need to breathe?|Humans need {} to live.|oxygen|helium
+Which organ pumps blood through the body?|The {} pumps the blood.|heart|liver
+What is the fastest land animal?|The fastest land animal is the {}.|cheetah|lion
+What is the tallest animal?|The tallest animal is the {}.|giraffe|elephant
+What is the hardest natural mineral?|The hardest one is {}.|diamond|quartz
+What is the main language of Mexico?|The main language of Mexico is {}.|Spanish|Portuguese
+What is the currency of Germany?|Germany uses the {}.|Euro|franc
+Which is the largest continent?|The largest continent is {}.|Asia|Africa
+Which river flows through Paris?|The {} flows through Paris.|Seine|Loire
+What does HTML stand for?|HTML stands for {}.|HyperText Markup Language|High Tech Machine Logic"""
+REPLIES = [
+    (question, reply.format(right), reply.format(wrong))
+    for question, reply, right, wrong in (line.split("|") for line in _FACTS.splitlines())
+]

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from pyuqfast import _checks, config
 from pyuqfast.api.pipeline import Pipeline
-from pyuqfast.calibration.policy import Policy
+from pyuqfast.calibration.policy import Policy, defaults
 from pyuqfast.calibration.probing.fitted import Fitted
 from pyuqfast.errors import InputError
 from pyuqfast.measures.catalog import of_source
 from pyuqfast.method.jobs import Method
-from pyuqfast.method.read import Member, ProbeFacts
+from pyuqfast.method.member import Member, ProbeFacts
 from pyuqfast.method.render import Prompter
 from pyuqfast.method.vocabulary import Vocabulary
 from pyuqfast.models import tokenizer as tokenizers
@@ -34,6 +34,7 @@ class Assembly:
         _checks.optional("policy", policy, Policy)
         for name in sorted(options.keys() - {name for kind in kinds for name in kind.names()}):
             raise TypeError(f"There is no option {name!r} here.")
+        options = defaults(policy, None, *kinds) | options
         self._answers, self._prompts = config.Answers.among(options), config.Prompts.among(options)
         self._policy, self._batching = policy, config.Batching.among(options)
         answers, template = self._answers, self._prompts.template
@@ -86,13 +87,13 @@ class Assembly:
         return self._pipeline(ServerExecutor(served), member, tokenizer, unavailable=why)
 
     def _member(
-        self, tokenizer: Any, context: int | None, size: int, stop: frozenset[int]
+        self, tokenizer: Any, context_length: int | None, size: int, stop: frozenset[int]
     ) -> Member:
-        prompter = Prompter(tokenizer, self._prompts, self._extractor, context)
+        prompter = Prompter(tokenizer, self._prompts, self._extractor, context_length)
         eos, extractor = tokenizer.eos_token_id, copy.copy(self._extractor)
         stop |= {eos} if eos is not None and eos < size else set()
         extractor.thoughts = extractor.thoughts.with_own(prompter.chat.thought_marks(tokenizer))
-        return Member(prompter, extractor, Vocabulary(tokenizer, size, stop), context)
+        return Member(prompter, extractor, Vocabulary(tokenizer, size, stop), context_length)
 
     def _pipeline(
         self, executor: Executor, member: Member, tokenizer: Any, **more: Any

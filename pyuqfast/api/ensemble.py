@@ -8,8 +8,10 @@ from typing import Any, Self
 from torch import nn
 
 from pyuqfast import _checks
-from pyuqfast.api.items import Item
+from pyuqfast.api import call
+from pyuqfast.api.columns import Columns
 from pyuqfast.api.pipeline import Pipeline
+from pyuqfast.api.records import Record
 from pyuqfast.api.scorer import Scorer, pipeline_of
 from pyuqfast.config import Sampling, takes
 from pyuqfast.estimate import Estimate
@@ -71,7 +73,7 @@ class Ensemble:
     ) -> Estimate:
         """As `Scorer.ask`, with `n_paths` from each member: by default its most likely tokens."""
         options |= {"n_paths": n_paths, "temperature": temperature}
-        return self._pipeline.one(Item(prompt=prompt), options)
+        return call.one(self._pipeline, Record(prompt=prompt), options)
 
     @takes(Sampling)
     def ask_many(
@@ -79,7 +81,8 @@ class Ensemble:
     ) -> Iterator[Estimate]:
         """`ask` for each prompt, in the manner of `Scorer.ask_many`."""
         options |= {"n_paths": n_paths, "temperature": temperature}
-        return self._pipeline.many(prompts, None, options)
+        record_of = functools.partial(Columns().of_item, second=None)
+        return call.many(self._pipeline, prompts, record_of, Record(), options)
 
 
 def _executor_of(scorer: Scorer) -> LocalExecutor:
@@ -96,7 +99,7 @@ def _joined(parts: list[Pipeline]) -> Pipeline:
     if any(part.probe for part in parts):
         raise ValueError("A member has a probe, which holds for that model's own paths alone.")
     for option in "answer_type", "labels", "similarity":
-        if len({part.own_settings()[option] for part in parts}) > 1:
+        if len({part.fixed_settings()[option] for part in parts}) > 1:
             raise ValueError(f"The members differ in {option}, so they cannot share a vote.")
     members = [part.method.members[0] for part in parts]
     method = Method(members, parts[0].method.similarity, is_ensemble=True)
@@ -107,4 +110,4 @@ def _joined(parts: list[Pipeline]) -> Pipeline:
 
 
 def _settings(parts: list[Pipeline]) -> dict[str, Any]:
-    return side_by_side([part.own_settings() for part in parts])
+    return side_by_side([part.fixed_settings() for part in parts])

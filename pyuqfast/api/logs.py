@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pyuqfast import config
+from pyuqfast.api import call
 from pyuqfast.api.assembly import Assembly
-from pyuqfast.api.items import Item
+from pyuqfast.api.records import Record
 from pyuqfast.calibration.policy import Policy
 from pyuqfast.estimate import Estimate
 from pyuqfast.parsing import completions
@@ -28,5 +29,7 @@ def score_completion(
     tool calls, each field gets those numbers.
     """
     pipeline = Assembly(options, policy, config.Answers).without_model()
-    paths, model = completions.parse(completion)
-    return pipeline.one(Item(paths=paths, model=model, schema=schema), {"measures": measures})
+    paths, model = completions.parse(completion, may_be_values=schema is not None)
+    return call.one(
+        pipeline, Record(paths=paths, model=model, schema=schema), {"measures": measures}
+    )

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any, Self
 
 from pyuqfast import _checks
-from pyuqfast.api.items import Item, each, item_of
+from pyuqfast.api.columns import Columns
+from pyuqfast.api.records import Record, indexed
 from pyuqfast.calibration.probing.fitted import Fitted
 from pyuqfast.config import Draws, takes
 from pyuqfast.method.render import Prompt
@@ -43,14 +44,14 @@ class Probe:
         Questions without `paths` get theirs as in `Scorer.ask`. With a `journal` file, the same
         call goes on from where it was cut off. Progress and the held-out gain go to standard error.
         """
-        from pyuqfast.api.probe_fitting import Graded, fit
+        from pyuqfast.api.probe_fitting import fit
         from pyuqfast.calibration.probing.regression import verdict
 
         if not hasattr(scorer, "_pipeline"):
             raise TypeError(f"scorer must be a Scorer, not {type(scorer).__name__}.")
         how = Draws.of(n_paths=n_paths, seed=seed, **options).given()
         how["max_thinking_tokens"] = max_thinking_tokens
-        columns = [list(each(questions)), list(_checks.items(golds))]
+        columns = [[item for _, item in indexed(questions)], list(_checks.items(golds))]
         columns.append([None] * len(columns[0]) if paths is None else list(_checks.items(paths)))
         for name, column in zip(("golds", "lists of paths"), columns[1:], strict=True):
             if len(column) != len(columns[0]):
@@ -58,8 +59,8 @@ class Probe:
                     f"There are {len(columns[0]):,} questions and {len(column):,} {name}."
                 )
         graded = [
-            Graded(f"Question {i}", _item(prompt, own, schema, gold), gold)
-            for i, (prompt, gold, own) in enumerate(zip(*columns, strict=True))
+            replace(_record(prompt, given, schema, gold), place=f"Question {i}")
+            for i, (prompt, gold, given) in enumerate(zip(*columns, strict=True))
         ]
         fitted = fit(vars(scorer)["_pipeline"], graded, how, journal)
         print(verdict(fitted.report), file=sys.stderr)
@@ -89,14 +90,15 @@ class Probe:
         return dict(self._fitted.report)
 
 
-def _item(question: Any, paths: Any, schema: Any, gold: Any) -> Item:
-    shared = Item(paths=paths, schema=schema)
+def _record(question: Any, paths: Any, schema: Any, gold: Any) -> Record:
     if not isinstance(question, Mapping):
-        return replace(shared, prompt=question)
+        return Record(prompt=question, paths=paths, schema=schema, gold=gold)
     are_spans = isinstance(gold, list) and all(isinstance(x, (list, tuple, dict)) for x in gold)
     if "reply" in question and are_spans and schema is None and "schema" not in question:
-        return item_of(question, "reply", Item(sentences=True))
-    return item_of(question, "paths" if "paths" in question else None, shared)
+        record = Columns(reply="reply", sentences=True).of_item(question, "reply")
+        return replace(record, unsupported=gold)
+    record = Columns(schema=schema).of_item(question, "paths" if "paths" in question else None)
+    return replace(record, paths=record.paths or paths, gold=gold)
 
 
 def fitted_of(probe: Probe) -> Fitted:

@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from pyuqfast import _checks, config
+from pyuqfast.api import call
 from pyuqfast.api.assembly import Assembly
-from pyuqfast.api.items import Context, Item
+from pyuqfast.api.columns import Columns
 from pyuqfast.api.pipeline import Pipeline
 from pyuqfast.api.probe import Probe, fitted_of
+from pyuqfast.api.records import Record
 from pyuqfast.calibration.policy import Policy
 from pyuqfast.config import Sampling, SamplingKeywords, Scoring, ScoringKeywords, takes
 from pyuqfast.errors import InputTypeError
@@ -21,7 +25,8 @@ from pyuqfast.runtime.server.sampler import OpenAISampler
 if TYPE_CHECKING:
     import torch
 
-Record = Mapping[str, Any]
+Context = str | Sequence[str] | None
+Row = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
 _EVERYWHERE = config.Prompts, config.Answers  # the options that hold wherever the model runs
 
@@ -71,6 +76,11 @@ class Scorer:
         _local_assembly(**options)  # which refuses a bad option before the slow load
         from pyuqfast.models import loading
 
+        policy, names = options.get("policy"), {"dtype", "torch_dtype"}
+        if dtype is None and policy and names.isdisjoint(model_kwargs or ()):
+            dtype = (
+                policy.settings.get("dtype") if policy.settings.get("mode") != "ensemble" else None
+            )
         model, tokenizer = loading.load(name_or_folder, device, dtype, revision, model_kwargs)
         return cls(loading.adopt(model), tokenizer, **options)
 
@@ -132,11 +142,11 @@ class Scorer:
         A `context` is a passage that the question is about, or a list of passages. With a `schema`
         (a pydantic model or a JSON Schema) every path is such an object, and with `tools` it is a
         call of one. Each field then gets its own numbers. A path that reaches `max_new_tokens`
-        before its answer casts no vote. With a policy or a probe, that limit defaults to the one
-        that it was fitted with.
+        before its answer casts no vote. With a policy, the options default to those that it was
+        fitted with. So does that limit with a probe.
         """
-        item = Item(prompt=prompt, context=context, schema=schema, tools=tools)
-        return self._pipeline.one(item, options)
+        record = Record(prompt=prompt, context=context, schema=schema, tools=tools)
+        return call.one(self._pipeline, record, options)
 
     @takes(Sampling)
     async def aask(
@@ -149,13 +159,13 @@ class Scorer:
         **options: Unpack[SamplingKeywords],
     ) -> Estimate:
         """`ask`, in one batch with all other awaited calls. If cancelled, it leaves the batch."""
-        item = Item(prompt=prompt, context=context, schema=schema, tools=tools)
-        return await self._pipeline.awaited(item, options)
+        record = Record(prompt=prompt, context=context, schema=schema, tools=tools)
+        return await call.awaited(self._pipeline, record, options)
 
     @takes(Sampling)
     def ask_many(
         self,
-        prompts: Iterable[Prompt | Record],
+        prompts: Iterable[Prompt | Row],
         *,
         schema: Any = None,
         progress: bool = False,
@@ -166,7 +176,7 @@ class Scorer:
         An item may be a record with a `question`, and perhaps a `context`, `system`, `schema` or
         `tools`. A data frame or a dataset gives its rows as records. `progress` shows a bar.
         """
-        return self._pipeline.many(prompts, None, options, Item(schema=schema), progress)
+        return self._many(prompts, Columns(schema=schema), None, options, progress)
 
     @takes(Sampling)
     def check(
@@ -184,8 +194,10 @@ class Scorer:
         The reply is text, a bare answer, or an API's response. It is never one of the paths.
         `vote_share` is the share of paths that agree with it, and `candidates` has their answers.
         """
-        item = Item(prompt=prompt, reply=_given(reply), context=context, schema=schema, tools=tools)
-        return self._pipeline.one(item, options)
+        record = Record(
+            prompt=prompt, reply=_given(reply), context=context, schema=schema, tools=tools
+        )
+        return call.one(self._pipeline, record, options)
 
     @takes(Sampling)
     async def acheck(
@@ -199,20 +211,22 @@ class Scorer:
         **options: Unpack[SamplingKeywords],
     ) -> Estimate:
         """`check`, in the manner of `aask`."""
-        item = Item(prompt=prompt, reply=_given(reply), context=context, schema=schema, tools=tools)
-        return await self._pipeline.awaited(item, options)
+        record = Record(
+            prompt=prompt, reply=_given(reply), context=context, schema=schema, tools=tools
+        )
+        return await call.awaited(self._pipeline, record, options)
 
     @takes(Sampling)
     def check_many(
         self,
-        pairs: Iterable[tuple[Prompt, Any] | Record],
+        pairs: Iterable[tuple[Prompt, Any] | Row],
         *,
         schema: Any = None,
         progress: bool = False,
         **options: Unpack[SamplingKeywords],
     ) -> Iterator[Estimate]:
         """`check` for each ``(prompt, reply)`` or record, in the manner of `ask_many`."""
-        return self._pipeline.many(pairs, "reply", options, Item(schema=schema), progress)
+        return self._many(pairs, Columns(reply="reply", schema=schema), "reply", options, progress)
 
     def check_sentences(self, prompt: Prompt, reply: Any, *, context: Context = None) -> Estimate:
         """Give each sentence of a long reply its `support`. Nothing is sampled.
@@ -220,12 +234,12 @@ class Scorer:
         That is how much likelier its tokens are with the `context` than without. It says that the
         sentence follows from the context, and not that it is true.
         """
-        item = Item(prompt=prompt, reply=_given(reply), context=context, sentences=True)
-        return self._pipeline.one(item, {})
+        record = Record(prompt=prompt, reply=_given(reply), context=context, sentences=True)
+        return call.one(self._pipeline, record, {})
 
     def check_sentences_many(
         self,
-        items: Iterable[tuple[Prompt, Any, Context] | tuple[Prompt, Any] | Record],
+        items: Iterable[tuple[Prompt, Any, Context] | tuple[Prompt, Any] | Row],
         *,
         context: Context = None,
         progress: bool = False,
@@ -234,8 +248,14 @@ class Scorer:
 
         `context` is for items that have none. Neighbours with one context share its prefix.
         """
-        shared = Item(context=context, sentences=True)
-        return self._pipeline.many(items, "reply", {}, shared, progress)
+        columns = Columns(reply="reply", sentences=True)
+
+        def record_of(item: Any) -> Record:
+            record = columns.of_item(item, "reply")
+            return replace(record, context=record.context or context)
+
+        example = Record(reply="", context="?", sentences=True)
+        return call.many(self._pipeline, items, record_of, example, {}, progress)
 
     @takes(Scoring)
     def score(
@@ -253,13 +273,13 @@ class Scorer:
         An answer is likely after its own reasoning, right or wrong. So for one reply, use `check`.
         """
         _checks.items(paths, "paths")
-        item = Item(prompt=prompt, context=context, paths=paths, schema=schema, answer=answer)
-        return self._pipeline.one(item, Scoring.of(**options).given())
+        record = Record(prompt=prompt, context=context, paths=paths, schema=schema, answer=answer)
+        return call.one(self._pipeline, record, Scoring.of(**options).given())
 
     @takes(Scoring)
     def score_many(
         self,
-        pairs: Iterable[tuple[Prompt, Iterable[str]] | Record],
+        pairs: Iterable[tuple[Prompt, Iterable[str]] | Row],
         *,
         schema: Any = None,
         progress: bool = False,
@@ -267,7 +287,23 @@ class Scorer:
     ) -> Iterator[Estimate]:
         """`score` for each ``(prompt, paths)`` or record, in the manner of `ask_many`."""
         scoring = Scoring.of(**options).given()
-        return self._pipeline.many(pairs, "paths", scoring, Item(schema=schema), progress)
+        return self._many(pairs, Columns(schema=schema), "paths", scoring, progress)
+
+    def _many(
+        self,
+        items: Iterable[Any],
+        columns: Columns,
+        second: str | None,
+        options: Mapping[str, Any],
+        progress: bool,
+    ) -> Iterator[Estimate]:
+        """`second` is the field that each item needs beside its prompt."""
+        paths, reply = [""] if second == "paths" else None, "" if second == "reply" else None
+        example, record_of = (
+            Record(paths=paths, reply=reply, schema=columns.schema),
+            partial(columns.of_item, second=second),
+        )
+        return call.many(self._pipeline, items, record_of, example, options, progress)
 
 
 def _local_assembly(

@@ -1,46 +1,33 @@
-"""The logistic regression behind a confidence, and the features that it reads."""
+"""The logistic regression behind a confidence."""
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from pyuqfast import _checks
 from pyuqfast.errors import InputError
-from pyuqfast.estimate import Estimate
-from pyuqfast.measures.catalog import OF_SENTENCES, OPTIONAL_MEASURES
 from pyuqfast.measures.statistics import sigmoid
 
-_STATISTICS = ("mean", "logit_mean", "std", "vote_share")
-_BEST_PATH = "logit_best_path"
-_OF_PROBED_PATHS = ("logit_probe_support", "probe_share")
-_OF_PROBE = ("logit_probe", *_OF_PROBED_PATHS)
-FEATURES: tuple[str, ...] = (*_STATISTICS, _BEST_PATH, *_OF_PROBE, *OPTIONAL_MEASURES)
-FEATURES += ("is_null", "support", *OF_SENTENCES)
-TERMS = "field:", "null:"  # before a field's name
+Features = dict[str, float]
 
-# These usually hold most of the signal. The others' weights are then mostly noise, so their
-# prior is narrower by one of these factors: that under which the answers are most likely.
-_LEADING = ("mean", "vote_share", *_OF_PROBE)
-_RESTRAINTS = (5, 1)
-
+TERMS = "field:", "null:"  # before a part's name. Such a feature is 0 where it is left out.
+_LEAST_FOR_A_TERM = 3  # times that it was seen
+_MOST_TERMS = 2048
 # Answers with the same votes differ in `mean` by very little, and that little ranks them well. Any
 # noisy feature drowns it. So a fit with more features must be more likely by so many nats.
 _MARGIN = 2.0
 
 
-def checked_feature(name: str) -> str:
-    if not name.startswith(TERMS):
-        _checks.one_of("A feature", name, FEATURES)
-    return name
+class Form(NamedTuple):
+    narrowing: dict[str, float]  # by feature: how many times narrower its weight's prior is
+    level: int  # of complexity
 
 
-def check_both_kinds(correct: Sequence[bool]) -> None:
-    if len(set(correct)) == 1:
-        raise InputError(
-            f"These data cannot support a policy: the {len(correct):,} answers that it would be "
-            f"fitted on are all {'right' if correct[0] else 'wrong'}. Give results of both kinds."
-        )
+def common_names(rows: Sequence[Features]) -> list[str]:
+    """The features that every row has."""
+    return [n for n in rows[0] if not n.startswith(TERMS) and all(n in row for row in rows)]
 
 
 @dataclass(frozen=True)
@@ -49,39 +36,56 @@ class Regression:
     intercept: float
 
     @classmethod
-    def fit(cls, estimates: Sequence[Estimate], correct: Sequence[bool]) -> Self:
-        """On as many of the features that all the estimates have as the data call for."""
+    def fit(cls, rows: Sequence[Features], correct: Sequence[bool], forms: Sequence[Form]) -> Self:
+        """In the simplest of the forms that the data call for."""
         import numpy as np
+        from scipy.sparse import hstack
+        from sklearn.feature_extraction import DictVectorizer
         from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
 
-        check_both_kinds(correct)
-        names = [*_STATISTICS, *([_BEST_PATH] if all(e.paths for e in estimates) else [])]
-        if all(e.mean is None for e in estimates):  # replies without log-probabilities
-            names = ["vote_share"]
-        names += [name for name in OPTIONAL_MEASURES if all(name in e.measures for e in estimates)]
-        probed = []
-        if all("probe" in e.measures for e in estimates):
-            has_paths = all(e.paths and e.paths[0].probe is not None for e in estimates)
-            probed = list(_OF_PROBE if has_paths else _OF_PROBE[:1])
-        leading = [name for name in names if name in _LEADING]
-        forms = [(leading[:1], 1, 0), (leading, 1, 1), *((names, r, 2) for r in _RESTRAINTS)]
-        table = {name: [_feature(e, name) for e in estimates] for name in names + probed}
+        if len(set(correct)) == 1:
+            raise InputError(
+                f"These data cannot support a policy: the {len(correct):,} answers that it would be "
+                f"fitted on are all {'right' if correct[0] else 'wrong'}. Give results of both kinds."
+            )
+        seen = Counter(name for row in rows for name in row if name.startswith(TERMS))
+        terms = [
+            name for name, count in seen.most_common(_MOST_TERMS) if count >= _LEAST_FOR_A_TERM
+        ]
+        indicators = (
+            DictVectorizer(sort=False).fit([dict.fromkeys(terms, 1.0)]).transform(rows)
+            if terms
+            else None
+        )
         fits = []
-        for some, restraint, level in forms:
-            features = np.array([table[name] for name in some + probed]).T
-            scaler = StandardScaler().fit(features)
-            scale = scaler.scale_ * [1 if name in _LEADING else restraint for name in some + probed]
-            scaled = (features - scaler.mean_) / scale
-            model = LogisticRegression(max_iter=1000).fit(scaled, correct)
-            weights = model.coef_[0] / scale
-            intercept = float(model.intercept_[0] - weights @ scaler.mean_)
-            fit = cls(dict(zip(some + probed, weights.tolist(), strict=True)), intercept)
-            fits.append((_evidence(model, scaled, correct) - level * _MARGIN, fit))
+        for narrowing, level in forms:
+            numbers = np.array([[row[name] for name in narrowing] for row in rows])
+            scaler = StandardScaler().fit(numbers)
+            scale = scaler.scale_ * [*narrowing.values()]
+            scaled = (numbers - scaler.mean_) / scale
+            table = hstack([scaled, indicators]).tocsr() if terms else scaled
+            model = LogisticRegression(max_iter=1000).fit(table, correct)
+            weights = model.coef_[0] / [*scale, *[1] * len(terms)]
+            intercept = float(model.intercept_[0] - weights[: len(scale)] @ scaler.mean_)
+            fit = cls(dict(zip([*narrowing, *terms], weights.tolist(), strict=True)), intercept)
+            evidence = _evidence(model, scaled, correct) if forms[1:] else 0
+            fits.append((evidence - level * _MARGIN, fit))
         return max(fits, key=lambda fit: fit[0])[1]
 
-    def confidence(self, estimate: Estimate) -> float:
-        terms = (weight * _feature(estimate, name) for name, weight in self.weights.items())
+    @functools.cached_property
+    def _needed(self) -> list[str]:
+        return [name for name in self.weights if not name.startswith(TERMS)]
+
+    def confidence(self, features: Features) -> float:
+        for name in (name for name in self._needed if name not in features):
+            name = (
+                "paths"
+                if name in ("logit_best_path", "probe_share")
+                else name.removeprefix("logit_")
+            )
+            raise InputError(f"An estimate has no `{name}`, which the policy needs.")
+        terms = (self.weights[name] * x for name, x in features.items() if name in self.weights)
         return sigmoid(self.intercept + math.fsum(terms))
 
 
@@ -95,30 +99,6 @@ def _evidence(model: Any, features: Any, correct: Sequence[bool]) -> float:
     curvature = features.T * np.exp(-if_right - if_wrong) @ features + np.eye(len(weights))
     loss = np.where(correct, if_right, if_wrong).sum()
     return float(-loss - (weights @ weights + np.linalg.slogdet(curvature)[1]) / 2)
-
-
-def _feature(estimate: Estimate, name: str) -> float:
-    """Bounded, so that one extreme or infinite value cannot decide a fit."""
-    if name in ("logit_mean", "logit_probe", "logit_probe_support"):
-        return logit(_feature(estimate, name.removeprefix("logit_")))
-    if name in ("probe_support", "probe_share"):  # the answer's weight: per path, and of all weight
-        if not estimate.paths or any(path.probe is None for path in estimate.paths):
-            raise InputError("An estimate's paths have no `probe`, which the policy needs.")
-        own = math.fsum(p.probe or 0 for p in estimate.paths if p.answer == estimate.answer)
-        total = math.fsum(path.probe or 0 for path in estimate.paths)
-        return own / (len(estimate.paths) if name == "probe_support" else total or 1)
-    if name == _BEST_PATH:
-        if not estimate.paths:
-            raise InputError("An estimate has an answer but no `paths`, which the policy needs.")
-        # A stored result has null for -inf.
-        logprobs = [path.logprob for path in estimate.paths if path.logprob is not None]
-        return logit(math.exp(max(logprobs, default=-math.inf)))
-    value = getattr(estimate, name) if name in _STATISTICS else estimate.measures.get(name)
-    if value is None or math.isnan(value):
-        raise InputError(f"An estimate has an answer but no `{name}`, which the policy needs.")
-    if name in ("perplexity", "sequence_logprob"):
-        return math.log1p(min(abs(value), 1e6))
-    return value
 
 
 def logit(probability: float) -> float:

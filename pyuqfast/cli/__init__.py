@@ -38,4 +38,6 @@ def main() -> None:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {options.printable(str(message))}", file=sys.stderr)
+    """Only the indented lines of a list keep their line breaks."""
+    lines = map(options.printable, str(message).split("\n  risk "))
+    print(f"{kind}:", "\n  risk ".join(lines), file=sys.stderr)

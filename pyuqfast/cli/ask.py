@@ -28,19 +28,23 @@ def ask(
         raise ValueError("--sentences needs a --reply and a --context.")
     from rich.console import Console
 
-    from pyuqfast.api.items import Item
+    from pyuqfast.api import call
+    from pyuqfast.api.records import Record
     from pyuqfast.cli.display import show
+    from pyuqfast.parsing.schema import Schema
 
-    own = shared.schema_in(schema, sentences=sentences)
-    item = Item(prompt=question, context=passages, reply=reply, sentences=sentences, schema=own)
-    if form := item.form:
-        form.grammar()  # before the slow load
+    form = shared.schema_in(schema, sentences=sentences)
+    record = Record(
+        prompt=question, context=passages, reply=reply, sentences=sentences, schema=form
+    )
+    if form is not None:
+        Schema.of(form).grammar()  # before the slow load
     shared = shared.with_fitted_settings()
     pipeline = shared.pipeline()
     with Console(stderr=True).status(
         "Scoring" if sentences else f"Sampling {shared.of(Sampling).n_paths} paths"
     ):
-        estimate = pipeline.one(item, shared.keywords(Sampling))
+        estimate = call.one(pipeline, record, shared.keywords(Sampling))
     if as_json:
         print(json.dumps(estimate.to_dict(), allow_nan=False))
     else:

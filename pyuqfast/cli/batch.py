@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -12,11 +12,11 @@ from pyuqfast import _checks, migration
 from pyuqfast.api.assembly import Assembly
 from pyuqfast.api.call import Call
 from pyuqfast.api.progress import progress_bar
+from pyuqfast.api.records import Record
 from pyuqfast.cli.options import Shared, resolved
 from pyuqfast.config import Answers, Prompts, Sampling
 from pyuqfast.io.output import SYNC_EVERY, Counts, OutputFile, OutputStream
 from pyuqfast.io.process import line_of
-from pyuqfast.io.record import Record
 from pyuqfast.io.shards import OutputFolder
 from pyuqfast.io.sidecar import Sidecar
 from pyuqfast.io.tally import Tally
@@ -46,7 +46,7 @@ def here(
         pipeline = assembly.without_model() if no_model else shared.pipeline()
         call = Call(pipeline, shared.keywords(Sampling))
         if output.sidecar:
-            output.sidecar.agree(_identity(call.settings))
+            output.sidecar.agree(_identity(pipeline.settings(output.sidecar.settings)))
         output.begin()
 
         def job(record: Record) -> Job[tuple[Record, dict[str, Any]]]:
@@ -76,7 +76,7 @@ def on_ray(
 
         options = shared.scorer_options()
         options["name_or_folder"] = resolved(options["name_or_folder"])  # actors run elsewhere
-        setup = shared.keywords(Sampling), options
+        setup = shared.keywords(Sampling), output.sidecar.settings, options
         with _progress(output.counts, whole, "on Ray") as show:
             for number, settings, lines in run_shards(shards, setup, actors):
                 output.sidecar.agree(_identity(settings))
@@ -96,9 +96,10 @@ def _agreed(shared: Shared, sidecar: Sidecar) -> Shared:
     return Shared(shared.given | {"chat_template_kwargs": variables})
 
 
-def _identity(settings: dict[str, Any]) -> dict[str, Any]:
-    names = "source", "dtype", "weights", "weights_sample", "tokenizer_digest"
-    return {name: settings.get(name) for name in (*names, migration.FORMER_WEIGHTS)}
+def _identity(settings: Mapping[str, Any]) -> dict[str, Any]:
+    names = "source", "dtype", "weights", "tokenizer_digest", migration.FORMER_WEIGHTS
+    sample = settings.keys() & {migration.SAMPLE_OF_WEIGHTS}
+    return {name: settings.get(name) for name in (*sample, *names)}
 
 
 @contextmanager

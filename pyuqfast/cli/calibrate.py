@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from pyuqfast import _checks
 from pyuqfast.cli import options
 
 
@@ -16,14 +17,15 @@ def calibrate(
     risk: Annotated[float, Option(help="The highest error rate among the answers given.")] = 0.1,
 ) -> None:
     """Fit a confidence, and a threshold below which to abstain. Use them with --policy."""
-    from pyuqfast.calibration.policy import Policy, warn_of_repeats
+    _checks.installed("eval", "sklearn")
+    from pyuqfast.calibration.fitting import warn_of_repeats
+    from pyuqfast.calibration.policy import Policy
     from pyuqfast.io.results import read
 
     options.check_replaceable(output, '"kind": "pyuqfast policy"', "a policy")
     estimates, correct, seen, repeats = [], [], set[object](), 0
     for result in read(results):
-        has_parts = result.estimate.fields or result.estimate.sentences
-        if (result.grades if has_parts else result.correct) is None:
+        if result.truth is None:
             continue
         # One record may have been run twice, and one question may stand in two records.
         texts = hash((result.estimate.reply, *(path.text for path in result.estimate.paths)))
@@ -36,7 +38,7 @@ def calibrate(
             # The texts are most of a file, and the fit only tells repeats by them.
             paths = tuple(replace(path, text=str(texts)) for path in result.estimate.paths)
             estimates.append(replace(result.estimate, paths=paths))
-            correct.append(result.grades if has_parts else result.correct)
+            correct.append(result.truth)
         seen |= keys
     warn_of_repeats(repeats)
     if not correct:
@@ -49,5 +51,10 @@ def calibrate(
         f"{policy.coverage:.0%} of the held-out {kind}. With probability 0.9, at most "
         f"{100 * risk:g}% of those answers are wrong. Saved to {output}."
     )
+    if policy.record_threshold is not None:
+        print(
+            f"Pass a whole record when its confidence is at least {policy.record_threshold:.3f}: that "
+            f"is {policy.record_coverage:.0%} of the held-out ones, with the same guarantee."
+        )
     if not policy.settings:
         print("note: The results record no settings, so the policy checks none.", file=sys.stderr)

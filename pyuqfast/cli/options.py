@@ -101,18 +101,11 @@ class Shared:
         return probe | {"policy": files.policy and Policy.load(files.policy)}
 
     def with_fitted_settings(self) -> Self:
-        """An option that the user left out takes the value that the policy was fitted with.
+        """An option that the user left out takes the value that the policy was fitted with."""
+        from pyuqfast.calibration.policy import defaults
 
-        A probe gives its limit on tokens. Long options are stored as digests, and must be given.
-        """
-        policy, probe = self.fitted["policy"], self.fitted.get("probe")
-        stored = {"max_new_tokens": probe.settings["max_new_tokens"]} if probe else {}
-        stored |= policy.settings if policy else {}
-        names = {*Sampling.names(), *Answers.names(), *Prompts.names()} - {"labels", "system"}
-        names -= set() if stored.get("template") in config.BUILT_IN_TEMPLATES else {"template"}
-        names -= set() if stored.get("temperature") is not None else {"n_paths"}
-        names |= set() if "server" in self.given else {"dtype"}
-        return self.with_defaults(**{name: stored[name] for name in names & stored.keys()})
+        fitted = self.fitted["policy"], self.fitted.get("probe")
+        return self.with_defaults(**defaults(*fitted, Sampling, Answers, Prompts))
 
     def scorer_options(self) -> dict[str, Any]:
         """The keywords of `Scorer.from_pretrained`, or of `Scorer.from_server`."""

@@ -34,9 +34,10 @@ def probe(
     A record that brings no `paths` gets four, unless --n-paths is given. With a schema the probe
     rates fields, and with --sentences it rates sentences.
     """
+    from pyuqfast.api.columns import Columns
     from pyuqfast.calibration.probing.fitted import KIND
     from pyuqfast.io import files
-    from pyuqfast.io.record import Fields
+    from pyuqfast.io.survey import survey
 
     _checks.installed("eval", "sklearn")
     if "server" in shared.given:
@@ -45,28 +46,26 @@ def probe(
     options.check_replaceable(output, KIND, "a probe", within=1 << 16)
     if not source.is_file():
         raise ValueError(f"{source} is not a file.")
-    fields = Fields(
+    fields = Columns(
         *(question_column, "id", paths_column, gold_column),
         reply=reply_column or ("reply" if sentences else None),
         sentences=sentences,
         schema=shared.schema_in(schema, sentences=sentences),
     )
     layout = files.Layout(kind, encoding, decimal)
-    fields.survey(source.name, files.read(source, fields, layout))
+    survey(source.name, files.read(source, fields, layout), fields)
     records = list(fields.records(files.read(source, fields, layout)))
-    golds = [record.unsupported if sentences else record.gold for record in records]
-    for record, gold in zip(records, golds, strict=True):
-        if record.fault or gold is None:
+    for record in records:
+        if record.fault or record.truth is None:
             lacks = "`unsupported`" if sentences else f"`{gold_column}`: check --gold-column"
             raise ValueError(f"{record.place}: {record.fault or f'The record has no {lacks}.'}")
     from pyuqfast.api import probe_fitting as fitting
     from pyuqfast.calibration.probing import regression
 
     regression.check_count(len(records))
-    graded = [fitting.Graded(x.place, x, gold) for x, gold in zip(records, golds, strict=True)]
     sampling = shared.with_defaults(n_paths=_PATHS, seed=0).keywords(Sampling)
     journal = output.with_name(f"{output.name}.journal")
-    fitted = fitting.fit(shared.pipeline(), graded, sampling, journal)
+    fitted = fitting.fit(shared.pipeline(), records, sampling, journal)
     fitted.save(output)
     journal.unlink()
     print(

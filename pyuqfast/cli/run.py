@@ -64,9 +64,10 @@ def run(
     `gold`, `correct`, `context`, `system`, `schema`, `tools` and `unsupported`.
     The same command again resumes a run that was cut off. The exit status is 1 if a record failed.
     """
+    from pyuqfast.api.columns import Columns
     from pyuqfast.cli import batch
     from pyuqfast.io import files
-    from pyuqfast.io.record import Fields
+    from pyuqfast.io.survey import survey
     from pyuqfast.io.text import STANDARD_INPUT
 
     if no_model:
@@ -79,13 +80,13 @@ def run(
         raise ValueError("A check needs a model and a row for each reply: see --reply-column.")
     reply_column = reply_column or ("reply" if sentences else None)
     typed = reply_column, sentences, shared.schema_in(schema, sentences=sentences)
-    fields = Fields(*columns, not no_model, *typed)
+    fields = Columns(*columns, not no_model, *typed)
     layout = files.Layout(kind, encoding, decimal)
     whole, shared = None, shared.with_fitted_settings()
     records = fields.records(files.read(source, fields, layout))
     if source != STANDARD_INPUT and source.is_file():  # a pipe can be read only once
         records = files.while_unchanged(source, source.stat(), records)
-        whole = fields.survey(source.name, files.read(source, fields, layout))
+        whole = survey(source.name, files.read(source, fields, layout), fields)
     elif source != STANDARD_INPUT and (not source.exists() or source.is_dir()):
         raise ValueError(f"{source} is not a file.")
     if ray and whole and output:

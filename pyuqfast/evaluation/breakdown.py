@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from pyuqfast.api.records import key
 from pyuqfast.calibration.policy import Policy
-from pyuqfast.io.record import key
 from pyuqfast.io.results import Result
 from pyuqfast.parsing.leaves import general_name
 

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from pyuqfast.calibration.metrics import Array, Ranking, ece_interval
-from pyuqfast.calibration.policy import SEEN_BY_PROBE
 from pyuqfast.io.results import Result
-from pyuqfast.measures.catalog import FIELDS, MEASURES, Measure
+from pyuqfast.measures.catalog import FIELDS, MEASURES, SEEN_BY_PROBE, Measure
 
 BASELINE = "vote_share"
 RESAMPLES = 1000

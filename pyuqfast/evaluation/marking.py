@@ -2,15 +2,7 @@
 
 from collections.abc import Iterator
 
-from pyuqfast.estimate import Estimate, Sentence
-
-LOW_SUPPORT = 0.25  # with no policy. docs/quality.md says what it finds.
-
-
-def is_doubtful(sentence: Sentence) -> bool:
-    if sentence.abstain is not None:
-        return sentence.abstain
-    return sentence.support is not None and sentence.support < LOW_SUPPORT
+from pyuqfast.estimate import Estimate, Sentence, is_doubtful
 
 
 def pieces(estimate: Estimate) -> Iterator[tuple[str, Sentence | None]]:

@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 
 from pyuqfast.api.call import Call
+from pyuqfast.api.columns import Columns
+from pyuqfast.api.records import Record, Row
 from pyuqfast.api.scorer import Scorer, pipeline_of
 from pyuqfast.config import Sampling, takes
 from pyuqfast.io import files
 from pyuqfast.io.process import line_of
-from pyuqfast.io.record import Fields, Record, Row
 from pyuqfast.measures import catalog
 
 __all__ = ["ScoreBatch"]
 
 _Lines = list[dict[str, Any]]
-_Setup = tuple[dict[str, Any], dict[str, Any]]  # the arguments of `_load`
+# The options of sampling, the settings that the run has stored, and the scorer's options.
+_Setup = tuple[dict[str, Any], dict[str, Any], dict[str, Any]]
 
 
 class ScoreBatch:
@@ -44,7 +46,7 @@ class ScoreBatch:
         """`model` is a name on the Hub, or a folder."""
         sampling = Sampling.among(options).given()  # before the slow load
         others = {name: options[name] for name in options.keys() - Sampling.names()}
-        self._fields = Fields(question_column, gold=gold_column)
+        self._fields = Columns(question_column, gold=gold_column)
         self._call = _load(sampling, others | {"name_or_folder": model})
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,7 +81,8 @@ class _ScoreShard:
     """A row is a pickled shard, since Arrow has no type for a record that may be malformed."""
 
     def __init__(self, setup: _Setup) -> None:
-        self._call = functools.cache(lambda: _load(*setup))
+        sampling, self._stored, options = setup
+        self._call = functools.cache(lambda: _load(sampling, options))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         return {"shard": [pickle.dumps(self._outcome(*pickle.loads(x))) for x in batch["shard"]]}
@@ -87,7 +90,11 @@ class _ScoreShard:
     def _outcome(self, number: int, records: list[Record]) -> Any:
         """A fault comes back as a value, so that the user gets its sentence and no traceback."""
         try:
-            return number, self._call().settings, _lines(self._call(), records)
+            return (
+                number,
+                dict(self._call().pipeline.settings(self._stored)),
+                _lines(self._call(), records),
+            )
         except (OSError, TypeError, ValueError) as error:
             return error
 

@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pyuqfast.api.columns import Columns
+from pyuqfast.api.records import Row, key
 from pyuqfast.io.gold_cells import GoldCells
-from pyuqfast.io.record import Fields, Row, key
 from pyuqfast.io.text import MAX_LINE_CHARACTERS, Line
 
 HEADER_WITHIN = 20  # lines
@@ -22,7 +23,7 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def header_in(line: str, fields: Fields) -> Header | None:
+def header_in(line: str, fields: Columns) -> Header | None:
     """The line is the header if one of its cells names a field that records must have."""
     if len(line) > 100_000:
         return None
@@ -35,7 +36,7 @@ def header_in(line: str, fields: Fields) -> Header | None:
     return best._replace(delimiter=_ONE_COLUMN) if best and len(best.names) == 1 else best
 
 
-def rows(name: str, lines: Iterator[Line], fields: Fields, decimal: str | None) -> Iterator[Row]:
+def rows(name: str, lines: Iterator[Line], fields: Columns, decimal: str | None) -> Iterator[Row]:
     lines, numbered = _numbered_columns(lines, fields)
     (delimiter, names), has_header = numbered or _find_header(name, lines, fields), not numbered
     keys = [key(column) for column in names]
@@ -64,7 +65,7 @@ def rows(name: str, lines: Iterator[Line], fields: Fields, decimal: str | None) 
 
 
 def _numbered_columns(
-    lines: Iterator[Line], fields: Fields
+    lines: Iterator[Line], fields: Columns
 ) -> tuple[Iterator[Line], Header | None]:
     """A table has no header if the user names the question's column by its number, from 1."""
     if not (fields.question or "").isdecimal():
@@ -83,7 +84,7 @@ def _numbered_columns(
     return itertools.chain(start, lines), None if has_header else Header(delimiter, names)
 
 
-def _find_header(name: str, lines: Iterator[Line], fields: Fields) -> Header:
+def _find_header(name: str, lines: Iterator[Line], fields: Columns) -> Header:
     first = ""
     for line in itertools.islice((line for line in lines if line.text.strip()), HEADER_WITHIN):
         if header := header_in(line.text, fields):

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pyuqfast import _checks
+from pyuqfast.api.columns import Columns
+from pyuqfast.api.records import Row
 from pyuqfast.io import csv_rows, json_rows, samples, text
-from pyuqfast.io.record import Fields, Row
 from pyuqfast.io.text import STANDARD_INPUT
 
 _T = TypeVar("_T")
@@ -36,7 +37,7 @@ class Layout:
     decimal: str | None = None
 
 
-def read(path: Path, fields: Fields, layout: Layout | None = None) -> Iterator[Row]:
+def read(path: Path, fields: Columns, layout: Layout | None = None) -> Iterator[Row]:
     rows = _rows(path, fields, layout)
     yield from samples.grouped(rows, fields) if fields.group else rows
 
@@ -49,7 +50,7 @@ def while_unchanged(path: Path, first: os.stat_result, items: Iterator[_T]) -> I
         yield from [item] if item else []
 
 
-def _rows(path: Path, fields: Fields, layout: Layout | None) -> Iterator[Row]:
+def _rows(path: Path, fields: Columns, layout: Layout | None) -> Iterator[Row]:
     unpacked = path.with_suffix("") if path.suffix.lower() in text.COMPRESSED_SUFFIXES else path
     layout, suffix = layout or Layout(), unpacked.suffix.lower()
     name = "standard input" if path == STANDARD_INPUT else path.name
@@ -90,7 +91,7 @@ def _encoding(name: str | None) -> str | None:
         ) from None
 
 
-def _guess(name: str, suffix: str, lines: Iterator[str], fields: Fields) -> str:
+def _guess(name: str, suffix: str, lines: Iterator[str], fields: Columns) -> str:
     lines = filter(None, lines)
     first = next(lines, "")
     if re.match(r"\{$|\[\s*(\{|$)", first):
@@ -114,7 +115,7 @@ def _guess(name: str, suffix: str, lines: Iterator[str], fields: Fields) -> str:
     return "lines"
 
 
-def _questions(name: str, lines: Iterator[text.Line], fields: Fields) -> Iterator[Row]:
+def _questions(name: str, lines: Iterator[text.Line], fields: Columns) -> Iterator[Row]:
     """A column that was saved with its header loses that, and the title above it."""
     lines = (line for line in lines if line.text.strip())
     start = list(itertools.islice(lines, 3))
@@ -123,7 +124,7 @@ def _questions(name: str, lines: Iterator[text.Line], fields: Fields) -> Iterato
         yield Row(f"{name}, line {number}", {fields.question or "question": line.strip()}, fault)
 
 
-def _parquet(name: str, file: io.BufferedReader, fields: Fields) -> Iterator[Row]:
+def _parquet(name: str, file: io.BufferedReader, fields: Columns) -> Iterator[Row]:
     _checks.installed("parquet", "pyarrow")
     import pyarrow
     from pyarrow import parquet

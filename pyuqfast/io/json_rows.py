@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pyuqfast.io.record import Fields, Row
+from pyuqfast.api.columns import Columns
+from pyuqfast.api.records import Row
 from pyuqfast.io.text import Line
 from pyuqfast.parsing import completions
 
@@ -64,7 +65,7 @@ def _row(place: str, value: Any) -> Row:
     return Row(place, value)
 
 
-def document(name: str, source: Iterable[Line], fields: Fields) -> Iterator[Row]:
+def document(name: str, source: Iterable[Line], fields: Columns) -> Iterator[Row]:
     """A list of records or questions, an object that holds one such list, or records in a row."""
     items: list[Any] = []
     for value in _values(name, _whole(name, source)):

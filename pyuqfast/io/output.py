@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from pyuqfast.api.records import Record
 from pyuqfast.io import sidecar
-from pyuqfast.io.record import Record
 from pyuqfast.io.sidecar import Sidecar
 from pyuqfast.io.tally import Tally
 

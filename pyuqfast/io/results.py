@@ -10,8 +10,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from pyuqfast import _checks, migration
-from pyuqfast.calibration.parts import parts_of
-from pyuqfast.estimate import Estimate, Field
+from pyuqfast.estimate import Estimate, Field, Sentence, parts_of
 from pyuqfast.io import json_rows, text
 from pyuqfast.parsing.json_tree import dumps
 
@@ -30,22 +29,27 @@ class Result:
     grades: dict[str, bool] | list[bool] | None = None  # of each field, or of each sentence
     group: str | None = None  # results that share one are not independent
 
+    @property
+    def truth(self) -> Any:
+        """What `Policy.fit` takes for it. None if it is not graded."""
+        return self.correct if None in parts_of(self.estimate) else self.grades
+
     def parts(self) -> Iterator["Result"]:
         """A result for each graded field or sentence. Its `id` is the field's name."""
-        whole, grades = self.estimate, self.grades or {}
-        parts, group = parts_of(whole), whole.context_digest or f"{self.id} {self.question}"
+        record, grades = self.estimate, self.grades or {}
+        parts, group = parts_of(record), record.context_digest or f"{self.id} {self.question}"
         for name, right in grades.items() if isinstance(grades, dict) else enumerate(grades):
-            own = Estimate(status="no_answer", abstain=True, seen_by_probe=whole.seen_by_probe)
+            alone = Estimate(status="no_answer", abstain=True, seen_by_probe=record.seen_by_probe)
             if part := parts.get(name):
-                numbers = {n: x for n, x in vars(part).items() if hasattr(own, n)}
-                own = replace(own, status="ok", **numbers)
+                numbers = {n: x for n, x in vars(part).items() if hasattr(alone, n)}
+                alone = replace(alone, status="ok", **numbers)
                 if isinstance(part, Field):
-                    own = replace(own, answer=dumps(part.value))
-                else:
+                    alone = replace(alone, answer=dumps(part.value))
+                elif isinstance(part, Sentence):
                     probe = {n: x for n, x in part.measures.items() if n in ("probe", "logprob")}
-                    own = replace(own, measures={"support": part.support or 0.0} | probe)
+                    alone = replace(alone, measures={"support": part.support or 0.0} | probe)
             if part or isinstance(grades, dict):
-                yield Result(name, None, right, own, group=group)
+                yield Result(name, None, right, alone, group=group)
 
     def line(self) -> dict[str, Any]:
         about = {
@@ -56,7 +60,8 @@ class Result:
             "input": self.kept,
         }
         about = {name: value for name, value in about.items() if value is not None}
-        return {"schema": SCHEMA, "id": self.id, **about, **self.estimate.to_dict()}
+        fields = {name: x for name, x in self.estimate.to_dict().items() if name != "index"}
+        return {"schema": SCHEMA, "id": self.id, **about, **fields}
 
 
 def read(path: Path) -> Iterator[Result]:

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pyuqfast.io.record import Fields, Row, key, listed
+from pyuqfast.api.columns import Columns
+from pyuqfast.api.records import Row, decoded, key
 from pyuqfast.parsing import completions
 
 _USUAL_NAMES = ("path", "completion", "response", "reply", "output", "sample", "text")
 
 
-def grouped(rows: Iterable[Row], fields: Fields) -> Iterator[Row]:
+def grouped(rows: Iterable[Row], fields: Columns) -> Iterator[Row]:
     """A group's rows may lie anywhere, so the table is held in memory."""
     assert fields.group
     table, names = list[tuple[Row, dict[str, Any]]](), set[str]()
@@ -44,7 +45,7 @@ def _is_response(row: dict[str, Any]) -> bool:
     return has_choices or completions.is_response(row)
 
 
-def _sample_column(names: set[str], fields: Fields) -> str:
+def _sample_column(names: set[str], fields: Columns) -> str:
     taken = {key(name or "") for name in (fields.question, fields.gold, fields.id, fields.group)}
     usual = [name for name in _USUAL_NAMES if name in names - taken]
     if key(fields.paths) in names:
@@ -57,7 +58,7 @@ def _sample_column(names: set[str], fields: Fields) -> str:
     raise ValueError(f"Name the column that holds the samples with --paths-column (of {has}).")
 
 
-def _joined(rows: list[tuple[Row, dict[str, Any]]], column: str, fields: Fields) -> Row:
+def _joined(rows: list[tuple[Row, dict[str, Any]]], column: str, fields: Columns) -> Row:
     assert fields.group
     joined: dict[str, Any] = {key(fields.paths): [_sample(values, column) for _, values in rows]}
     fault, has_gold = None, any(values.get(key(fields.gold)) is not None for _, values in rows)
@@ -87,7 +88,7 @@ def _sample(values: dict[str, Any], column: str) -> Any:
     if isinstance(sample := values.get(column), dict):
         return sample
     is_parts = isinstance(sample, list) or str(sample).startswith(('[{"', "[{'"))
-    sample = listed(sample) if is_parts else sample
+    sample = decoded(sample) if is_parts else sample
     if isinstance(sample, list) and sample and all(map(completions.is_choice, sample)):
         return {"choices": sample}
     # A bare number may have been saved as a number.

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from pyuqfast.api.records import Record
 from pyuqfast.io import sidecar
 from pyuqfast.io.output import Counts, encoded
-from pyuqfast.io.record import Record
 from pyuqfast.io.results import SHARDS
 from pyuqfast.io.sidecar import Sidecar
 from pyuqfast.io.tally import Tally

@@ -40,7 +40,11 @@ class Sidecar:
 
     def __init__(self, path: Path, output: Path, *, begun: bool) -> None:
         self._path, self._output, self._begun = path, output, begun
-        self._fields: dict[str, Any] = {"kind": _KIND, "schema": SCHEMA}
+        self._fields: dict[str, Any] = {
+            "kind": _KIND,
+            "schema": SCHEMA,
+            "version": migration.VERSION,
+        }
         self._saved: dict[str, Any] = {}
         try:
             stored = json.loads(path.read_bytes())
@@ -59,6 +63,10 @@ class Sidecar:
             raise ValueError(f"{path} is from a later release: upgrade pyuqfast to resume it.")
         if begun:
             self._fields, self._saved = migration.sidecar(stored), migration.sidecar(stored)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._fields
 
     def get(self, name: str) -> Any:
         return self._fields.get(name)

@@ -23,7 +23,12 @@ class Tally:
             calls = [path.calls for path in paths if isinstance(path, Completion) and path.calls]
             paths = [(*p[:2], bool(p.logprobs)) if isinstance(p, Completion) else p for p in paths]
         parts = record.id, record.prompt, paths, record.gold, record.fault
-        optional = record.context, record.system, record.correct, record.kept
+        context = (
+            "\n\n".join(record.context) or None
+            if isinstance(record.context, list)
+            else record.context
+        )
+        optional = context, record.system, record.correct, record.kept
         # Stored sidecars hold this digest, so unused optional fields must leave it as it is.
         used = optional if any(part is not None for part in optional) else ()
         typed = record.reply, record.unsupported, record.schema, record.tools, calls or None

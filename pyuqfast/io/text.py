@@ -1,7 +1,7 @@
 """Turns bytes into numbered lines, in constant memory."""
 
+import codecs
 import io
-import json
 import lzma
 import re
 import warnings
@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from charset_normalizer import from_bytes
 from xopen import xopen
 
 MAX_LINE_CHARACTERS = 16_000_000
@@ -18,6 +19,18 @@ MAX_LINE_CHARACTERS = 16_000_000
 STANDARD_INPUT = Path("-")
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 
+_BLOCK = 1 << 20  # bytes by which the encoding is judged
+# Among more of them, a short file would often be misread in silence.
+_ENCODINGS = [
+    "utf_8",
+    "utf_16",
+    "utf_16_le",
+    "utf_16_be",
+    "utf_32",
+    "utf_32_le",
+    "utf_32_be",
+    "cp1252",
+]
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -30,10 +43,12 @@ class Line(NamedTuple):
 @contextmanager
 def opened(path: Path) -> Iterator[io.BufferedReader]:
     """Its bytes, unpacked if they are compressed."""
-    with open(0 if path == STANDARD_INPUT else path, "rb", closefd=path != STANDARD_INPUT) as file:
+    with open(
+        0 if path == STANDARD_INPUT else path, "rb", _BLOCK, closefd=path != STANDARD_INPUT
+    ) as file:
         try:
             unpacked = xopen(file, "rb", threads=0)
-            yield file if unpacked is file else io.BufferedReader(unpacked)  # type: ignore[arg-type]
+            yield file if unpacked is file else io.BufferedReader(unpacked, _BLOCK)  # type: ignore[arg-type, misc]
         except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
             raise ValueError(f"{path.name} is not a whole compressed file: {error}.") from None
 
@@ -44,9 +59,8 @@ def lines(
     encoding: str | None = None,
     limit: int = MAX_LINE_CHARACTERS,
 ) -> Iterator[Line]:
-    chosen = encoding or json.detect_encoding(
-        file.peek(4)
-    )  # UTF-8, -16 or -32, with or without a mark
+    chosen = encoding or _encoding_of(name, file.peek(_BLOCK))
+    # In UTF-8 a bad byte spoils only its own line.
     errors = "surrogateescape" if chosen.startswith("utf-8") else "strict"
     text, number = io.TextIOWrapper(file, chosen, errors=errors), 0
     try:
@@ -57,18 +71,23 @@ def lines(
                     pass
                 yield Line(number, line[:100], f"The line has over {limit:,} characters.")
             elif _BAD_BYTE.search(line):
-                yield _as_windows(name, number, line, allowed=encoding is None)
+                fault = "The line is not UTF-8: name the file's --encoding."
+                yield Line(number, _BAD_BYTE.sub("\ufffd", line), fault)
             else:  # joined files have a byte order mark in the middle
                 yield Line(number, line.lstrip("\ufeff").removesuffix("\x1a"))
     except UnicodeError:
         raise ValueError(f"{name} is not valid {chosen}: name its --encoding.") from None
 
 
-def _as_windows(name: str, number: int, line: str, *, allowed: bool) -> Line:
-    """Line by line, so that one stray byte cannot garble a file that is otherwise UTF-8."""
-    text = line.encode(errors="surrogateescape").decode("cp1252", errors="replace")
-    if not allowed or "\ufffd" in text or not _BAD_BYTE.sub("", line).isascii():
-        return Line(number, text, "The line is not UTF-8: name the file's --encoding.")
-    message = f"{name} is not UTF-8, and is read as Windows-1252. If it is not, give --encoding."
-    warnings.warn(message, stacklevel=1)
-    return Line(number, text)
+def _encoding_of(name: str, block: bytes) -> str:
+    # A block may end inside a character.
+    block = block[: len(block) // 4 * 4] if b"\0" in block else block.rstrip(bytes(range(128, 256)))
+    found = from_bytes(
+        block, threshold=1e9, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if (chosen := codecs.lookup(found.encoding if found else "utf-8").name) == "cp1252":
+        message = (
+            f"{name} is not UTF-8, and is read as Windows-1252. If it is not, give --encoding."
+        )
+        warnings.warn(message, stacklevel=1)
+    return chosen

@@ -24,7 +24,7 @@ from pyuqfast.kernels.spec import (
     ShortConvolution,
     Spec,
 )
-from pyuqfast.kernels.tiles import AttentionShape, Layer, Queries, TorchTiles
+from pyuqfast.kernels.tiles import AttentionShape, LayerAttention, Queries, TorchTiles
 from pyuqfast.kernels.transfer import upload
 from pyuqfast.kernels.triton_tiles import LEAST_IN_CHAINS, TritonPlans
 
@@ -104,7 +104,9 @@ def _attention(noise: Callable[..., Tensor], shape: AttentionShape) -> bool:
     passes = prompt + tips, tree.step(tips, range(5))
     sinks = noise(shape.heads).float() if shape.has_sinks else None
     size = 1, shape.key_heads, tree.slots, shape.key_size + shape.value_size
-    ours, theirs = (Layer(noise(*size), shape.key_size**-0.5, shape.softcap, sinks) for _ in "12")
+    ours, theirs = (
+        LayerAttention(noise(*size), shape.key_size**-0.5, shape.softcap, sinks) for _ in "12"
+    )
     plans = TritonPlans([shape], ours.pool.device)
     for nodes in passes:
         query = noise(1, len(nodes), shape.heads, shape.key_size).transpose(1, 2)

@@ -47,7 +47,7 @@ class Queries(NamedTuple):
         return _C.TilePlan(self.tree, self.nodes, self.rows, tile_size, self.window)
 
 
-class Layer(NamedTuple):
+class LayerAttention(NamedTuple):
     pool: Tensor
     scale: float
     softcap: float  # 0 for none
@@ -69,7 +69,7 @@ class NativeTiles:
         self.plan, self.slots = queries.plan(size), np.array(queries.nodes)
         self.complete = len(queries.rows) == len(queries.nodes)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
         cache, scale, softcap, sinks = layer
         query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value))
         output = _new_output(query, value, complete=self.complete)
@@ -124,7 +124,7 @@ class TorchTiles:
         # Grouped heads become further queries of their key head.
         self._bias = bias.view(tiles, 1, size, -1).repeat(1, 1, query.shape[1] // key_heads, 1)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
         cache, scale, softcap, sinks = layer
         cache.index_copy_(2, self._slots, torch.cat((key, value), dim=-1))
         output = _new_output(query, value, complete=False)

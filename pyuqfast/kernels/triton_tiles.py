@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pyuqfast import _C
-from pyuqfast.kernels.tiles import AttentionShape, Layer
+from pyuqfast.kernels.tiles import AttentionShape, LayerAttention
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 _MULTIPROCESSORS = 132  # an H100's, for counts that are made without a GPU
@@ -40,7 +40,7 @@ class TritonTiles(NamedTuple):
     plan_number: int
     options: _PlanOptions
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
         from pyuqfast.kernels import attention_kernel  # which needs Triton
 
         query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value))
@@ -48,7 +48,7 @@ class TritonTiles(NamedTuple):
         (_, heads, tokens, _), size = query.shape, value.shape[3]
         return self.attend_to_stored(query, layer, query.new_zeros((1, tokens, heads, size)))
 
-    def attend_to_stored(self, query: Tensor, layer: Layer, output: Tensor) -> Tensor:
+    def attend_to_stored(self, query: Tensor, layer: LayerAttention, output: Tensor) -> Tensor:
         """The rows that pad a graph's bucket are not written, so they must be 0 in `output`.
 
         A quantised layer with one scale for all its input would spread their NaN to real rows.

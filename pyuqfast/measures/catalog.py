@@ -35,6 +35,7 @@ MEASURES: Mapping[str, Measure] = MappingProxyType(
 )
 # Every sentence that is long enough has these, and its `support`.
 OF_SENTENCES = ("logprob", "logprob_without_context", "lowest_logprob", "lowest_gain", "tokens")
+SEEN_BY_PROBE = "{:,} results are left out, since the probe was fitted on their questions."
 FIELDS = ("confidence", "mean", "std", "nll", "vote_share")  # of every estimate
 # The others are computed only when asked for, each by the module of this name.
 _SOURCES = {

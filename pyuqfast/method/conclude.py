@@ -1,13 +1,14 @@
 """From the vote and the table to an estimate."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from pyuqfast.estimate import Estimate, Path
 from pyuqfast.measures.statistics import Summary, is_exact, sigmoid, summarize
-from pyuqfast.method.groups import Group, LoggedPaths, Table
+from pyuqfast.method.groups import Group, LogprobBounds
 from pyuqfast.method.read import Reasoning
 from pyuqfast.method.vote import Ballot
 
@@ -16,7 +17,7 @@ def conclude(
     group: Group,
     paths: Sequence[Reasoning],
     ballot: Ballot,
-    table: Table | None,
+    table: LogprobBounds | None,
     measures: dict[str, float],
 ) -> Estimate:
     """`group` is the first member's. The probe's value of an answer is its paths' mean logit.
@@ -24,15 +25,15 @@ def conclude(
     An answer that no path gave gets 0.
     """
     estimate = _estimate(group, paths, ballot, table, measures)
-    if isinstance(group, LoggedPaths) or not group.probe:
+    if not group.probe:
         return estimate
-    own = zip(paths, ballot.answers, strict=True)
-    logits = [p.probe_logit or 0.0 for p, answer in own if answer and answer == estimate.answer]
+    pairs = zip(paths, ballot.answers, strict=True)
+    logits = [p.probe_logit or 0.0 for p, answer in pairs if answer and answer == estimate.answer]
     value = {"probe": sigmoid(fmean(logits)) if logits else 0.0} if estimate.answer else {}
     return replace(
         estimate,
         measures=estimate.measures | value,
-        seen_by_probe=group.probe.has_seen(group.reader.prompt.asked),
+        seen_by_probe=group.is_seen_by_probe,
     )
 
 
@@ -40,7 +41,7 @@ def _estimate(
     group: Group,
     paths: Sequence[Reasoning],
     ballot: Ballot,
-    table: Table | None,
+    table: LogprobBounds | None,
     measures: dict[str, float],
 ) -> Estimate:
     def listed(logprobs: Sequence[float | None]) -> tuple[Path, ...]:
@@ -52,13 +53,14 @@ def _estimate(
                 status=path.status,
                 probe=path.probe if group.probe else None,
                 finish_reason="length" if path.is_cut_off else "stop",
+                error=None if answer else path.error,
             )
             for path, answer, logprob in zip(paths, ballot.answers, logprobs, strict=True)
         )
 
     if not ballot.contenders:
-        return Estimate(status="no_answer", paths=listed([None] * len(paths)))
-    answer, tied = ballot.contenders[0], len(ballot.contenders) > 1
+        return no_answer(listed([None] * len(paths)))
+    answer, tied = ballot.contenders[0], ballot.is_tied
     if table is None:
         share, unscored = ballot.counts[answer] / len(paths), listed([None] * len(paths))
         return Estimate(
@@ -78,7 +80,7 @@ def _estimate(
     answer = min(ballot.contenders, key=rank)
     lower, upper, logprobs = summaries[answer], summarize(highs[answer]), lows[answer]
     bounds: tuple[float, float] | None = lower.mean, upper.mean
-    if is_exact(lower.mean, upper.mean) and not isinstance(group, LoggedPaths):
+    if is_exact(lower.mean, upper.mean) and group.has_model:
         # For a path that all but rules the answer out, only the upper bound is finite.
         summaries[answer], logprobs, bounds = upper, highs[answer], None
     return Estimate(
@@ -90,17 +92,32 @@ def _estimate(
         tied=tied,
         candidates={one: summaries[one].mean for one in sorted(summaries, key=rank)},
         measures=measures,
-        expected=_expected(summaries) if ballot.labels else None,
+        expected=_expected(summaries, highs) if ballot.labels else None,
         paths=listed(logprobs),
     )
 
 
-def _expected(labels: dict[str, Summary]) -> float | None:
-    """From the logs of their means, since all of those may underflow."""
+def no_answer(paths: tuple[Path, ...]) -> Estimate:
+    """It says why, by the most common cause among the paths."""
+    count = sum(path.finish_reason == "length" for path in paths)
+    causes = Counter(path.error for path in paths if path.error).most_common(1)
+    cause = f" {causes[0][0]}" if causes else ""
+    cause = f" {count} cut off by max_new_tokens, which may be raised." if count else cause
+    return Estimate(status="no_answer", error=f"No path has an answer.{cause}", paths=paths)
+
+
+def _expected(labels: dict[str, Summary], highs: dict[str, list[float]]) -> float | None:
+    """A log lists a rival label, and not that it would have ended there. It counts all the same."""
     try:
         values = [float(label) for label in labels]
     except ValueError:
         return None
+    upper = [summarize(highs[label]).mean for label in labels]
+    gaps = [high - low.mean for high, low in zip(upper, labels.values(), strict=True)]
+    unlisted = min(gaps)  # which every upper bound includes
+    if max(gaps) > 1e-3 and max(upper) > unlisted and all(map(math.isfinite, values)):
+        return fmean(values, [max(high - unlisted, 0) for high in upper])
+    # From the logs of their means, since all of those may underflow.
     least = min(summary.nll for summary in labels.values())
     if not all(map(math.isfinite, [least, *values])):
         return None

@@ -13,9 +13,11 @@ from pyuqfast.config import Scoring
 from pyuqfast.errors import InputError
 from pyuqfast.estimate import Estimate, Field, Path
 from pyuqfast.method import score
-from pyuqfast.method.groups import Group, Paths, Table
+from pyuqfast.method.conclude import no_answer
+from pyuqfast.method.groups import Group, LogprobBounds, ModelPaths
 from pyuqfast.method.jobs import Method, Part
-from pyuqfast.method.read import ProbeFacts, Reasoning
+from pyuqfast.method.member import ProbeFacts
+from pyuqfast.method.read import Reasoning
 from pyuqfast.method.tokenised import Tokenised
 from pyuqfast.method.vote import ABSENT, Ballot
 from pyuqfast.parsing.cues import before_space
@@ -28,31 +30,33 @@ from pyuqfast.runtime.requests import Job, TokenReading, TokenStatsRequest
 
 _MOST_TIED = 3  # objects that are scored, of those that agree equally with the others
 _NUMBERS = "mean", "std", "nll", "mean_bounds", "vote_share", "measures"
-# Before a field that may be left out: a context, its rest, and the texts that add it and skip it.
+# Before a field that may be left out: a stem, its rest, and the texts that add it and skip it.
 _Choice = tuple[list[int], str, tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class FieldPaths(Paths):
-    """A path with no `context` has no place for the field, so its value has a probability of 0."""
+class FieldPaths(ModelPaths):
+    """A path with no `stem` has no place for the field, so its value has a probability of 0."""
 
     choices: dict[int, _Choice]  # by path. There are none if every path writes the field.
 
     @property
     def probe(self) -> ProbeFacts | None:
-        return self.reader.probe_of("fields")
+        return self.reader.member.probe_of("fields")
 
     def token_readings(self) -> Job[list[list[TokenReading]]]:
         """At the tokens of each path's own value."""
         rows = [path.rows for path in self.paths if path.rows]
-        contexts = [tokens[: value.start] for tokens, (_, value) in rows]
+        stems = [tokens[: value.start] for tokens, (_, value) in rows]
         texts = [tokens[value] for tokens, (_, value) in rows]
-        return (yield TokenStatsRequest(self.reader.prefix, contexts, texts)) if rows else [[]]
+        return (yield TokenStatsRequest(self.reader.prefix, stems, texts)) if rows else [[]]
 
-    def table(self, ballot: Ballot, **how: bool) -> Job[Table | None]:
+    def table(self, ballot: Ballot, **how: bool) -> Job[LogprobBounds | None]:
         table = np.full((2, len(self.paths), len(ballot.candidates)), -math.inf)
-        if placed := [i for i, path in enumerate(self.paths) if path.context]:
-            filling = score.Table(self.reader, ballot).fill([self.paths[i] for i in placed], **how)
+        if placed := [i for i, path in enumerate(self.paths) if path.stem]:
+            filling = score.TableScorer(self.reader, ballot).fill(
+                [self.paths[i] for i in placed], **how
+            )
             table[:, placed] = yield from filling
         left_out = np.array([[0 if p.answer == MISSING else -math.inf for p in self.paths]] * 2)
         if self.choices:
@@ -72,7 +76,6 @@ class Splitter:
         self._tokenised = functools.cache(self._tokenise)
 
     def _tokenise(self, i: int) -> Tokenised:
-        assert isinstance(self._whole, Paths)
         written = self._whole.paths[i].written
         assert written
         return Tokenised(self._whole.reader, written.text, written.tokens)
@@ -103,7 +106,7 @@ class Splitter:
     def _group(self, leaf: Leaf) -> Group:
         whole = self._whole
         paths = [*map(_at, whole.paths, leaf.others)]
-        if not isinstance(whole, Paths):
+        if not whole.has_model:
             return replace(whole, paths=paths)
         parents, choices = leaf.parents or [None] * len(paths), {}
         pairs = [*zip([leaf.parent, *parents], [leaf.own, *leaf.others], strict=True)]
@@ -117,16 +120,16 @@ class Splitter:
                 at, texts = _gap(path.text, parent, str(leaf.label), has_it[0])
                 choices[i] = *tokens.before(at), texts
             if path.answer != MISSING:
-                context, rest = tokens.before(span[0])
+                stem, rest = tokens.before(span[0])
             elif parent:
-                context, rest, span = choices[i][0], choices[i][1] + texts[0], (at - 1, at)
+                stem, rest, span = choices[i][0], choices[i][1] + texts[0], (at - 1, at)
             else:
-                context, rest, span = [], "", (len(path.text) - 1, len(path.text))
+                stem, rest, span = [], "", (len(path.text) - 1, len(path.text))
             value = tokens.span(*span)
             rows = tokens.tokens, [slice(max(value.start - 1, 0), max(value.start, 1)), value]
             gap = " " if path.answer == MISSING or path.text[span[0]] == " " else ""
-            paths[i] = replace(path, context=context, rest=rest, gap=gap, rows=rows)
-        return FieldPaths(whole.reader, paths, choices)
+            paths[i] = replace(path, stem=stem, rest=rest, gap=gap, rows=rows)
+        return FieldPaths.of(whole.reader, paths, choices)
 
 
 def _text(path: Reasoning) -> str:
@@ -167,7 +170,11 @@ def estimate(
     splitter = Splitter(whole, schema)
     objects = [path for path in own if path.tree] if own else splitter.best()
     if not objects:
-        return Estimate(status="no_answer", paths=_listed(whole, splitter, None, "", None))
+        listed = _listed(whole, splitter, None, "", None)
+        if own:
+            error = f"The reply cannot be checked. {own[0].error}"
+            return Estimate(status="no_answer", error=error, paths=listed)
+        return no_answer(listed)
     split = [*map(splitter.parts, objects)]
     parts = [part for some in split for _, part in some.values()]
     results = iter((yield from method.estimates(parts, options)))
@@ -211,6 +218,7 @@ def _listed(
             answer=answer_of(path.tree) if path.tree else None,
             status="ok" if path.tree else "no_answer",
             finish_reason="length" if path.is_cut_off else "stop",
+            error=None if path.tree else path.error,
         )
         for path, numbers in zip(whole.paths, scored, strict=True)
     )

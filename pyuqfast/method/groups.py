@@ -1,17 +1,20 @@
 """One model's paths for a prompt, and how their probabilities are found."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pyuqfast.errors import InputError
 from pyuqfast.method import score
+from pyuqfast.method.member import ProbeFacts
 from pyuqfast.method.probed import probed
 from pyuqfast.method.read import (
+    CUT_OFF,
     PathReader,
-    ProbeFacts,
     Reasoning,
     Written,
     answer_in,
@@ -25,27 +28,74 @@ from pyuqfast.parsing.leaves import key_of
 from pyuqfast.parsing.schema import Schema
 from pyuqfast.runtime.requests import Job, LoggedPath, LogRequest, TokenReading
 
-Table = NDArray[np.float64]  # lower and upper bounds of log-probabilities: [2, paths, candidates]
+LogprobBounds = NDArray[np.float64]  # the lower and the upper ones: [2, paths, candidates]
+_UNREAD = "Its answer is not unmistakable, and there is no model to ask."
 
 
 @dataclass(frozen=True)
-class Paths:
-    """A model scores these, token by token."""
+class Group(ABC):
+    """The defaults are for paths that no model is at hand for."""
 
-    reader: PathReader
     paths: list[Reasoning]
+    extractor: Extractor
+    question: str
+    has_model: ClassVar[bool] = False
 
     @property
-    def extractor(self) -> Extractor:
-        return self.reader.extractor
-
-    @property
-    def question(self) -> str:
-        return self.reader.prompt.question
+    def reader(self) -> PathReader:
+        raise InputError("This needs a model, and here there is none.")
 
     @property
     def probe(self) -> ProbeFacts | None:
-        return self.reader.probe_of("answer")
+        return None
+
+    @property
+    def is_seen_by_probe(self) -> bool:
+        return False
+
+    def with_answers(self, answers: Sequence[Found | None]) -> Self:
+        pairs = zip(self.paths, answers, strict=True)
+        return replace(self, paths=[replace(path, found=found) for path, found in pairs])
+
+    def probed(self) -> Job[Self]:
+        """With the probe's value of each path, if there is a probe."""
+        yield from ()
+        return self
+
+    def support(self, ballot: Ballot) -> Job[dict[str, float]]:
+        """A cheap measure of each answer, by which a large tie is cut down."""
+        yield from ()
+        return {}
+
+    @abstractmethod
+    def token_readings(self) -> Job[list[list[TokenReading]]]: ...
+
+    @abstractmethod
+    def table(self, ballot: Ballot, **how: bool) -> Job[LogprobBounds | None]: ...
+
+
+@dataclass(frozen=True)
+class ModelPaths(Group):
+    """A model scores these, token by token."""
+
+    _reader: PathReader
+    has_model: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, reader: PathReader, paths: list[Reasoning], *more: Any) -> Self:
+        return cls(paths, reader.extractor, reader.prompt.question, reader, *more)
+
+    @property
+    def reader(self) -> PathReader:
+        return self._reader
+
+    @property
+    def probe(self) -> ProbeFacts | None:
+        return self.reader.member.probe_of("answer")
+
+    @property
+    def is_seen_by_probe(self) -> bool:
+        return bool(self.probe and self.probe.has_seen(self.reader.prompt.asked))
 
     def with_answers(self, answers: Sequence[Found | None]) -> Self:
         return replace(self, paths=[*map(self.reader.respelled, self.paths, answers)])
@@ -53,22 +103,21 @@ class Paths:
     def probed(self) -> Job[Self]:
         return replace(self, paths=(yield from probed(self.reader, self.paths, self.probe)))
 
+    def support(self, ballot: Ballot) -> Job[dict[str, float]]:
+        return score.support_of_answers(self.reader, self.paths, ballot)
+
     def token_readings(self) -> Job[list[list[TokenReading]]]:
         return score.token_readings(self.reader, self.paths)
 
-    def table(self, ballot: Ballot, **how: bool) -> Job[Table | None]:
-        return score.Table(self.reader, ballot).fill(self.paths, **how)
+    def table(self, ballot: Ballot, **how: bool) -> Job[LogprobBounds | None]:
+        return score.TableScorer(self.reader, ballot).fill(self.paths, **how)
 
 
 @dataclass(frozen=True)
-class LoggedPaths:
-    """No model is at hand. Only the log-probabilities that came with the replies are known."""
+class LoggedPaths(Group):
+    """Only the log-probabilities that came with the replies are known."""
 
-    extractor: Extractor
-    question: str
-    paths: list[Reasoning]
     logprobs: list[Any]
-    probe = None
 
     @classmethod
     def read(
@@ -82,23 +131,15 @@ class LoggedPaths:
         extractor.thoughts = extractor.thoughts.as_shown_by(reply.text for reply in replies)
         if schema:
             replies = [_as_spelled(reply, schema) if reply.calls else reply for reply in replies]
-            typed = [typed_path(Written(r.text, r.cut_off), schema, extractor) for r in replies]
-            return cls(extractor, question, typed, [reply.logprobs for reply in replies])
-        answers = [answer_in(reply, extractor)[1] for reply in replies]
-        paths = [
-            Reasoning(reply.text, status_of(found), found, is_cut_off=reply.cut_off)
-            for reply, found in zip(replies, answers, strict=True)
-        ]
-        return cls(extractor, question, paths, [reply.logprobs for reply in replies])
-
-    def with_answers(self, answers: Sequence[Found | None]) -> Self:
-        pairs = zip(self.paths, answers, strict=True)
-        return replace(self, paths=[replace(path, found=found) for path, found in pairs])
+            paths = [typed_path(Written(r.text, r.cut_off), schema, extractor) for r in replies]
+        else:
+            paths = [_short(reply, extractor) for reply in replies]
+        return cls(paths, extractor, question, [reply.logprobs for reply in replies])
 
     def token_readings(self) -> Job[list[list[TokenReading]]]:
         return (yield LogRequest(self._logged(), None, ()))
 
-    def table(self, ballot: Ballot, **_: bool) -> Job[Table | None]:
+    def table(self, ballot: Ballot, **_: bool) -> Job[LogprobBounds | None]:
         if not any(self.logprobs):
             return None
         rows = yield LogRequest(self._logged(), ballot.candidates, ballot.spellings)
@@ -113,14 +154,17 @@ class LoggedPaths:
         ]
 
 
+def _short(reply: Completion, extractor: Extractor) -> Reasoning:
+    found = answer_in(reply, extractor)[1]
+    error = None if found else CUT_OFF if reply.cut_off else _UNREAD
+    return Reasoning(reply.text, status_of(found), found, is_cut_off=reply.cut_off, error=error)
+
+
 def _as_spelled(reply: Completion, schema: Schema) -> Completion:
     """A server rewrites a tool call. Its log-probabilities are of use if their tokens spell it."""
     places = (reply.logprobs or {}).get("content")
     tokens = (place.get("token") for place in places or () if isinstance(place, dict))
     spelled = "".join(token for token in tokens if isinstance(token, str))
-    if key_of(schema.find(spelled)) == key_of(schema.find(reply.calls)):
+    if key_of(schema.find(spelled)[0]) == key_of(schema.find(reply.calls)[0]):
         return reply._replace(text=spelled)
     return reply._replace(text=reply.with_calls, logprobs=None)
-
-
-Group = Paths | LoggedPaths

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from pyuqfast.method.read import PathReader, ProbeFacts, Reasoning
+from pyuqfast.method.member import ProbeFacts
+from pyuqfast.method.read import PathReader, Reasoning
 from pyuqfast.runtime.requests import HiddenMeansRequest, Job
 
 
@@ -19,7 +20,7 @@ def hidden_means(reader: PathReader, paths: Sequence[Reasoning]) -> Job[Any]:
 
 def _rows(reader: PathReader, path: Reasoning) -> tuple[list[int], list[slice]]:
     tokens, first = reader.up_to_answer(path)
-    return tokens, [slice(first, None), slice(min(len(path.context), len(tokens) - 1), None)]
+    return tokens, [slice(first, None), slice(min(len(path.stem), len(tokens) - 1), None)]
 
 
 def probed(

@@ -55,14 +55,14 @@ class Rendered:
 
 
 class Prompter:
-    """`context` is the model's, in tokens."""
+    """Renders the prompts of one model."""
 
     def __init__(
-        self, tokenizer: Any, options: Prompts, extractor: Extractor, context: int | None
+        self, tokenizer: Any, options: Prompts, extractor: Extractor, context_length: int | None
     ) -> None:
         template, self._system = options.template, options.system
         self.chat = ChatOptions.checked(options.chat_template_kwargs)
-        self._tokenizer, self._template, self._context = tokenizer, template, context
+        self._tokenizer, self._template, self._context_length = tokenizer, template, context_length
         self._labels, cue = ", ".join(extractor.labels), extractor.cue
         self._instruction = f'Reason step by step, then end with "{_ending(cue, "...")}"'
         self._instruction += " The answer must be one of the labels." if self._labels else ""
@@ -70,21 +70,21 @@ class Prompter:
         self._examples = _examples(kind, cue) if template == "auto" else [[], []]
 
     def render(self, question: Question) -> Rendered:
-        own, schema, effort = copy.copy(self), question.schema, question.reasoning_effort
+        prompter, schema, effort = copy.copy(self), question.schema, question.reasoning_effort
         tools = json.loads(schema.tools) if schema and schema.tools else None
         variables = self.chat.of_effort(self._tokenizer, effort) if effort else {}
-        own.chat = replace(self.chat, variables=self.chat.variables | variables, tools=tools)
+        prompter.chat = replace(self.chat, variables=self.chat.variables | variables, tools=tools)
         if schema or question.has_own_format:
             is_asked = schema and not (schema.tools or question.has_own_format)
-            own._ask_for(f"{_JSON_INSTRUCTION} {schema.text}" if schema and is_asked else "")  # noqa: SLF001
-        rendered = own._rendered(*question[:3])  # noqa: SLF001
+            prompter._ask_for(f"{_JSON_INSTRUCTION} {schema.text}" if schema and is_asked else "")  # noqa: SLF001
+        rendered = prompter._rendered(*question[:3])  # noqa: SLF001
         if tools and not rendered.messages:
             raise InputError(
                 "Tools need a chat: use a chat model and a built-in template.", "tools"
             )
         if schema and rendered.messages and begun_reply(rendered.messages):
             raise InputError("A reply under a schema cannot be begun: drop the last message.")
-        opening = own.chat.call_opening(self._tokenizer) if tools else None
+        opening = prompter.chat.call_opening(self._tokenizer) if tools else None
         return replace(rendered, call_opening=opening or "", variables=variables)
 
     def _ask_for(self, instruction: str) -> None:
@@ -118,14 +118,19 @@ class Prompter:
             rendered, question=prompt, asked=asked, instructed=self._template is not None
         )
 
+    def plain_tokens(self, text: str) -> list[int]:
+        """Of a prompt of our prompter, with no template."""
+        tokens = self._tokenizer.encode(text, verbose=False)
+        return tokens[:-1] if tokens[-1:] == [self._tokenizer.eos_token_id] else tokens
+
     def refuse_far_too_long(self, name: str, text: str) -> None:
         """Judged by its start, since tokenising all of it could take seconds."""
-        if self._context and len(text) > (start := 16 * self._context):
+        if self._context_length and len(text) > (start := 16 * self._context_length):
             tokens = self._tokenizer.encode(text[:start], verbose=False)
-            if len(tokens) > self._context + 16:  # the cut may have split a few
+            if len(tokens) > self._context_length + 16:  # the cut may have split a few
                 raise InputError(
                     f"{name} has over {len(tokens) - 16:,} tokens and the model's context is "
-                    f"{self._context:,}: shorten it or choose another model."
+                    f"{self._context_length:,}: shorten it or choose another model."
                 )
 
     def _listed_labels(self) -> str:

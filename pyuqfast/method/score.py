@@ -15,12 +15,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from pyuqfast import _checks
 from pyuqfast.measures.statistics import is_exact
+from pyuqfast.method.member import Member
 from pyuqfast.method.read import PathReader, Reasoning
 from pyuqfast.method.vocabulary import common_length
 from pyuqfast.method.vote import Ballot, Spelling
 from pyuqfast.parsing.endings import CLOSED, ends
+from pyuqfast.parsing.extract import Extractor, Found
+from pyuqfast.parsing.mentions import is_denied
 from pyuqfast.runtime.requests import (
     Bounds,
     Job,
@@ -47,7 +49,7 @@ _Array = NDArray[np.float64]
 _Key = tuple[tuple[int, ...], str, str, tuple[Spelling, ...]]  # what tells paths apart here
 
 
-def _bounds(reply: float | Bounds) -> Bounds:
+def bounds_of(reply: float | Bounds) -> Bounds:
     return reply if isinstance(reply, Bounds) else Bounds(reply, reply)
 
 
@@ -83,20 +85,19 @@ def _totals(events: list[_Event]) -> dict[str, float]:
 
 
 def _forked(
-    reader: PathReader, context: Sequence[int], rest: str, continuations: Sequence[str]
+    reader: PathReader, stem: Sequence[int], rest: str, continuations: Sequence[str]
 ) -> tuple[list[int], list[list[int]]]:
     """The tokens up to the last that all the continuations share, and each one's tokens from there.
 
     Were each to fork where it likes, their probabilities could add up to more than 1.
     """
     words = reader.member.vocabulary
-    joins = [words.join(context, rest + text) for text in continuations]
-    keep, more = words.join(context, rest) if rest else (len(context), [])
-    reasoning = [*context[:keep], *more]
-    sequences = [[*context[:keep], *more] for keep, more in joins]
+    joins = [words.join(stem, rest + text) for text in continuations]
+    keep, more = words.join(stem, rest) if rest else (len(stem), [])
+    reasoning = [*stem[:keep], *more]
+    sequences = [[*stem[:keep], *more] for keep, more in joins]
     fork = common_length([reasoning, *(sequence[:-1] for sequence in sequences)])
-    longest = len(reader.prefix) + max(map(len, sequences)) + 1
-    _checks.fits("The prompt with a path and an answer", longest, reader.member.context)
+    reader.check_fits("The prompt with a path and an answer", max(map(len, sequences)) + 1)
     return reasoning[:fork], [sequence[fork:] for sequence in sequences]
 
 
@@ -108,77 +109,86 @@ def _spelled(reader: PathReader, tokens: Sequence[int], tolerance: float = 0.0) 
 def shares(
     reader: PathReader, choices: Sequence[tuple[list[int], str, tuple[str, str]]]
 ) -> Job[_Array]:
-    """Each choice is a context, its rest, and two texts of which one must come next.
+    """Each choice is a stem, the text after it, and two texts of which one must come next.
 
     Returns the bounds of the logs of each text's share of the two: [2, choices, texts].
     """
     forks = [_forked(reader, *choice) for choice in choices]
     queries = [[_spelled(reader, tokens) for tokens in both] for _, both in forks]
-    rows = yield ScoreRequest(reader.prefix, [context for context, _ in forks], queries)
-    own = np.array([[*map(_bounds, row)] for row in rows]).transpose(2, 0, 1).clip(min=-1e30)
+    rows = yield ScoreRequest(reader.prefix, [stem for stem, _ in forks], queries)
+    own = np.array([[*map(bounds_of, row)] for row in rows]).transpose(2, 0, 1).clip(min=-1e30)
     return own - np.logaddexp(own, own[::-1, :, ::-1])
 
 
-def own_support(
+def support_of_answers(
     reader: PathReader, paths: Sequence[Reasoning], ballot: Ballot
 ) -> Job[dict[str, float]]:
     """For each answer: its spellings' probabilities, summed over only the paths that gave it."""
-    own = sorted((p.context, p.rest, p.gap, s) for p in paths if (s := ballot.spelling_of(p)))
-    forks = [_forked(reader, context, rest, [gap + s.text]) for context, rest, gap, s in own]
+    own = sorted((p.stem, p.rest, p.gap, s) for p in paths if (s := ballot.spelling_of(p)))
+    forks = [_forked(reader, stem, rest, [gap + s.text]) for stem, rest, gap, s in own]
     queries = [[Query(tokens)] for _, (tokens,) in forks]
-    logprobs = yield ScoreRequest(reader.prefix, [context for context, _ in forks], queries)
+    logprobs = yield ScoreRequest(reader.prefix, [stem for stem, _ in forks], queries)
     support: dict[str, float] = defaultdict(float)
     for (*_, spelling), (logprob,) in zip(own, logprobs, strict=True):
-        support[spelling.answer] += math.exp(_bounds(logprob).low)
+        support[spelling.answer] += math.exp(bounds_of(logprob).low)
     return support
 
 
 def choose_labels(
-    paths: Sequence[Reasoning], labels: Sequence[str], table: _Array
+    paths: Sequence[Reasoning], extractor: Extractor, table: _Array
 ) -> list[Reasoning]:
-    """A path that names no label takes the one that it makes most likely, unless it was cut off."""
-    chosen = list(paths)
+    """A path with no label takes the one that it makes most likely, unless it was cut off.
+
+    That is a vote only if the path had mentioned the label.
+    """
+    chosen, labels = list(paths), extractor.reader.labels
     for i, path in enumerate(paths):
-        if path.found is None and not path.is_cut_off and table[i].max() > -math.inf:
-            chosen[i] = path.with_label(labels[int(table[i].argmax())])
+        if labels and path.found is None and not path.is_cut_off and table[i].max() > -math.inf:
+            label, reply = labels.names[int(table[i].argmax())], extractor.reply_in(path.said)[1]
+            named = (x.answer for x in labels.mentions(reply) if not is_denied(reply, x.start))
+            chosen[i] = path.with_label(label, is_guess=label not in named or bool(path.error))
     return chosen
 
 
-def choose_numbers(reader: PathReader, paths: Sequence[Reasoning]) -> Job[list[Reasoning]]:
-    """A path that ends on several numbers takes the one that the model finds likeliest."""
-    chosen, due = list(paths), [i for i, path in enumerate(paths) if path.numbers]
-    if not due:
-        return chosen
-    forks = [
-        _forked(reader, p.context, p.rest, [p.gap + n for n in p.numbers])
-        for p in (paths[i] for i in due)
-    ]
-    endings = reader.member.vocabulary.endings("number", after=".")  # anything but a digit
-    queries = [[Query(tokens, endings) for tokens in some] for _, some in forks]
-    rows = yield ScoreRequest(reader.prefix, [context for context, _ in forks], queries)
-    for i, row in zip(due, rows, strict=True):
-        best = paths[i].numbers[int(np.argmax([_bounds(reply).low for reply in row]))]
-        text = paths[i].text + paths[i].gap + best + "}" * paths[i].text.endswith("{")
-        chosen[i] = reader.cut(text, "forced", reader.extractor.find(text, ended=True))
+def choose_numbers(reader: PathReader, paths: Sequence[Reasoning]) -> Job[list[Found | None]]:
+    """Of each path's last numbers, the one that the model finds likeliest after the path's cue."""
+    numbers = [reader.extractor.numbers(path.said) for path in paths]
+    chosen = [some[0] if some else None for some in numbers]
+    if due := [i for i, some in enumerate(numbers) if len(some) > 1]:
+        texts = {
+            i: [paths[i].gap + paths[i].said[x.start : x.end].strip() for x in numbers[i]]
+            for i in due
+        }
+        forks = [_forked(reader, paths[i].stem, paths[i].rest, texts[i]) for i in due]
+        endings = reader.member.vocabulary.endings("number", after=".")  # anything but a digit
+        queries = [[Query(tokens, endings) for tokens in some] for _, some in forks]
+        rows = yield ScoreRequest(reader.prefix, [stem for stem, _ in forks], queries)
+        for i, row in zip(due, rows, strict=True):
+            chosen[i] = numbers[i][int(np.argmax([bounds_of(reply).low for reply in row]))]
     return chosen
+
+
+def logprobs_of(member: Member, prompt: list[int], texts: Sequence[str]) -> Job[list[float]]:
+    """That each of the texts comes next."""
+    queries = [Query(member.vocabulary.join(prompt, text)[1], None, _ROUGH) for text in texts]
+    (row,) = yield ScoreRequest(prompt[:-1], [prompt[-1:]], [queries])
+    return [bounds_of(reply).low for reply in row]
 
 
 def token_readings(reader: PathReader, paths: Sequence[Reasoning]) -> Job[list[list[TokenReading]]]:
     """At each token of each path's whole text."""
-    contexts, texts = [], []
+    stems, texts = [], []
     for path in paths:
         text = reader.spaced(path.text) if path.drawn is None else path.text
         tokens = reader.tokens_for(text, path.drawn or reader.tail)
-        _checks.fits(
-            "The prompt with a path", len(reader.prefix) + len(tokens), reader.member.context
-        )
+        reader.check_fits("The prompt with a path", len(tokens))
         start = common_length([tokens, reader.tail])
-        contexts.append(tokens[:start])
+        stems.append(tokens[:start])
         texts.append(tokens[start:])
-    return (yield TokenStatsRequest(reader.prefix, contexts, texts))
+    return (yield TokenStatsRequest(reader.prefix, stems, texts))
 
 
-class Table:
+class TableScorer:
     """Scores the ballot's candidates under one member's paths."""
 
     def __init__(self, reader: PathReader, ballot: Ballot) -> None:
@@ -194,7 +204,7 @@ class Table:
         """Return the lower and the upper bounds of the log-probabilities, [2, M, K]."""
         # Equal paths are scored once, and in one order, so that their order cannot show.
         keys = [
-            (tuple(p.context), p.rest, p.gap, tuple(self._rare & {self._ballot.spelling_of(p)}))
+            (tuple(p.stem), p.rest, p.gap, tuple(self._rare & {self._ballot.spelling_of(p)}))
             for p in paths
         ]
         forks = {key: self._events(*key) for key in sorted(set(keys))}
@@ -242,9 +252,9 @@ class Table:
                 answers = (e.spelling.answer for e in (event, event.parent) if e)
                 event.tolerance = min(allowed.get(answer, 1.0) for answer in answers)
                 event.terms, event.open_ends = [], []
-        contexts = [context for context, _ in forks.values()]
+        stems = [stem for stem, _ in forks.values()]
         events = [some for _, some in forks.values()]
-        yield from self._score_spellings(contexts, events)
+        yield from self._score_spellings(stems, events)
         everything = [event for some in events for event in some]
         likely = self._ballot.contenders
         # Only likely winners need the fine look past separators. The totals can name them, unless
@@ -258,10 +268,10 @@ class Table:
         return {key: self._row(some) for key, (_, some) in forks.items()}
 
     def _events(
-        self, context: Sequence[int], rest: str, gap: str, rare: Sequence[Spelling]
+        self, stem: Sequence[int], rest: str, gap: str, rare: Sequence[Spelling]
     ) -> tuple[list[int], list[_Event]]:
         spellings = [*self._common, *rare]
-        shared, sequences = _forked(self._reader, context, rest, [gap + s.text for s in spellings])
+        shared, sequences = _forked(self._reader, stem, rest, [gap + s.text for s in spellings])
         by_tokens: dict[tuple[int, ...], _Event] = {}
         for spelling, sequence in zip(spellings, sequences, strict=True):
             by_tokens.setdefault(tuple(sequence), _Event(spelling, sequence))
@@ -301,8 +311,8 @@ class Table:
         others = self._vocabulary.other_endings(event.spelling.kind, last)
         return [(stem + tokens, is_open) for tokens, is_open in others]
 
-    def _score_spellings(self, contexts: list[list[int]], events: list[list[_Event]]) -> Job[None]:
-        queries: list[list[Query]] = [[] for _ in contexts]
+    def _score_spellings(self, stems: list[list[int]], events: list[list[_Event]]) -> Job[None]:
+        queries: list[list[Query]] = [[] for _ in stems]
         for asked, some in zip(queries, events, strict=True):
             for event in some:
                 if event.spelling.kind == CLOSED:
@@ -311,15 +321,15 @@ class Table:
                 endings = self._vocabulary.endings(event.spelling.kind)
                 asked.append(Query(event.tokens, endings, event.tolerance))
                 asked += [Query(x, None, event.tolerance) for x, _ in self._other_endings(event)]
-        results = yield ScoreRequest(self._reader.prefix, contexts, queries)
+        results = yield ScoreRequest(self._reader.prefix, stems, queries)
 
-        for context, some, replies in zip(contexts, events, results, strict=True):
-            values = map(_bounds, replies)
+        for stem, some, replies in zip(stems, events, results, strict=True):
+            values = map(bounds_of, replies)
             for event in some:
                 event.terms.append(next(values))
                 for tokens, is_open in self._other_endings(event):
                     if is_open:
-                        event.open_ends.append((next(values), context + tokens))
+                        event.open_ends.append((next(values), stem + tokens))
                     else:
                         event.terms.append(next(values))
 
@@ -347,7 +357,7 @@ class Table:
             ]
             results = yield ScoreRequest(self._reader.prefix, [end for *_, end in due], queries)
             for (event, reached, _), (reply,) in zip(due, results, strict=True):
-                ended = _bounds(reply)
+                ended = bounds_of(reply)
                 event.terms.append(Bounds(reached.low + ended.low, reached.high + ended.high))
 
     def _row(self, events: list[_Event]) -> list[Bounds]:

@@ -8,7 +8,8 @@ from pyuqfast.errors import InputError, checking
 from pyuqfast.estimate import Estimate, Sentence, Usage
 from pyuqfast.measures.statistics import sigmoid
 from pyuqfast.method.chat import checked_messages
-from pyuqfast.method.read import Member, PathReader
+from pyuqfast.method.member import Member
+from pyuqfast.method.read import PathReader
 from pyuqfast.method.render import Question
 from pyuqfast.method.tokenised import Tokenised
 from pyuqfast.parsing.segments import sentence_spans
@@ -71,7 +72,7 @@ class LongReply:
         return (yield HiddenMeansRequest(one.reader.prefix, [one.whole.tokens], [spans]))[0]
 
     def estimate(self) -> Job[Estimate]:
-        probe, numbers = self._with.reader.probe_of("sentences"), dict[int, Any]()
+        probe, numbers = self._with.reader.member.probe_of("sentences"), dict[int, Any]()
         if self.judged:
             with_it = yield from self._with.logprobs()
             logits = probe.bias + (yield from self.hidden_means()) if probe else ()

@@ -1,7 +1,8 @@
-"""Runs several jobs for one prompt as one job, so that they share their forward passes."""
+"""Ways for a job to wait: for several jobs that share their passes, or for another thread."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,8 +11,15 @@ from pyuqfast.runtime.requests import HiddenMeansRequest, Job, ScoreRequest, Tok
 _T = TypeVar("_T")
 
 
+def in_a_thread(work: Callable[[], _T]) -> Job[_T]:
+    """For slow work that needs no executor, so that it stalls no other job."""
+    future = (threads := ThreadPoolExecutor(1)).submit(work)
+    threads.shutdown(wait=False)
+    return (yield future)
+
+
 def together(jobs: Sequence[Job[_T]]) -> Job[list[_T]]:
-    """Requests of one kind are joined, and each job gets its share of the reply."""
+    """Requests of one kind, which must have one prefix, are joined, and each job gets its share of the reply."""
     if len(jobs) == 1:
         return [(yield from jobs[0])]
     results: list[Any] = [None] * len(jobs)

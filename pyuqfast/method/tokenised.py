@@ -2,20 +2,18 @@
 
 from bisect import bisect_left, bisect_right
 
-from pyuqfast import _checks
-from pyuqfast.method.read import PathReader
+from pyuqfast.method.prompt import PromptTokens
 from pyuqfast.method.vocabulary import common_length
 
 
 class Tokenised:
     """`tokens` are the prompt's tail and the reply's: as they were `drawn`, if it was sampled."""
 
-    def __init__(self, reader: PathReader, text: str, drawn: list[int] | None = None) -> None:
+    def __init__(self, reader: PromptTokens, text: str, drawn: list[int] | None = None) -> None:
         words, tail = reader.member.vocabulary, reader.tail
         spaced = text if drawn else reader.spaced(text)
         self.tokens = tokens = drawn or reader.tokens_for(spaced, tail)
-        length = len(reader.prefix) + len(tokens)
-        _checks.fits("The prompt with a reply", length, reader.member.context)
+        reader.check_fits("The prompt with a reply", len(tokens))
         self.first = first = common_length([tokens, tail])  # the reply's first token
         self._words, self._whole = words, words.text_after(tail[:first], tail[first:]) + spaced
         self._lead = len(self._whole) - len(text)

@@ -3,14 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from pyuqfast.method.read import Reasoning
+from pyuqfast.method.together import in_a_thread
 from pyuqfast.parsing.endings import ends
-from pyuqfast.parsing.extract import Extractor
-from pyuqfast.parsing.reading import after_openers
+from pyuqfast.parsing.extract import Extractor, Found
+from pyuqfast.parsing.qualifiers import kept_apart
+from pyuqfast.parsing.reading import TEXTS, after_openers
 from pyuqfast.parsing.similarity import Similarity
 from pyuqfast.parsing.voting import representatives, tally, weighed
+from pyuqfast.runtime.requests import Job
 
 # A candidate costs a few tokens under every path, so their number is bounded.
 LEADING_CANDIDATES = 4
@@ -33,30 +38,58 @@ def _unwrapped(spelling: Spelling, following: str) -> str:
         return spelling.answer
     if spelling.kind == "formula":
         return re.sub(r"^(?:\*\*|\$+|\\[(\[])+ ?", "", text)
-    if spelling.kind == "text":  # whose brackets are its own
+    if spelling.kind in TEXTS:  # whose brackets are its own
         return re.sub(r"^(?:[*_`\"'“‘«「$]|\\[a-z]+\{)+", "", text)
     text = text[after_openers(text) :].replace("\\$", "$")
     return text.removeprefix("$") if following.startswith("$") else text
 
 
+def _spelling(path: Reasoning | None) -> Spelling | None:
+    return (
+        Spelling(path.spelling, path.found.answer, path.found.kind) if path and path.found else None
+    )
+
+
+def with_words_kept(
+    paths: Sequence[Reasoning], given: Reasoning | None
+) -> tuple[list[Found | None], Reasoning | None]:
+    """The paths' answers and the given one, with the words that tell them apart."""
+    answers = [given.found if given else None, *(path.found for path in paths)]
+    first, *others = kept_apart(answers, first_leads=True)
+    return others, given and replace(given, found=first)
+
+
+def ballot_of(
+    paths: Sequence[Reasoning],
+    question: str,
+    extractor: Extractor,
+    similarity: Similarity,
+    given: Reasoning | None = None,
+    *,
+    weighted: bool = False,
+) -> Job["Ballot"]:
+    answers = [one[1:] for one in map(_spelling, [*paths, given]) if one]
+    work = partial(representatives, answers, extractor.answer_type, similarity, question)
+    is_slow = len(set(answers)) > 1 and (extractor.answer_type == "math" or similarity.is_a_model)
+    same = (yield from in_a_thread(work)) if is_slow else work()
+    return Ballot(paths, extractor, same, given, weighted)
+
+
 class Ballot:
-    """A `given` answer takes the place of the winner. If `weighted`, a vote counts by its probe."""
+    """A `given` answer takes the place of the winner. If `weighted`, a vote counts by its probe.
+
+    `same` maps an answer to the one that represents it.
+    """
 
     def __init__(
         self,
         paths: Sequence[Reasoning],
-        question: str,
         extractor: Extractor,
-        similarity: Similarity,
+        same: dict[str, str],
         given: Reasoning | None,
         weighted: bool = False,
     ) -> None:
-        used = [Spelling(p.spelling, p.found.answer, p.found.kind) for p in paths if p.found]
-        named = (
-            given and given.found and Spelling(given.spelling, given.found.answer, given.found.kind)
-        )
-        used += [named] if named else []
-        same = representatives([s[1:] for s in used], extractor.answer_type, similarity, question)
+        used, named = [*filter(None, map(_spelling, [*paths, given]))], _spelling(given)
         if named:  # it represents all that mean the same
             leader = same.get(named.answer)
             same = {a: named.answer if first == leader else first for a, first in same.items()}
@@ -71,16 +104,23 @@ class Ballot:
         ranked = sorted(uses, key=lambda spelling: (-uses[spelling], spelling))
         self.spellings = [s for s in dict.fromkeys(self.labels + ranked) if s.kind != ABSENT]
         self.answers = [path.answer and same.get(path.answer, path.answer) for path in paths]
+        self.votes = [None if p.is_guess else x for p, x in zip(paths, self.answers, strict=True)]
         # The text measures compare answers by the similarity themselves, and know no formulas.
         is_math = extractor.answer_type == "math"
-        self.compared = self.answers if is_math else [path.answer for path in paths]
+        self.compared = [
+            x and (x if is_math else p.answer) for p, x in zip(paths, self.votes, strict=True)
+        ]
 
-        counts = self.counts = tally(self.answers).counts
+        counts = self.counts = tally(self.votes).counts
         weights = [path.probe for path in paths] if weighted else [1.0] * len(paths)
-        totals = weighed(self.answers, weights)
+        totals = weighed(self.votes, weights)
         most = max(totals.values(), default=0)
         # Those that may become the answer, and those that are scored under every path.
         self.contenders = [named.answer] if named else [a for a in counts if totals[a] == most]
+        self.is_tied = len(self.contenders) > 1
+        guesses = sum(path.is_guess for path in paths)
+        if not named and guesses > sum(counts.values()):  # then the likeliest label wins
+            self.contenders, self.is_tied = [*extractor.labels], False
         self.candidates = list(
             extractor.labels or dict.fromkeys(self.contenders + list(counts)[:LEADING_CANDIDATES])
         )

@@ -31,25 +31,29 @@ class Unfinished:
 
 
 class Writer:
-    """Unless it writes `whole` replies, a path ends as soon as its answer is complete."""
+    """Unless it writes `to_end`, a path ends as soon as its answer is complete."""
 
     def __init__(
-        self, reader: PathReader, sampling: Sampling, whole: bool, listener: Listener | None = None
+        self, reader: PathReader, sampling: Sampling, to_end: bool, listener: Listener | None = None
     ) -> None:
         self._reader, self._sampling, self._listener = reader, sampling, listener
         self._words = words = reader.member.vocabulary
-        self._whole = whole or reader.schema is not None
-        tokens, context, extractor = reader.prompt.tokens, reader.member.context, reader.extractor
+        self.to_end = to_end or reader.schema is not None
+        tokens, length, extractor = (
+            reader.prompt.tokens,
+            reader.member.context_length,
+            reader.extractor,
+        )
         limit, least = sampling.max_new_tokens, len(tokens) + _CLOSING_TOKENS
-        _checks.fits("The prompt with room for an answer", least, context, "prompt")
-        self._limit = limit if context is None else min(limit, context - least + 1)
+        _checks.fits("The prompt with room for an answer", least, length, "prompt")
+        self._limit = limit if length is None else min(limit, length - least + 1)
         of_numbers = extractor.answer_type in ("auto", "number") and not extractor.labels
-        pauses = b"" if self._whole else words.closing
+        pauses = b"" if self.to_end else words.closing
         self._request = SampleRequest(
             *(tokens, [], self._limit, sampling, words.stop, words.blank),
             pause_after=words.everything if sampling.stop or listener else pauses,
             to_be_scored=words.around_numbers if of_numbers else (),
-            likely_ends=[*["\nQ:"] * (not self._whole), *(sampling.stop or ())],
+            likely_ends=[*["\nQ:"] * (not self.to_end), *(sampling.stop or ())],
         )
 
     def write(
@@ -82,7 +86,7 @@ class Writer:
         return min((place for place in places if place >= 0), default=None)
 
     def _is_over(self, text: str) -> bool:
-        has_answered = not self._whole and self._reader.extractor.is_over(text)
+        has_answered = not self.to_end and self._reader.extractor.is_over(text)
         return has_answered or self._stopped_at(text) is not None
 
     def _rewrite(self, path: Unfinished, text: str) -> None:
@@ -160,10 +164,12 @@ class Writer:
         is_heard: bool = True,
     ) -> Job[None]:
         """Continue each path until it `is_over`. No path keeps more than `most` draws in all."""
-        reader, own = self._reader, len(self._reader.tail)
+        reader, tail_length = self._reader, len(self._reader.tail)
         is_new = all(path.tokens == reader.tail for path in paths)
         starts = [
-            PathStart(p.seed, () if is_new else p.tokens, p.draws, p.may_stop, p.tokens[own:])
+            PathStart(
+                p.seed, () if is_new else p.tokens, p.draws, p.may_stop, p.tokens[tail_length:]
+            )
             for p in paths
         ]
         prefix = reader.prompt.tokens if is_new else reader.prefix

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from pyuqfast.errors import UnsupportedModelError
-from pyuqfast.kernels.tiles import AttentionShape, HostTiling, Layer
+from pyuqfast.kernels.tiles import AttentionShape, HostTiling, LayerAttention
 from pyuqfast.kernels.triton_tiles import DeviceTiling
 from pyuqfast.models.pool import KVPool
 
@@ -61,7 +61,7 @@ class TreeAttention:
         self.shapes.append(shape)
         scale = key_size**-0.5 if scaling is None else scaling
         sinks = None if s_aux is None else s_aux.to(torch.float32).flatten()
-        return tiles.attend(query, key, value, Layer(pool, scale, cap, sinks))
+        return tiles.attend(query, key, value, LayerAttention(pool, scale, cap, sinks))
 
 
 def _attend(

@@ -116,7 +116,7 @@ def load(
 
 
 def _cached_commit(name: str, source: dict[str, Any]) -> str | None:
-    if os.path.isdir(name):
+    if Path(name).is_dir():
         return None
     file = try_to_load_from_cache(name, "config.json", source.get("cache_dir"), source["revision"])
     return Path(file).parent.name if isinstance(file, str) else None

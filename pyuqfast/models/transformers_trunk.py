@@ -8,7 +8,7 @@ from pyuqfast.models import experts, head, interface, linear
 from pyuqfast.models.info import ModelInfo
 from pyuqfast.models.pool import KVPool
 from pyuqfast.models.taps import Recorder
-from pyuqfast.models.trunk import Batch, Output
+from pyuqfast.models.trunk import Output, PackedTokens
 from pyuqfast.models.view import view_of
 
 
@@ -43,7 +43,7 @@ class TransformersTrunk:
                 vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *_, **__: None
         self._recorder = Recorder(tapped, self._view)
 
-    def __call__(self, batch: Batch) -> Output:
+    def __call__(self, batch: PackedTokens) -> Output:
         self.attention.begin(batch.tiling)
         output = self._view(
             input_ids=batch.tokens[None],

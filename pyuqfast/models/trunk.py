@@ -9,7 +9,7 @@ from pyuqfast.kernels.tiles import HostTiling
 from pyuqfast.kernels.triton_tiles import DeviceTiling
 
 
-class Batch(NamedTuple):
+class PackedTokens(NamedTuple):
     tokens: Tensor
     positions: Tensor
     keep: Tensor | None  # the places whose output is wanted, in rising order; None for all
@@ -27,4 +27,4 @@ class Trunk(Protocol):
 
     parts: dict[str, str]  # what runs each part of the model, and why
 
-    def __call__(self, batch: Batch) -> Output: ...
+    def __call__(self, batch: PackedTokens) -> Output: ...

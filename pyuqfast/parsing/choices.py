@@ -1,11 +1,20 @@
 """Reads a statement as the letter of an option, or as one of the user's labels."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from pyuqfast import _checks
 from pyuqfast.errors import InputError, InputTypeError
-from pyuqfast.parsing.reading import CLOSERS, MAX_LENGTH, OPENER, Reading, first_clause, folded
+from pyuqfast.parsing.reading import (
+    CLOSERS,
+    MAX_LENGTH,
+    OPENER,
+    Reading,
+    after_openers,
+    first_clause,
+    folded,
+    whole_words,
+)
 
 MAX_LABELS = 256
 
@@ -13,9 +22,8 @@ _LETTER = re.compile(
     rf"(?P<named>(?i:{OPENER}*(?:option|choice|letter)s?:? ))?"
     rf"(?P<spelling>{OPENER}*(?P<letter>[A-Za-z]))(?![A-Za-z\d\u00b2-\u1fff\u2070-\u209f])"
 )
-_MARKED_LETTER = re.compile(
-    r"(?P<spelling>(?:(?<!\w)\((?=.\))|(?<=ption )|(?<=hoice ))(?P<letter>[A-J]))\b"
-)
+# A value and then its letter, as in "42 km (C)".
+_LETTER_AT_THE_END = re.compile(r"(?![Nn]ot\b)[^(]*(?P<spelling>\((?P<letter>[A-J]))\)\W*$")
 _AFTER_A_CHOICE = re.compile(
     rf"{CLOSERS}(?:\s*$|[.:,!;](?! ?[A-Za-z]\.)(?![A-Za-z\d])|[。、]"
     r"| (?:because|since|as|is|which|or|and|&)(?: |$))|[*_}]*[)\]]|\*\*| ?[/,] ?[A-J]\b| [-–(]"
@@ -24,9 +32,6 @@ _A_VARIABLE = re.compile(
     r" ?[=+^<>]|_[^\W_]|! ?[-+*/]|(?<=[a-z])!$|(?<=c)\. ?\d{3}"
     r"|(?<=[a-z])(?: [-–] |, ?[a-z]\))| - \d*[A-Za-z]\b(?! \w)"
 )
-_ITS_VALUE = re.compile(r" = \$?-?\d")
-# The species of "E. coli" and "C. elegans", by its Latin ending.
-_A_SPECIES = re.compile(r"\. [a-z]+(?:i|is|[ae]ns|ile|ae|aster|u[sm]|osa|ica|ana|enes|[ae]x)\b")
 _ANOTHER = re.compile(
     rf"{CLOSERS}(?:,? (?:and|&) |, ?|、)(?:[Oo]ption )?{OPENER}*([A-HJ])\b(?! (?!and|because)[a-z])"
 )
@@ -34,7 +39,10 @@ _HEDGE = re.compile(
     rf"{CLOSERS}(?:,? (?:or|and)|,| ?/) ?(?:[Oo]ption )?{OPENER}*(?:[A-HJ]\b|[a-j]\)|[b-h]\b)"
     r"|[^.]*? or (?:\(?[A-J]\)|[Oo]ption [A-J]\b)"
 )
-_OF_A_SCALE = re.compile(r"^\W{0,2}(?: stars?)?(?: ?/ ?| out of )\d+(?: stars)?")  # as in "4/5"
+# What may follow a label: markup, a scale as in "4/5", and then the end or the start of a reason.
+_AFTER_A_LABEL = re.compile(
+    r"(?: stars?)?(?:(?: ?/ ?| out of )\d+(?: stars)?)?[*_`\"'”’」)\]}$\\]*(?:\s*$|[.!:;,]| [-–—(])"
+)
 _OPTIONS = re.compile(r"(?<!\w)\(?A[.):].*(?<!\w)\(?B[.):]", re.S)
 
 
@@ -47,16 +55,22 @@ def read_choice(statement: str, *, sure: bool, among_options: bool) -> Reading |
         letter, end = match["letter"], match.end()
         clear = match["named"] or _AFTER_A_CHOICE.match(statement, end)
         plausible = sure and letter.isupper() and letter not in "AI"  # "A" and "I" are words too
-        if letter.isupper() and (sure or among_options) and _ITS_VALUE.match(statement, end):
+        is_expected, rest = sure or among_options, statement[end:]
+        if (
+            letter.isupper()
+            and is_expected
+            and rest[:3] == " = "
+            and rest[3:].lstrip("$-")[:1].isdigit()
+        ):
             clear = True
         elif not match["named"] and _A_VARIABLE.match(statement, end):
             clear = plausible = False
-        elif not (sure or among_options) and _A_SPECIES.match(statement, end):
+        elif not is_expected and rest.startswith(". ") and rest[2:3].islower():  # "E. coli"
             clear = False
         if not (clear or plausible) or (letter.upper() > "J" and not sure):
             match = None
     if match is None and sure:
-        match = _MARKED_LETTER.search(statement)
+        match = _LETTER_AT_THE_END.match(first_clause(statement))
     if match is None:
         return None
     letters, (start, end) = {match["letter"].upper()}, match.span("spelling")
@@ -67,8 +81,12 @@ def read_choice(statement: str, *, sure: bool, among_options: bool) -> Reading |
     return Reading(None if hedged else ", ".join(sorted(letters)), "choice", start, end)
 
 
+def _plain(text: str) -> str:
+    return folded(text).replace("−", "-").replace("’", "'")
+
+
 def _key(label: str) -> str:
-    return re.sub(r"(?<=.)[ _-]+(?=.)", " ", folded(label).lower())
+    return re.sub(r"(?<=.)[ _-]+(?=.)", " ", _plain(label).lower())
 
 
 class Labels:
@@ -93,32 +111,27 @@ class Labels:
         each = "|".join(
             "(" + "[ _-]+".join(map(re.escape, key.split(" "))) + ")" for key in self._keys
         )
-        # Chinese and Japanese have no spaces, so only a letter of an alphabet goes on a word.
-        inside = r"[^\W_\u2e80-\uffff]"
-        self._pattern = re.compile(rf"(?<!{inside})(?:{each})(?!{inside}|[.,]\d)", re.I)
+        self._pattern = re.compile(whole_words(each), re.I)
 
     def read(self, statement: str) -> Reading | None:
-        """The label that the statement begins with, or else the only one in its first clause."""
-        if (first := self._pattern.search(statement)) is None:
+        """The label that is the whole statement, but for a reason after it."""
+        statement = _plain(statement)
+        match = self._pattern.match(statement) or self._pattern.match(
+            statement, after_openers(statement)
+        )
+        if match is None:
             return None
-        before, rest = statement[: first.start()], first_clause(statement[first.end() :])
-        label, leads = self._label(first), re.fullmatch(f"{OPENER}*", before)
-        rest = _OF_A_SCALE.sub("", rest) if label[-1].isdigit() else rest
-        others = [m for m in self._pattern.finditer(rest) if self._label(m) != label]
-        if not leads and (first_clause(before) != before or re.search(r"\bnot?\b|n't", before)):
-            return None
-        joint = rest[: others[0].start()] if others else ""
-        hedged = others and (not leads or re.fullmatch(r"\W*(?:or|and)?\W*", joint))
-        start = 0 if leads else first.start()
-        return Reading(None if hedged else label, "label", start, first.end())
+        label, rest = self._label(match), first_clause(statement[match.end() :])
+        other = next((one for one in self.mentions(rest) if one.answer != label), None)
+        is_whole = _AFTER_A_LABEL.match(rest)
+        joint = rest[: other.start].strip(" ,;/&*") if other else None
+        if joint in ("or", "and") or (joint == "" and not (is_whole and "/" in is_whole[0])):
+            return Reading(None, "label", 0, match.end())
+        return Reading(label, "label", 0, match.end()) if is_whole else None
 
-    @staticmethod
-    def is_all_of(line: str, reading: Reading) -> bool:
-        """Whether the line is the label, but for a heading such as "Rating:" and a scale."""
-        before, after = line[: reading.start], _OF_A_SCALE.sub("", line[reading.end :])
-        return bool(
-            re.fullmatch(r"\W*(?:\w+(?: \w+){0,2}\W{0,2}:)?[\W_]*", before)
-        ) and not re.search(r"[^\W_]", after)
+    def mentions(self, text: str) -> Iterator[Reading]:
+        for match in self._pattern.finditer(_plain(text)):
+            yield Reading(self._label(match), "label", *match.span())
 
     def _label(self, match: re.Match[str]) -> str:
         return self._by_key[self._keys[(match.lastindex or 1) - 1]]

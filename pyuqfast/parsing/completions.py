@@ -166,9 +166,34 @@ def is_response(value: Any) -> bool:
     )
 
 
-def parse(reply: Any) -> tuple[list[Completion], str | None]:
-    """The choices of a response, or a list of responses, choices or strings; and the model."""
+def is_from_an_api(value: Mapping[str, Any]) -> bool:
+    """Whether it is a response or a choice, and not an object that a model wrote."""
+    choices = value.get("choices") or value.get("candidates")
+    first = choices[0] if isinstance(choices, list) and choices else value
+    first = first if isinstance(first, Mapping) else {}
+    said = first.get("message") or first.get("content")
+    is_message = isinstance(said, Mapping) and bool(said.keys() & {"role", "parts"})
+    return is_message or is_response(value) or (is_choice(first) and "finish_reason" in first)
+
+
+def holds_replies(value: Any) -> bool:
+    """For the `response` of a line of a log, or the `result` of a line of Anthropic's batches."""
+    inner = {"choices", "body", "candidates"}
+    is_result = isinstance(value, dict) and value.get("type") in ("succeeded", "errored")
+    return isinstance(value, dict) and bool(value.keys() & inner or is_result or is_response(value))
+
+
+def parse(reply: Any, *, may_be_values: bool = False) -> tuple[list[Completion], str | None]:
+    """The choices of a response, or a list of responses, choices or strings; and the model.
+
+    If they `may_be_values`, an object or a list that is from no API stands for its JSON.
+    """
     reply, models = _plain(reply), list[str]()
+    if may_be_values and isinstance(reply, (list, tuple)):
+        reply = [
+            json.dumps(x, ensure_ascii=False) if _is_a_value(x := _plain(one)) else x
+            for one in reply
+        ]
     if isinstance(reply, (str, bytes)) or not isinstance(reply, (Mapping, Sequence)):
         raise InputTypeError(
             "Give a response, its list of choices or a list of strings, not "
@@ -184,6 +209,13 @@ def parse(reply: Any) -> tuple[list[Completion], str | None]:
     return [_choice(_plain(choice)) for choice in choices], " and ".join(sorted({*models})) or None
 
 
+def _is_a_value(one: Any) -> bool:
+    if not isinstance(one, Mapping):
+        return isinstance(one, list)
+    is_reply = is_from_an_api(one) or is_choice(one) or one.keys() >= {"choices", "model"}
+    return not (is_reply or holds_replies(one.get("response") or one.get("result")))
+
+
 def _choices_of(reply: Any, models: list[str], *, may_be_a_choice: bool) -> Sequence[Any]:
     """Adds the model's name to `models`. Batch output has them in `response.body.choices`."""
     while isinstance(reply, Mapping):
@@ -192,7 +224,8 @@ def _choices_of(reply: Any, models: list[str], *, may_be_a_choice: bool) -> Sequ
             raise InputError(f"The reply is an error: {reason!s:.300}")
         if isinstance(name := reply.get("model") or reply.get("modelVersion"), str):
             models.append(name)
-        inner = (reply.get(key) for key in ("choices", "candidates", "response", "body"))
+        inner = (reply.get(key) for key in ("choices", "candidates", "response", "body", "result"))
+        inner = [reply.get("message")] if reply.get("type") == "succeeded" else inner  # type: ignore[assignment]
         found = next((x for x in inner if x and isinstance(x, (Mapping, list))), None)
         if isinstance(found, list):
             return found

@@ -1,9 +1,9 @@
-"""The phrases that announce an answer, and how far each can be trusted."""
+"""The phrases that announce an answer, and the statement after each."""
 
 import re
 
 from pyuqfast.parsing.qualifiers import ADVERBS
-from pyuqfast.parsing.reading import MAX_LENGTH, Reading, sentence_end
+from pyuqfast.parsing.reading import MAX_LENGTH, Reading, first_clause, sentence_end
 from pyuqfast.parsing.statement import StatementReader
 
 BUILT_IN_CUES = re.compile(
@@ -13,8 +13,9 @@ BUILT_IN_CUES = re.compile(
       | (?P<field>["'](?:final[_\ ]?)?answer["']\ ?:)
       | (?P<terse>(?:^|(?<=[.!?]\ ))(?-i:A):|(?<!\#)\#\#\#\#(?!\#))
       | (?P<label>\banswer[*_]{0,3}\ ?[:=→]|\bfinal\ answer[*_]{0,3}(?=\ ?\n))
-      | \b(?:answer(?:\ (?:to|for)\ [^\n.:]{1,80}?)?|(?:correct|right|best)\ (?:option|choice))
-        [*_]{0,3}\ (?:is|was|(?:would|will|should|must)\ be)\b(?:[*_]{0,3}\ ?:)?""",
+      | (?P<sentence>
+        \b(?:answer(?:\ (?:to|for)\ [^\n.:]{1,80}?)?|(?:correct|right|best)\ (?:option|choice))
+        [*_]{0,3}\ (?:is|was|(?:would|will|should|must)\ be)\b(?:[*_]{0,3}\ ?:)?)""",
     re.I | re.M | re.X,
 )
 # Markup and line breaks between the cue and the answer belong to the reasoning, as do adverbs.
@@ -32,36 +33,17 @@ _CLOSING_TAG = re.compile(rf"</{_TAG}|<\|end_of_box\|>|```| ?[{_EMOJI}]")
 _UNBRACED = re.compile(r"(?:\\[a-z]+|[^\s$\\])*")
 _NEGATION = re.compile(r"not\b(?! enough| possible)|never \w|neither \(?[A-J\d]\b")
 _BARE_REMAINDER = re.compile(r"[^\w\s.]*+(?: ?[^\W\d]++[^\w\s.]?){0,4}[^\w\s]*")
-_COMMENT = re.compile(
-    r"(?:in)?(?:correct|valid)|right|wrong|helpful|reasonable|consistent|clear|based|calculated"
-    r"|found|given|obtained|derived|rounded|useful|confirmed|verified|checked|supported|accurate"
-)
-_PASSIVE = re.compile(r"[a-z]{3,}ed (?:by|through|using|via|as|to)\b")
-# What stands before a cue that is about some other answer, or about the form of one.
-_POINTS_BACK = re.compile(r"\b(?:this|that|your|above|hope \w+) $", re.I)
-_NOT_ITS_OWN = re.compile(
-    r"\b(?:wrong|incorrect|common|tempting|naive|mistaken|false|trap|popular|example|sample"
-    r"|(?:if|whether|unless|suppose|if \w+ (?:forg[eo]t|ignore|mistaken|wrongly)[^.,]*,"
-    r"|(?:might|may|could|often|many|some|people|students) (?:think|say|guess|assume|believe)"
-    r"(?: that)?) (?:the|your|an?)) $",
+# A cue must begin its clause, unlike those in "a wrong answer is" and "some think the answer is".
+_ITS_OWN_CLAUSE = re.compile(
+    r"(?:^|[^\w\s'’*]|\d|\n|\b(?:so|and|thus|therefore|hence|then|means|(?-i:(?=\s[*_]*The ))"
+    r"|(?:I|we)(?: can)? (?:think|believe|conclude|see|find|get|know))(?: that)?)"
+    r"[\s*_]*(?:(?:the|my|our) )?[*_]*(?:(?:final|correct|right|best) )*[*_]*\Z",
     re.I,
 )
 _PLACEHOLDER = re.compile(
-    r"\W*(?:\\text\{)?(?:(?:your |the |final |an? )*"
-    r"(?:answer|letter|number|value|result|option|choice)"
-    r"(?: here)?|[._?]{2,}|…|\\[lc]?dots)\W*|[\[<][A-Z_a-z ]{2,}[\]>]\W*|\$[A-Z]{3,}\W*",
+    r"\W*(?:\\text\{)?(?:(?:your |the |final )*(?:answer|letter|number)(?: here)?|[._?]{2,}|…"
+    r"|\\[lc]?dots)\W*|[\[<][A-Z_a-z ]{2,}[\]>]\W*|\$[A-Z]{3,}\W*",
     re.I,
-)
-# Prose after an earlier answer is a remark on that, unless it is one of these or a correction.
-_IS_AN_ANSWER = re.compile(
-    r"(?:yes|no|true|false|none|nothing|zero|undefined|impossible|infinite|unknown|not|all|both)\b"
-)
-_CORRECTS = re.compile(
-    r"\b(?:wait|actually|correct(?:ion|ed)?|instead|sorry|final|so|thus|therefore|no|but)\b[^\n]*$",
-    re.I,
-)
-_BEGINS_REASONING = re.compile(
-    r"(?:Let(?:'s| us| me)|First,?|We|I|To|Here(?:'s)?|Okay,|Sure,) [a-z]|Step 1"
 )
 # Between two boxes of one answer. The second matches while that could still be what follows a box.
 _AFTER_BOX = r"(?:[\s$]|\\[()\[\],; ]|\\q?quad|\\text\{ ?)*"
@@ -73,8 +55,9 @@ _BOX_MAY_FOLLOW = re.compile(
 )
 _OPEN_STRING = re.compile(r""""\s?:\s?"(?:[^"\\]|\\.)*\Z""", re.S)
 _STRING_REACH = 2000  # characters that are searched for the start of a JSON string
-_SHORT_TEXT_WORDS = 8
+_SHORT_TEXT_WORDS, _SHORT_PROSE_WORDS = 8, 3
 _BOXES = "boxed", "unbraced"
+_IN_A_SENTENCE = "sentence", None  # the second is the user's own cue
 
 
 def cue_pattern(cue: str) -> re.Pattern[str]:
@@ -117,9 +100,9 @@ class CuedStatement:
 
     def read(self, reader: StatementReader) -> Reading | None:
         line = self._line[: self._tag.start() if self._tag else None].rstrip()
-        if _PLACEHOLDER.fullmatch(line) and not reader.labels:
+        if not self._announces() or (_PLACEHOLDER.fullmatch(line) and not reader.labels):
             return None
-        if self._is_listed and re.match(r"\s*[-*•] ", self._below):  # one item of several
+        if self._is_listed and self._below.lstrip()[:2] in ("- ", "* ", "• "):  # one of several
             return None
         negated = _NEGATION.match(line) and not (self._closer or reader.labels)
         reading = None if negated else reader.read(line, alone=self._style in _BOXES)
@@ -127,11 +110,49 @@ class CuedStatement:
             return None
         if self._truncated and reading.end >= len(line) - 1:
             return None
+        stop = None if self._closer else sentence_end(line)
+        if stop and line[stop[0]] == "?" and reading.kind != "formula":
+            return None
         if self._style == "terse":  # also a speaker's turn, a heading, or an option in a list
-            heading = reading.kind == "text" and self._below.strip()
+            heading = reading.kind == "text" and (self._below.strip() or self._cue[0] != "A:")
             if heading or not self._is_bare(reading) or self._below.lstrip().startswith("B:"):
                 return None
         return None if self._heads_reasoning(reading) else reading
+
+    def _announces(self) -> bool:
+        """Whether the cue is the reply's own, and not part of a word, a remark or a condition."""
+        seam = self._text[self._cue.end() - 1 : self._cue.end() + 1]
+        if len(seam) == 2 and seam.isascii() and seam.isalpha():  # "Answer" also begins "Answering"
+            return False
+        start = self._cue.start()
+        before = self._text[max(start - _STRING_REACH, self._cue.pos) : start]
+        if '"' in before and _OPEN_STRING.search(before):  # another field of a JSON reply
+            return False
+        is_own = _ITS_OWN_CLAUSE.search(before, max(len(before) - 60, 0))
+        return self._style != "sentence" or bool(is_own and self._lead()[:1] != ["If"])
+
+    def _lead(self) -> list[str]:
+        """The words of its sentence before the cue."""
+        before = self._text[max(self._cue.start() - MAX_LENGTH, self._cue.pos) : self._cue.start()]
+        return before.replace(". ", "\n").replace("? ", "\n").rpartition("\n")[2].split()
+
+    def is_aside(self) -> bool:
+        """Whether it may be a what-if, as in "Without friction, the answer would be C"."""
+        lead = self._lead()
+        after_a_clause = any(word.endswith(",") for word in lead[1:][-2:])
+        return self._style == "sentence" and (after_a_clause or "would" in self._cue[0])
+
+    def is_prose(self, reading: Reading) -> bool:
+        """Whether it may be a remark on an earlier answer, as in "the answer is a whole number"."""
+        is_wordy = reading.kind == "text" or reading.qualifier.is_strict
+        is_long = len(first_clause(self._line).split()) > 1
+        return self._style in _IN_A_SENTENCE and self._line[:1].islower() and is_wordy and is_long
+
+    def rest(self, reading: Reading) -> str:
+        """What follows the answer's sentence."""
+        end = self._at + reading.end
+        line = self._text[end : end + MAX_LENGTH].partition("\n")[0]
+        return self._text[end + (sentence_end(line) or (len(line),))[0] :]
 
     def _heads_reasoning(self, reading: Reading) -> bool:
         """Whether a reply opens with "Answer:" as a heading, and then begins to work it out."""
@@ -139,7 +160,9 @@ class CuedStatement:
             return False
         if self._text[self._cue.pos : self._cue.start()].strip("*#_ \n"):
             return False
-        if reading.kind == "text" and _BEGINS_REASONING.match(self._line):
+        if reading.kind == "text" and self._line.startswith(
+            ("Let's ", "Let me ", "First,", "Step 1")
+        ):
             return True
         return bool(self._below[:1].strip()) and not self._is_bare(reading)
 
@@ -155,32 +178,6 @@ class CuedStatement:
             self._text, self._at + start
         ) if start else self._after_cue, self._at + end
 
-    def is_doubtful(self, reading: Reading) -> bool:
-        """Whether to prefer any other answer, as in "I hope this answer is helpful"."""
-        seam = self._text[self._cue.end() - 1 : self._cue.end() + 1]
-        if re.fullmatch("[A-Za-z]{2}", seam):  # the user's cue "Answer" also begins "Answering"
-            return True
-        before = self._text[max(self._cue.start() - _STRING_REACH, 0) : self._cue.start()]
-        if '"' in before and _OPEN_STRING.search(before):  # another field of a JSON reply
-            return True
-        if _NOT_ITS_OWN.search(before[-80:]):
-            return True
-        if reading.kind != "text" or self._closer:
-            return False
-        comment = _COMMENT.fullmatch(self._line.split()[0].strip(".,!")) or _PASSIVE.match(
-            self._line
-        )
-        return self._style == "terse" or bool(comment or _POINTS_BACK.search(before[-16:]))
-
-    def is_remark(self, reading: Reading) -> bool:
-        """Whether it is prose about an earlier answer, as in "the answer is a whole number"."""
-        if self._style or _IS_AN_ANSWER.match(self._line) or not self._line[:1].islower():
-            return False
-        is_prose = reading.kind == "text" or reading.qualifier.is_strict
-        return is_prose and not _CORRECTS.search(
-            self._text[max(self._cue.start() - 60, 0) : self._cue.end()]
-        )
-
     def complete_at(self, reading: Reading, *, ended: bool) -> int | None:
         """Where the answer's sentence ends, if no further text could change the answer."""
         line = self._line
@@ -192,12 +189,13 @@ class CuedStatement:
             return None if more else end
         if self._is_listed and not (ended or self._below.strip()):
             return None
-        if self._style:  # a label may head a whole solution
+        if self._style not in _IN_A_SENTENCE:  # a label may head a whole solution
             settled = self._is_bare(reading)
         else:
-            settled = (
-                reading.kind != "text" or len(line[: reading.end].split()) <= _SHORT_TEXT_WORDS
-            )
+            words = line[: reading.end].split()
+            is_name = not line[: reading.end].islower()
+            most = _SHORT_TEXT_WORDS if is_name else _SHORT_PROSE_WORDS
+            settled = reading.kind != "text" or len(words) <= most
             stop = sentence_end(line, 0 if reading.kind == "text" else reading.end)
             if settled and stop and reading.end <= stop[1] < len(line):
                 return self._at + stop[1]

@@ -2,6 +2,8 @@
 
 import re
 
+from pyuqfast.parsing.reading import PHRASE
+
 # After a number these end it only if no digit follows, which takes one more token to tell.
 SEPARATORS = (".", ",", "/", "．", "，")
 # A JSON string, list, object, boolean or null shows its own end, so its kind needs no ending.
@@ -9,8 +11,7 @@ CLOSED = "closed"
 
 _GOES_ON = {
     "number": re.compile(r"[.,/．，]?\d"),
-    "choice": re.compile(r"[^\W_]"),
-    "label": re.compile(r"[^\W_]"),
+    **dict.fromkeys(["choice", "label", PHRASE], re.compile(r"[^\W_]")),
     "json_number": re.compile(r"[\d.eE]"),
 }
 _ENDS_TEXT = re.compile(r"""[ \t]*[.!?。！？।؟\r\n]|[*_`"”」)\]}$]|['’](?!\w)|\\[)\]]|</""")

@@ -7,28 +7,24 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from pyuqfast.errors import InputError, InputTypeError
-from pyuqfast.parsing import json_field, thoughts
+from pyuqfast.parsing import json_field, mentions, thoughts
 from pyuqfast.parsing.choices import Labels, lists_options
 from pyuqfast.parsing.cues import BUILT_IN_CUES, CuedStatement, before_space, cue_pattern
 from pyuqfast.parsing.json_field import JsonField
-from pyuqfast.parsing.numbers import format_number
-from pyuqfast.parsing.qualifiers import of_number
-from pyuqfast.parsing.quantities import concluding_number
-from pyuqfast.parsing.reading import MARKS, MAX_LENGTH, Qualifier, Reading, folded, sentences
+from pyuqfast.parsing.reading import MAX_LENGTH, Qualifier, Reading, folded
 from pyuqfast.parsing.statement import StatementReader
 from pyuqfast.parsing.turns import Turns
 
 DEFAULT_CUE = "The answer is"
 
 _ANY_FIELD = re.compile(r'(?P<field>"\w{1,40}" ?:)')
-_ONLY_MARKUP = re.compile(r"[\W_]*")
-_NAME_PART = rf"[\w{MARKS}'’.-]"
-_A_NAME = re.compile(
-    rf"\W*(?:{_NAME_PART}{{1,24}}"
-    rf"|(?:[A-ZÀ-Þ]{_NAME_PART}* (?:(?:of|the|and|de|van|von) )*)+[A-ZÀ-Þ\d]{_NAME_PART}*)[\W_]*"
-)
+_LINE = re.compile(
+    r"(?=\S)(?:[#* ]{0,8}\w+(?: \w+){0,2}\W{0,2}:[* ]*)?(?P<value>.*\S)"
+)  # and its heading
+_PARTICLES = "of", "the", "and", "da", "de", "van", "von"  # inside a name
 _OPTION_LINE = re.compile(r"\W{0,3}[A-J](?:[.):]|\W*$)")
-_MOST_BARE_WORDS = 6
+_MOST_BARE_WORDS, _LONGEST_NAME = 6, 28
+_MOST_NUMBERS = 8  # among which a model chooses
 _MOST_BARE_QUALIFIERS = 3  # words, after a number that stands alone
 _MOST_CUES = 16  # tried from the last one back
 _BEGUN_REACH = 200  # characters of a begun reply in which a cue may lie
@@ -92,35 +88,43 @@ class Extractor:
         other.cues = BUILT_IN_CUES
         return other
 
-    def for_numbers(self) -> "Extractor":
-        other = copy.copy(self)
-        other.answer_type, other.reader = "number", replace(self.reader, answer_type="number")
-        return other
-
-    def find(self, text: str, *, ended: bool = False, guess: bool = False) -> Found | None:
-        """Once a text has `ended`, an answer may stand alone. To `guess` takes its last result."""
-        text, ended = folded(self._begun + text), ended or guess
+    def find(self, text: str, *, ended: bool = False) -> Found | None:
+        """An answer that is unmistakable. Once a text has `ended`, it may stand alone."""
+        text = folded(self._begun + text)
         first, last = self._own_part(text)
         found = self._cued(text[:last], first, ended=ended, is_closed=last < len(text))
         if found is False:
             found = self._alone(text[:last], first) if ended or last < len(text) else None
-            if not found and guess and self.answer_type == "number":
-                numbers = _last_numbers(text[:last], first)
-                found = numbers[0] if len(numbers) == 1 else None
         return found.moved(-len(self._begun)) if isinstance(found, Found) else None
 
-    def possible_numbers(self, text: str) -> list[Found]:
-        """Those of a last sentence that has several, and gives none of them as its result."""
+    def reply_in(self, text: str) -> tuple[int, str]:
+        """Where the reply begins, and the reply: no thought, and nothing after its turn."""
         first, last = self._own_part(text := folded(text))
-        is_open = self.answer_type == "number" and not self.cues.search(text, first, last)
-        return _last_numbers(text[:last], first) if is_open else []
+        return first, text[first:last]
+
+    def is_hedged(self, text: str) -> bool:
+        """Whether it offers several answers, as "5 or 6" does. No model may pick one of those."""
+        reply = self.reply_in(text)[1]
+        last = deque(self.cues.finditer(reply), 1)
+        reading = CuedStatement(reply, last[0], True).read(self.reader) if last else None
+        reading = reading if last else self.reader.read(reply.strip()[:MAX_LENGTH])
+        return reading is not None and reading.answer is None
+
+    def numbers(self, text: str) -> list[Found]:
+        """The last mention of each of the reply's last few numbers."""
+        first, reply = self.reply_in(text)
+        start = reply.find(" ", len(reply) - MAX_LENGTH) if len(reply) > MAX_LENGTH else 0
+        readings = [*mentions.numbers(reply[start:])] if start >= 0 else []
+        in_digits = [x for x in readings if any(map(str.isdigit, reply[start:][x.start : x.end]))]
+        last = sorted({x.answer: x for x in in_digits or readings}.values(), key=lambda x: x.start)
+        return [uncued(reading, text, first + start) for reading in last[-_MOST_NUMBERS:]]
 
     def _cued(self, text: str, first: int, *, ended: bool, is_closed: bool) -> Found | bool | None:
-        """The last answer after a cue that is no mere remark. False if nothing is cued."""
+        """The last answer after a cue, unless the rest puts it in doubt. False if there is none."""
         cues = deque(self.cues.finditer(text, first), _MOST_CUES)
         if any_field := self.labels and not cues:  # a label shows which field is the answer
             cues = deque(_ANY_FIELD.finditer(text, first), _MOST_CUES)
-        remark, doubtful, uncued = None, None, all(cue.lastgroup == "terse" for cue in cues)
+        remark: Found | bool | None = False
         while cues:
             cue = cues.pop()
             if cue.lastgroup == "field":
@@ -135,15 +139,24 @@ class Extractor:
                 continue
             if reading.answer is None:
                 return None
-            found = _found(reading, statement)
-            if statement.is_doubtful(reading):
-                doubtful = doubtful or found
+            complete_at = statement.complete_at(reading, ended=is_closed)
+            found = replace(_found(reading, statement), complete_at=complete_at)
+            # A sampled path ends with its answer, so what its last token adds does not count.
+            rest = statement.rest(reading)
+            is_open = (ended or is_closed) and mentions.reopens(rest, reading, self.reader.labels)
+            if statement.is_prose(reading):
+                remark = (None if is_open else found) if remark is False else remark
                 continue
-            found = replace(found, complete_at=statement.complete_at(reading, ended=is_closed))
-            if not statement.is_remark(reading):
-                return self._with_earlier_boxes(text, found, cue, cues)
-            remark = remark or found
-        return remark or doubtful or (False if uncued else None)
+            earlier = (CuedStatement(text, one, ended).read(self.reader) for one in cues)
+            is_disputed = (
+                any(one and one.answer != reading.answer for one in earlier)
+                if statement.is_aside()
+                else False
+            )
+            return (
+                None if is_open or is_disputed else self._with_earlier_boxes(text, found, cue, cues)
+            )
+        return remark
 
     def _of_fields(
         self, text: str, first: int, cues: list[re.Match[str]], any_field: bool, ended: bool
@@ -198,39 +211,28 @@ class Extractor:
 
     def _alone(self, text: str, first: int) -> Found | None:
         """An answer that is the whole reply. An option or a label may be its first or last line."""
-        if not (reply := text[first:].strip()):
+        lines = [*_LINE.finditer(text, first)]
+        if len(lines) > 1 and not (self.labels or self.answer_type == "choice"):
             return None
-        start = text.index(reply, first)
-        head, tail = reply.partition("\n")[0], reply.rpartition("\n")[2].lstrip()
-        lines = [(start, reply)] if "\n" not in reply else []
-        if not lines and (self.labels or self.answer_type == "choice"):
-            is_list = len(re.findall(r"^\W{0,3}[A-J][.):]", reply[: 4 * MAX_LENGTH], re.M)) > 1
-            lines = [] if is_list else [(start + len(reply) - len(tail), tail), (start, head)]
-        for at, line in lines:
-            reading = self.reader.read(line) if len(line) <= MAX_LENGTH else None
-            if reading and reading.answer and self._stands_alone(line, reading):
-                return _uncued(reading, text, at)
-        return None
-
-    def _stands_alone(self, line: str, reading: Reading) -> bool:
-        if reading.kind == "label":
-            return Labels.is_all_of(line, reading) and not line.endswith(("?", ","))
-        if reading.kind == "choice" and _OPTION_LINE.match(line):
-            return True
-        end = reading.end
-        if (
-            reading.kind == "number"
-            and len(reading.qualifier.after.split()) <= _MOST_BARE_QUALIFIERS
-        ):
-            end = max(end, reading.qualifier.end)
-        rest = line[: reading.start] + line[end:]
-        if not _ONLY_MARKUP.fullmatch(rest) or line.endswith(("?", ",", "=")):
-            return False
-        if reading.kind != "text":
-            return True
-        # A short sentence such as "Who knows" is an answer only if text is what was asked for.
-        short = len(line.split()) <= _MOST_BARE_WORDS
-        return short and (self.answer_type == "text" or bool(_A_NAME.fullmatch(line)))
+        # Several lines that read differently are a list of options, or ratings of several things.
+        found = {}
+        for line in lines[:_MOST_CUES] + lines[_MOST_CUES:][-_MOST_CUES:]:
+            group = "value" if self.labels and not self.reader.read(line[0]) else 0
+            reading = self.reader.read(line[group]) if len(line[0]) <= MAX_LENGTH else None
+            if reading and reading.answer and _stands_alone(line[group], reading, self.answer_type):
+                found[line] = reading, line.start(group)
+        if len({reading.answer for reading, _ in found.values()}) != 1:
+            return None
+        if not (outer := [found[line] for line in (lines[-1], lines[0]) if line in found]):
+            return None
+        reading, at = outer[0]
+        rest = (
+            text[at + reading.end :].partition("\n")[2] if self.labels else text[at + reading.end :]
+        )
+        is_open = reading.kind in ("label", "choice") and mentions.reopens(
+            rest, reading, self.reader.labels
+        )
+        return None if is_open else uncued(reading, text, at)
 
     def is_over(self, text: str) -> bool:
         """Whether the text has a complete answer, or has gone on past its turn."""
@@ -264,7 +266,7 @@ def _found(reading: Reading, statement: CuedStatement | JsonField) -> Found:
     return Found(reading.answer, reading.kind, *span, qualifier=qualifier)
 
 
-def _uncued(reading: Reading, text: str, at: int) -> Found:
+def uncued(reading: Reading, text: str, at: int) -> Found:
     """For a reading of the text from `at` on."""
     assert reading.answer
     start, end = before_space(text, at + reading.qualifier.start), at + reading.qualifier.end
@@ -273,27 +275,27 @@ def _uncued(reading: Reading, text: str, at: int) -> Found:
     return Found(reading.answer, reading.kind, *span, cued=False, qualifier=qualifier)
 
 
-def _last_numbers(text: str, first: int) -> list[Found]:
-    """Of the last sentence that has any: its result, or else all that could be that."""
-    digit = re.search(r"\d", text[first:][::-1])
-    end = len(text) - digit.start() if digit else len(text)
-    start = max(first, end - MAX_LENGTH)
-    for at, sentence in reversed(sentences(text[start : end + MAX_LENGTH // 4])):
-        numbers = [(i, n) for i, n in concluding_number(sentence) if not (digit and n.in_words)]
-        if numbers and (at or numbers[0][0] or start == first):  # else it may be part of a number
-            # Only its unit is kept: the rest of a sentence of reasoning differs from path to path.
-            readings = (
-                Reading(
-                    format_number(n.value),
-                    "number",
-                    i,
-                    n.end,
-                    of_number(sentence, i, i, n.end, only_unit=True),
-                )
-                for i, n in numbers
-            )
-            return [_uncued(reading, text, start + at) for reading in readings]
-    return []
+def _stands_alone(line: str, reading: Reading, answer_type: str) -> bool:
+    if line.endswith(("?", ",", "=")):
+        return False
+    if reading.kind == "label" or (reading.kind == "choice" and _OPTION_LINE.match(line)):
+        return True
+    start, end, words = reading.start, reading.end, reading.qualifier
+    if reading.kind == "number" and len(words.after.split()) <= _MOST_BARE_QUALIFIERS:
+        end = max(end, words.end)
+    is_sum = line[:start].rstrip().endswith("=") and not any(
+        map(str.isalpha, line[:start].replace("x", ""))
+    )
+    if any(map(str.isalnum, line[start if is_sum else 0 : start] + line[end:])):
+        return False
+    # A short sentence such as "Who knows" is an answer only if text is what was asked for.
+    names = [word.lstrip("*_\"'“") for word in line.split()]
+    is_name = len(names) == 1 or not any(w[:1].islower() and w not in _PARTICLES for w in names)
+    is_short = len(names) <= _MOST_BARE_WORDS and len(names[0]) <= _LONGEST_NAME
+    is_plain = not any(mark in line.strip(".!") for mark in "{}<>!?")
+    return reading.kind != "text" or (
+        is_short and (answer_type == "text" or (is_name and is_plain))
+    )
 
 
 def extract_answer(
@@ -305,11 +307,11 @@ def extract_answer(
 ) -> str | None:
     """Return the normal form of the answer after the last cue in `text`, or None.
 
-    With no cue in the text, it takes an answer that stands alone, and ``answer_type="number"`` the
-    result in the last sentence. `cue` is a phrase to look for in place of the built-in ones. With
-    `labels`, the answer is one of those.
+    With no cue in the text, it takes an answer that stands alone. Prose is left unread, and so is
+    an answer that later text may take back. `cue` is a phrase to look for in place of the built-in
+    ones. With `labels`, the answer is one of those.
     """
     if not isinstance(text, str):
         raise InputTypeError(f"text must be a string, not {type(text).__name__}.")
-    found = Extractor(answer_type, cue, labels).find(text, guess=True)
+    found = Extractor(answer_type, cue, labels).find(text, ended=True)
     return found.answer if found else None

@@ -11,7 +11,8 @@ from pyuqfast.parsing import equality
 from pyuqfast.parsing.extract import Extractor, Found
 from pyuqfast.parsing.json_tree import Node, tree_of
 from pyuqfast.parsing.leaves import key_of, leaves
-from pyuqfast.parsing.reading import MAX_LENGTH, Reading
+from pyuqfast.parsing.qualifiers import agrees
+from pyuqfast.parsing.reading import MAX_LENGTH, Reading, without_article
 from pyuqfast.parsing.statement import as_statement
 
 
@@ -21,9 +22,10 @@ def read_gold(gold: object, extractor: Extractor) -> Reading | Found | None:
     if isinstance(gold, str):
         is_solution = "\n" in gold.strip() or len(gold) > MAX_LENGTH
         # A solution has the usual cues, whatever cue the model is given.
-        found = extractor.with_built_in_cues().find(gold, guess=is_solution)
+        found = extractor.with_built_in_cues().find(gold, ended=is_solution)
         if found or is_solution:
-            return found
+            numbers = extractor.numbers(gold) if extractor.answer_type == "number" else []
+            return found or next(reversed(numbers), None)
     reading = extractor.reader.read(as_statement(gold), alone=True)
     return reading if reading and reading.answer else None
 
@@ -52,10 +54,9 @@ class Gold:
         if gold.kind == "number" and (given := self._as_given(estimate)):
             value, own, wanted = given.answer, given.qualifier, gold.qualifier
             if given.kind == "number":
-                if own.is_strict or wanted.is_strict:
-                    return (value, own[:2]) == (gold.answer, wanted[:2])
-                units = [set(qualifier.after.split()) for qualifier in (own, wanted)]
-                return value == gold.answer and (units[0] <= units[1] or units[1] <= units[0])
+                if not (own.is_strict or wanted.is_strict):  # "Dave has 2" is graded by its 2
+                    own, wanted = own._replace(before=""), wanted._replace(before="")
+                return value == gold.answer and (agrees(own, wanted) or agrees(wanted, own))
         if gold.kind == "text":
             return _loosely(gold.answer) == _loosely(answer)
         if self._extractor.answer_type == "math":
@@ -75,8 +76,8 @@ class Gold:
 def _loosely(text: str) -> str:
     """Without a leading article, accents on Latin letters, or hyphens between words."""
     text = re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFKD", text))
-    text = re.sub(r"(?<=[a-z])[-–](?=[a-z])", " ", text).replace("’", "'")
-    return re.sub(r"^(?:the|an?) (?=\w)", "", text)
+    text = re.sub(r"(?<=[a-z])[-–](?=[a-z])", " ", text)
+    return without_article(text.replace("’", "'"))
 
 
 def gold_tree(gold: Any) -> Node:

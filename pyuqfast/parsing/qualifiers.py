@@ -1,11 +1,11 @@
-"""The words around a value. They are left out of an answer only while they tell no answers apart.
+"""The words around a value. They split a vote only where they conflict.
 
-"5 km" and "5" are both the answer 5. Once another path says "5 miles", each keeps its words, and
-they are three answers. Nothing is dropped for good unless it is listed here as decoration.
+"3", "3 bolts" and "3 bolts of fiber" are all the answer 3. "5 km" and "5 miles" each keep their
+words, and a bare "5" goes to the one with more votes.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 from pyuqfast.parsing.reading import Qualifier, normal_text
 
 _T = TypeVar("_T")
+
+_MOST_COMPARED = 64  # wordings of one value that others may join
 
 _METRIC = [("k", "[kK]", "kilo"), ("c", "c", "centi"), ("m", "m", "milli"), ("", "", "")]
 # Spellings of one unit. Any other word counts as it is written.
@@ -69,7 +71,7 @@ _MARKUP = re.compile(
 _REMARK = re.compile(
     r"""\((?:[^()]*[=≈][^()]*|[^()]*\d\ ?[-+*/×x]\ ?\$?\d[^()]*|(?:approx|rounded|exact)[^()]*)\)
       | ,?\ ?\b(?:in\ total|in\ all|altogether|overall|exactly|approximately|rounded\ to\ .*)$
-      | (?<=[a-z]s)\ (?:total|left|remaining|now)$ | [\s,;:.!]+$""",
+      | [\s,;:.!]+$""",
     re.X,
 )
 ADVERBS = (
@@ -105,6 +107,9 @@ def words_of(text: str) -> str:
         else:
             words.append(word[0] if len(word[0]) <= 3 else normal_text(word[0]))
         at = (unit or word).end()
+    for i, name in enumerate(words[1:]):  # "a day" is "per day"
+        if words[i] in ("a", "an", "each", "every", "per") and name in _UNITS:
+            words[i : i + 2] = "per", name.removesuffix("s")
     return re.sub(r" ?([/^'’-]) ?(?=\w)", r"\1", " ".join(words))
 
 
@@ -161,21 +166,52 @@ def _unclosed(rest: str, before: str) -> str:
     return rest
 
 
-def kept_apart(answers: Sequence[_T | None]) -> list[_T | None]:
-    """Where one value comes with different words, each keeps its words and is another answer.
+def agrees(first: Qualifier, second: Qualifier) -> bool:
+    """Whether the second says all that the first does, and changes none of it."""
+    if first.is_strict or second.is_strict:
+        return first[:2] == second[:2]
+    fewer, more = ([word.removesuffix("s") for word in x.words.split()] for x in (first, second))
+    added, left = [word for word in more if word not in fewer], iter(more)
+    # "12 feet" is not "12 square feet", nor "12 feet 3 inches".
+    is_another = {"square", "cubic"} & {*added} or (
+        more[len(fewer) :][:1] and more[len(fewer)].isdigit()
+    )
+    return all(word in left for word in fewer) and not (fewer and is_another)
 
-    The answers are each a `Reading` or a `Found`.
+
+def kept_apart(answers: Sequence[_T | None], *, first_leads: bool = False) -> list[_T | None]:
+    """Where the words around one value conflict, each answer takes the words that it agrees with.
+
+    The answers are each a `Reading` or a `Found`. If the `first_leads`, it gets all that it can.
     """
     given: list[Any] = list(answers)
-    ways = defaultdict(set)  # of qualifying each value
+    ways = defaultdict[str, Counter[Qualifier]](Counter)  # of qualifying each value
     for one in filter(None, given):
-        ways[one.answer].add(one.qualifier[:2])
+        ways[one.answer][one.qualifier._replace(start=0, end=0)] += 1
+    leader = given[0] if first_leads else None
+    ranked = {
+        value: _rivals(some, leader.qualifier if leader and leader.answer == value else None)
+        for value, some in ways.items()
+    }
 
     def apart(one: Any) -> Any:
-        qualifier, others = one.qualifier, ways[one.answer] - {one.qualifier[:2]}
-        if not qualifier.words or not (others if qualifier.is_strict else others - {("", "")}):
+        if len(rivals := ranked[one.answer]) == 1:
             return one
-        answer = qualifier.around(one.answer)
-        return replace(one, answer=answer, start=qualifier.start, end=qualifier.end)
+        own = one.qualifier
+        words = next((x for x in rivals[: 2 * _MOST_COMPARED] if agrees(own, x)), own)
+        span = {"start": own.start, "end": own.end} if own.words else {}
+        return replace(one, answer=words.around(one.answer), **span)
 
     return [one and apart(one) for one in given]
+
+
+def _rivals(ways: Counter[Qualifier], leader: Qualifier | None) -> list[Qualifier]:
+    """The fullest wordings, by their votes."""
+    fullest: list[Qualifier] = []
+    for way in sorted(ways, key=lambda way: (-len(way.words.split()), -ways[way], way)):
+        if not any(agrees(way, other) for other in fullest[:_MOST_COMPARED]):
+            fullest.append(way)
+    votes = {
+        x: sum(n for way, n in ways.items() if agrees(way, x)) for x in fullest[:_MOST_COMPARED]
+    }
+    return sorted(fullest, key=lambda x: (not (leader and agrees(leader, x)), -votes.get(x, 0), x))

@@ -47,11 +47,6 @@ _NOT_A_QUANTITY = re.compile(
 _ASSIGNMENTS = re.compile(r"=[^=]*(?:[,;]|\band\b|\bor\b)[^=\w]*[A-Za-z]\w{0,2} ?=")
 _VARIABLE = re.compile(r"(?<![A-Za-z\\'’])(?<!\d )[A-Za-z](?![A-Za-z'’]| [a-z]{2}|\d)")
 _NAMED_VALUE = re.compile(r"\W*[^\W\d]\w{0,20} ?= ?")  # unlike working, a name tells answers apart
-_SCALE_OF = re.compile(r"(?:\w out of(?: a possible)?|scale (?:of|from)(?: \d+ to)?) $")
-_CONCLUDES = re.compile(r"\b(?:so|therefore|thus|hence)\b", re.I)
-_GOES_INTO_MORE = re.compile(r"\W{0,3}[-+*/×÷=] ?\W?\d| x \d|(?: \w+){0,3} than\b")
-_AFTER_EQUALS = re.compile(r"[=≈] ?$")
-_AFTER_A_LINK = re.compile(r"\b(?:is|are|was|were|be|equals|gives|comes to|total of):? $")
 _EXPRESSION = re.compile(r"[-+*/^<>!]|\d[A-Za-z]|\\frac")
 
 
@@ -103,9 +98,9 @@ def read_quantity(statement: str, *, sure: bool, alone: bool) -> Reading | None:
         first = 0 if _NAMED_VALUE.fullmatch(clause, 0, start) else start
     elif number is None:
         found = [(at, n) for at, n in numbers_in(clause) if not n.in_words]
-        if not found or (len(found) > 1 and not sure):
+        if len(found) != 1:
             return None
-        start, number = found[-1] if len(found) > 1 and clause[:1].isupper() else found[0]
+        start, number = found[0]
         lead = clause[:start]
         if not (sure or qualifiers.is_idle(lead) or qualifiers.is_statement(lead)):
             return None
@@ -132,18 +127,3 @@ def read_quantity(statement: str, *, sure: bool, alone: bool) -> Reading | None:
         return None
     qualifier = qualifier._replace(is_strict=qualifier.is_strict or bool(is_name))
     return Reading(format_number(number.value), "number", start, number.end, qualifier)
-
-
-def concluding_number(sentence: str) -> list[tuple[int, Number]]:
-    """The number that a sentence gives as its result, or else all that could be that."""
-    found = [(at, n) for at, n in numbers_in(sentence) if not _SCALE_OF.search(sentence, 0, at)]
-    found = [(at, n) for at, n in found if not n.in_words] or found
-    if len({number.value for _, number in found}) > 1:
-        conclusion = max((mark.end() for mark in _CONCLUDES.finditer(sentence)), default=0)
-        found = [(at, n) for at, n in found if at >= conclusion] or found
-        whole = [(at, n) for at, n in found if not _GOES_INTO_MORE.match(sentence, n.end)]
-        for is_result in _AFTER_EQUALS, _AFTER_A_LINK:
-            results = [(at, n) for at, n in whole if is_result.search(sentence, 0, at)]
-            if len(results) == 1 or (results and is_result is _AFTER_EQUALS):
-                return results[-1:]
-    return list({number.value: (at, number) for at, number in found}.values())

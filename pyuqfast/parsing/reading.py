@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 # The longest statement that is read. It keeps extraction linear in the length of the text.
 MAX_LENGTH = 400
+PHRASE = "phrase"  # the kind of a text that a sentence mentions. Any word may follow it.
+TEXTS = "text", PHRASE
 
 
 class Qualifier(NamedTuple):
@@ -48,8 +50,14 @@ def folded(text: str) -> str:
 
 
 def normal_text(text: str) -> str:
-    """Neither case nor the way in which an accent is stored makes another answer."""
-    return unicodedata.normalize("NFC", text.casefold())
+    """Neither case nor the way in which an accent or apostrophe is stored makes another answer."""
+    return unicodedata.normalize("NFC", text.casefold()).replace("’", "'").replace("ʼ", "'")
+
+
+def whole_words(pattern: str) -> str:
+    """Chinese and Japanese have no spaces, so only a letter of an alphabet goes on a word."""
+    letter = r"[^\W_\u2e80-\uffff]"
+    return rf"(?<!{letter})(?:{pattern})(?!{letter}|[.,]\d)"
 
 
 # For a character class. Python's \w leaves out accents that are stored apart, and the vowel signs
@@ -94,18 +102,6 @@ def sentence_end(text: str, start: int = 0) -> tuple[int, int] | None:
     return None
 
 
-def sentences(text: str) -> list[tuple[int, str]]:
-    """Each sentence or line, and where it begins."""
-    found = []
-    for line in re.finditer(r"[^\n]+", text):
-        at = 0
-        while at < len(line[0]):
-            end = stop[1] if (stop := sentence_end(line[0], at)) else len(line[0])
-            found.append((line.start() + at, line[0][at:end]))
-            at = end
-    return found
-
-
 def first_clause(statement: str) -> str:
     stop = sentence_end(statement)
     sentence = statement[: stop[0]] if stop else statement
@@ -115,3 +111,8 @@ def first_clause(statement: str) -> str:
 def after_openers(text: str, start: int = 0) -> int:
     match = _OPENERS.match(text, start)
     return match.end() if match else start
+
+
+def without_article(text: str) -> str:
+    first, _, rest = text.partition(" ")
+    return rest if first.lower() in ("the", "a", "an") and rest[:1].isalnum() else text

@@ -77,24 +77,28 @@ class Schema:
         schema = cls.of({"anyOf": calls, "$defs": parameters})
         return replace(schema, tools=text, is_optional=is_optional)
 
-    def find(self, text: str, first: int = 0) -> Node | None:
-        """The last valid value in ``text[first:]``. For tools, a list of all the valid calls."""
+    def find(self, text: str, first: int = 0) -> tuple[Node | None, str | None]:
+        """The last valid value in ``text[first:]``, or why there is none.
+
+        For tools, a list of all the valid calls.
+        """
         values = json_tree.values_in(text, first)
         if self.tools is None:
             found = [*values][::-1]  # a log may hold the object as the arguments of a call
             found += [inner for call in calls_among(found) for inner in _arguments(call)]
-            return next(filter(self._accepts, found), None)
-        calls = [call for call in calls_among(values) if self._accepts(call)]
-        return json_tree.list_of(calls) if calls else None
+            node = next((node for node in found if not self._fault(node)), None)
+            return node, None if node else self._fault(found[0]) if found else "It holds no JSON."
+        calls = [call for call in calls_among(values) if not self._fault(call)]
+        return (json_tree.list_of(calls), None) if calls else (None, "It holds no valid call.")
 
-    def _accepts(self, node: Node) -> bool:
-        if not self.is_valid(node.value):
-            return False
+    def _fault(self, node: Node) -> str | None:
+        for error in _validator(self.text).iter_errors(node.value):
+            return _not_valid(error.instance_path, error.message)
         try:  # a model's own validators are not in its JSON Schema
             self.instance(node.value)
-        except ValidationError:
-            return False
-        return True
+        except ValidationError as error:
+            return _not_valid(error.errors()[0]["loc"], error.errors()[0]["msg"])
+        return None
 
     def instance(self, value: Any) -> Any:
         return self.model.model_validate_json(json.dumps(value)) if self.model else value
@@ -143,6 +147,10 @@ class Schema:
     def grammar(self) -> str:
         """For llguidance. Raises InputError, which names a keyword that it cannot enforce."""
         return _grammar(self)
+
+
+def _not_valid(place: Sequence[Any], cause: str) -> str:
+    return f"It is not valid at {'.'.join(map(str, place)) or 'its top'}: {cause:.200}."
 
 
 ANY_CALL = Schema("{}", tools="[]", is_optional=True)  # for logs, which do not list their tools

@@ -38,6 +38,10 @@ class Similarity:
 
         self._nli = nli.load(self.name)
 
+    @property
+    def is_a_model(self) -> bool:
+        return self._nli is not None
+
     def compare(self, texts: Sequence[str], question: str = "") -> Comparison:
         """`texts` are distinct. An NLI model reads each as a reply to `question`."""
         if self.name == "exact" or len(texts) < 2:

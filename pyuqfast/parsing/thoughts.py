@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from pyuqfast.parsing.completions import Completion
+
 
 class Marks(NamedTuple):
     opening: str
@@ -53,6 +55,13 @@ def _pattern(families: tuple[Marks, ...]) -> re.Pattern[str]:
     return re.compile("|".join(re.escape(mark) for marks in families for mark in marks[:2]))
 
 
+def _is_quoted(text: str, start: int, at: int) -> bool:
+    """Whether a reply that begins at `start` is JSON, and this place is inside one of its strings."""
+    reply = text[start:at].lstrip().removeprefix("```json").lstrip()
+    quotes = reply.replace("\\\\", "").replace('\\"', "").count('"')
+    return reply.startswith(("{", "[")) and quotes % 2 == 1
+
+
 @dataclass(frozen=True)
 class Thoughts:
     """`opened` are the marks of a thought that the prompt has left open."""
@@ -75,7 +84,10 @@ class Thoughts:
 
     def as_shown_by(self, replies: Iterable[str]) -> Self:
         """A reply that closes a thought which it never opened shows that the prompt opened it."""
-        firsts = {mark[0] for text in replies if (mark := _pattern(self.families).search(text))}
+        marks = (_pattern(self.families).search(text) for text in replies)
+        firsts = {
+            mark[0] for mark in marks if mark and not _is_quoted(mark.string, 0, mark.start())
+        }
         shown = next((marks for marks in self.families if marks.closing in firsts), None)
         return replace(self, opened=self.opened or shown)
 
@@ -83,7 +95,11 @@ class Thoughts:
         """Where the reply begins, and the marks of a thought that is still open at the end."""
         start, opened = 0, self.opened
         for mark in _pattern(self.families).finditer(text):
-            start, opened = mark.end(), next((m for m in self.families if m[0] == mark[0]), None)
+            if opened or not _is_quoted(text, start, mark.start()):
+                start, opened = (
+                    mark.end(),
+                    next((m for m in self.families if m[0] == mark[0]), None),
+                )
         return (len(text) if opened else start), opened
 
     def may_open(self, text: str) -> bool:
@@ -106,13 +122,26 @@ class Thoughts:
         thought = re.sub(r"<\|start\|>assistant|<\|(?:message|end)\|>", "", thought)
         return thought.strip(), text[start:].strip()
 
+    def going_on(self, paths: list[Completion], prompt: str) -> list[Completion]:
+        """Where the prompt has opened a thought, a path from outside must go on from there.
 
-def after_opening(text: str, marks: Marks, prompt: str) -> str | None:
-    """What `text` adds to a `prompt` that ends on an opening mark, if it begins with that too."""
-    if not text.lstrip().startswith(marks.opening):
-        return None
-    written = prompt.rpartition(marks.opening)[2]  # after the mark, such as a new line
-    return text.lstrip().removeprefix(marks.opening).removeprefix(written)
+        It may repeat the opening mark. Or a server may have dropped the thought, which is assumed
+        of a finished path with no marks, unless another path shows that thoughts were kept.
+        """
+        if not (marks := self.opened):
+            return paths
+        written = prompt.rpartition(marks.opening)[2]  # after the mark, such as a new line
+        repeats = [path.text.lstrip().startswith(marks.opening) for path in paths]
+        are_kept = any(
+            marks.closing in p.text and not r for r, p in zip(repeats, paths, strict=True)
+        )
+
+        def fitted(path: Completion, repeats: bool) -> str:
+            if repeats:
+                return path.text.lstrip().removeprefix(marks.opening).removeprefix(written)
+            return path.text if are_kept or path.cut_off else marks.to_reply + path.text
+
+        return [p._replace(text=fitted(p, r)) for r, p in zip(repeats, paths, strict=True)]
 
 
 def closed(text: str, marks: Marks) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pyuqfast.errors import InputTypeError
 from pyuqfast.parsing import equality
 from pyuqfast.parsing.qualifiers import kept_apart
+from pyuqfast.parsing.reading import TEXTS
 from pyuqfast.parsing.similarity import Similarity
 from pyuqfast.parsing.statement import StatementReader, as_statement
 
@@ -84,9 +85,14 @@ def representatives(
     # A number that has kept its words is no formula: math-verify would drop them again.
     answers = [(a, "" if kind == "number" and " " in a else kind) for a, kind in answers]
     same = merged(["number", "formula"], equality.classes) if answer_type == "math" else {}
-    if similarity.name != "exact":
-        same |= merged(["text"], lambda texts: similarity.compare(texts, question).classes)
-    return same
+    if similarity.name == "exact":
+        return same | merged(TEXTS, _but_for_the_article)
+    return same | merged(TEXTS, lambda texts: similarity.compare(texts, question).classes)
+
+
+def _but_for_the_article(texts: list[str]) -> list[int]:
+    firsts = dict[str, int]()
+    return [firsts.setdefault(text.removeprefix("the "), i) for i, text in enumerate(texts)]
 
 
 def vote(

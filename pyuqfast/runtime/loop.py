@@ -83,6 +83,10 @@ class Executor(ABC):
         sign of a change.
         """
 
+    def describe_by_sample(self) -> dict[str, Any]:
+        """The setting by which the files of early releases know a local model."""
+        return {}
+
     @abstractmethod
     def open(self, wake: Wake, *, in_order: bool) -> contextlib.AbstractContextManager[Batch]:
         """A new batch. Unless it is `in_order`, a small job may pass a large one."""

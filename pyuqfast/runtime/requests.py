@@ -85,22 +85,22 @@ class Bounds(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _AfterContexts:
+class _AfterStems:
     prefix: Tokens
-    contexts: Sequence[Tokens]  # each follows the prefix
+    stems: Sequence[Tokens]  # each follows the prefix
 
     @property
     def paths(self) -> int:
-        return len(self.contexts)
+        return len(self.stems)
 
     @property
     def most_tokens(self) -> int:
-        return sum(map(len, self.contexts))
+        return sum(map(len, self.stems))
 
 
 @dataclass(frozen=True)
-class ScoreRequest(_AfterContexts):
-    """The reply is the log-probability of each of ``queries[i]`` after prefix and context i.
+class ScoreRequest(_AfterStems):
+    """The reply is the log-probability of each of ``queries[i]`` after prefix and stem i.
 
     A server may reply with `Bounds` in its place.
     """
@@ -121,8 +121,8 @@ class TokenReading(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TokenStatsRequest(_AfterContexts):
-    """The reply is a `TokenReading` for each token of ``texts[i]``, after prefix and context i."""
+class TokenStatsRequest(_AfterStems):
+    """The reply is a `TokenReading` for each token of ``texts[i]``, after prefix and stem i."""
 
     texts: Sequence[Tokens]
     top: int = 0  # how many of the likeliest tokens to list at each place
@@ -133,10 +133,10 @@ class TokenStatsRequest(_AfterContexts):
 
 
 @dataclass(frozen=True)
-class HiddenMeansRequest(_AfterContexts):
-    """The reply is an array for each context, [spans, values]: means of what a probe taps."""
+class HiddenMeansRequest(_AfterStems):
+    """The reply is an array for each stem, [spans, values]: means of what a probe taps."""
 
-    spans: Sequence[Sequence[slice]]  # of each context's tokens; the same number for each
+    spans: Sequence[Sequence[slice]]  # of each stem's tokens; the same number for each
 
 
 class LoggedPath(NamedTuple):

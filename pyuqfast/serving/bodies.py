@@ -1,6 +1,6 @@
 """The bodies of requests and replies."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError
@@ -8,11 +8,10 @@ from pydantic.json_schema import SkipJsonSchema
 
 from pyuqfast import config
 from pyuqfast._checks import MAX_PATHS
-from pyuqfast.api.items import PROMPT_FIELDS
+from pyuqfast.api.columns import PROMPT_FIELDS, Columns
+from pyuqfast.api.records import Record, Row, key
 from pyuqfast.estimate import Estimate
 from pyuqfast.io import json_rows
-from pyuqfast.io.record import Record, accepted, key
-from pyuqfast.parsing import completions
 from pyuqfast.parsing.completions import Completion
 
 _M = TypeVar("_M", bound=BaseModel)
@@ -52,17 +51,6 @@ class _Body(Common):
     json_schema: dict[str, Any] | None = Field(None, alias="schema")
     tools: list[dict[str, Any]] | None = None
 
-    @property
-    def prompt_fields(self) -> list[str]:
-        return [name for name in PROMPT_FIELDS if name in self.model_fields_set]
-
-    def record(self) -> Record:
-        gold = None if isinstance(self.gold, str) and not self.gold.strip() else accepted(self.gold)
-        fields = {name: getattr(self, name) for name in ("id", "context", "system", "correct")}
-        fields |= {"schema": self.json_schema, "tools": self.tools}
-        prompt, paths = getattr(self, self.prompt_fields[0]), getattr(self, "paths", None)
-        return Record(place="request", prompt=prompt, paths=paths, gold=gold, **fields)
-
 
 class Ask(_Body):
     """A record with no paths."""
@@ -76,11 +64,6 @@ class Check(Ask):
     reply: _Answer | _Json
     sentences: bool = False
     unsupported: list[Any] | None = None
-
-    def record(self) -> Record:
-        spans = self.unsupported if self.sentences else None
-        own = {"reply": self.reply, "sentences": self.sentences, "unsupported": spans}
-        return replace(super().record(), **own)  # type: ignore[arg-type]
 
 
 class Scoring(_Body):
@@ -142,20 +125,26 @@ def validated(values: dict[str, Any], kind: type[_M]) -> _M:
         raise RefusalError(422, f"{first['msg']}.", field) from None
 
 
-def parse(values: dict[str, Any], kind: type[Ask | Scoring]) -> Ask | Scoring:
-    if isinstance(choices := values.get("choices"), list) and any(
-        map(completions.is_choice, choices)
-    ):
-        try:
-            values.setdefault("paths", completions.parse(choices)[0])
-        except (TypeError, ValueError) as error:
-            raise RefusalError(422, str(error), "choices") from None
-    if kind is not Scoring and "paths" in values:
-        raise RefusalError(422, "Send a record that has paths to /v1/score.", "paths")
+def record_of(values: dict[str, Any], kind: type[Ask | Scoring]) -> tuple[Record, str]:
+    """And the name that the body has for its prompt."""
     if kind is not Check and "reply" in values:
         raise RefusalError(422, "Send a record that has a reply to /v1/check.", "reply")
-    parsed = validated(values, kind)
-    if len(parsed.prompt_fields) != 1:
-        field = ["question", *parsed.prompt_fields][-1]
+    checks = (
+        {"reply": "reply", "sentences": values.get("sentences") is True} if kind is Check else {}
+    )
+    record = Columns(**checks).record(Row("request", values))  # type: ignore[arg-type]
+    names = [name for name in PROMPT_FIELDS if name in values]
+    if kind is not Scoring and (record.paths is not None or "paths" in values):
+        raise RefusalError(422, "Send a record that has paths to /v1/score.", "paths")
+    if len(names) != 1:
+        field = ["question", *names][-1]
         raise RefusalError(422, "Give exactly one of `question`, `prompt` and `messages`.", field)
-    return parsed
+    if record.fault:
+        raise RefusalError(422, record.fault, record.faulty_field)
+    decoded = {
+        name: x
+        for name in ("paths", "schema", "tools", "unsupported")
+        if (x := getattr(record, name)) is not None
+    }
+    validated(values | decoded | {names[0]: record.prompt}, kind)
+    return record, names[0]

@@ -4,11 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from pyuqfast.api.items import Item
 from pyuqfast.config import Sampling
 from pyuqfast.errors import InputError, checking
+from pyuqfast.method.render import Question
 from pyuqfast.parsing.completions import text_of
-from pyuqfast.parsing.conclusions import names_a_format
 from pyuqfast.parsing.schema import Schema
 from pyuqfast.serving import bodies
 from pyuqfast.serving.bodies import RefusalError
@@ -62,14 +61,16 @@ class Chat(bodies.Common):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
-    def item(self) -> Item:
+    def question(self) -> Question:
         """Raises InputError."""
         schema = self._of_tools() or self._of_format()
-        with checking("prompt"):
-            asking = (m for m in self.messages if m.get("role") in ("system", "developer", "user"))
-            is_own = bool(schema) or any(names_a_format(text_of(m.get("content"))) for m in asking)
-        own: dict[str, Any] = {"has_own_format": is_own, "reasoning_effort": self.reasoning_effort}
-        return Item(prompt=self.messages, schema=schema, **own)
+        return Question(self.messages, None, None, schema, bool(schema), self.reasoning_effort)
+
+    @checking("prompt")
+    def requests(self) -> str:
+        """All that the application and the user have written."""
+        asking = (m for m in self.messages if m.get("role") in ("system", "developer", "user"))
+        return "\n".join(text_of(message.get("content")) for message in asking)
 
     @checking("tools")
     def _of_tools(self) -> Schema | None:

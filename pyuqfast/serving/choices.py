@@ -48,7 +48,7 @@ def _message(reader: PathReader, text: str, may_be_several: bool) -> Json:
     if (
         schema
         and schema.tools
-        and (calls := schema.find(content))
+        and (calls := schema.find(content)[0])
         and isinstance(calls.members, list)
     ):
         before = (
@@ -69,14 +69,14 @@ def _call(text: str, call: Node) -> Json:
 
 def _logprobs(reader: PathReader, replies: Sequence[Written], top: int) -> Job[list[Json]]:
     """The model's own, at temperature 1."""
-    words, contexts, texts = reader.member.vocabulary, [], []
+    words, stems, texts = reader.member.vocabulary, [], []
     for reply in replies:
         whole = Tokenised(reader, reply.text, reply.tokens)
-        contexts.append(whole.tokens[: whole.first])
+        stems.append(whole.tokens[: whole.first])
         texts.append(whole.tokens[whole.span(0, len(reply.text))] if reply.text else [])
     rows: Any = [()] * len(texts)
     if any(texts):
-        rows = yield TokenStatsRequest(reader.prefix, contexts, texts, top)
+        rows = yield TokenStatsRequest(reader.prefix, stems, texts, top)
 
     def entry(token: int, logprob: float) -> Json:
         piece = words.pieces[token] if token < len(words.pieces) else ""

@@ -6,14 +6,21 @@ from dataclasses import replace
 from typing import Any
 
 from pyuqfast.api.call import Call
-from pyuqfast.api.items import Item
+from pyuqfast.api.records import Record
+from pyuqfast.api.requests import request_for
+from pyuqfast.api.requests.answer import AnswerRequest
+from pyuqfast.api.requests.base import question_of
+from pyuqfast.api.requests.fields import FieldsRequest
+from pyuqfast.api.requests.paths import PathsRequest
 from pyuqfast.config import Sampling
-from pyuqfast.errors import SamplerError, checking
+from pyuqfast.errors import SamplerError
 from pyuqfast.estimate import Estimate, Usage
+from pyuqfast.method import stated
+from pyuqfast.method.groups import ModelPaths
 from pyuqfast.method.read import PathReader
 from pyuqfast.method.write import Writer
 from pyuqfast.parsing import completions
-from pyuqfast.parsing.completions import Completion, text_of
+from pyuqfast.parsing.completions import Completion
 from pyuqfast.runtime.requests import Job
 from pyuqfast.runtime.server.connection import Upstream, submit
 from pyuqfast.serving.chat import OF_THE_CHECK, Chat
@@ -31,28 +38,33 @@ class Reply:
 
     def voted(self, call: Call) -> Job[Estimate]:
         """The choices are paths, each to its own end. The first gave the voted answer."""
-        item = replace(self._item(call), whole=True, context=self._chat.context)
-        groups, settings = yield from call.paths(item)
-        estimate = yield from call.estimate(item, groups, settings)
+        request, groups = replace((yield from self._request(call)), to_end=True), list[ModelPaths]()
+
+        def work() -> Job[Estimate]:
+            groups.extend((yield from request.model_paths(call.setup)))
+            return (yield from request.finish(call.setup, groups))
+
+        estimate = yield from call.job(request, work())
         reader, paths = groups[0].reader, groups[0].paths
+        written = [path.written for path in paths if path.written]
 
         def rank(i: int) -> tuple[Any, ...]:
             path = estimate.paths[i]
             is_other, is_forced = path.answer != estimate.answer, path.status == "forced"
-            return is_other, paths[i].written.is_cut_off, is_forced, -(path.logprob or 0)
+            return is_other, written[i].is_cut_off, is_forced, -(path.logprob or 0)
 
         order = sorted(range(len(paths)), key=rank) if estimate.answer else range(len(paths))
-        replies = [paths[i].written for i in order[: self._chat.n]]
+        replies = [written[i] for i in order[: self._chat.n]]
         found = yield from choices(reader, replies, self._chat)
         self._finish(found, self._deltas(reader, call.sampling), estimate.usage, estimate)
         return estimate
 
     def checked(self, call: Call, sampling: Sampling) -> Job[Estimate]:
         """The reply is what the model writes for the request as it is."""
-        chat, item = self._chat, replace(self._chat.item(), has_own_format=True)
-        if item.schema and not item.schema.is_optional:
-            item.schema.grammar()
-        reader = PathReader(call.pipeline.method.members[0], item.question)
+        chat, question = self._chat, self._chat.question()._replace(has_own_format=True)
+        if question.schema and not question.schema.is_optional:
+            question.schema.grammar()
+        reader = PathReader(call.pipeline.method.members[0], question)
         deltas = self._deltas(reader, sampling)
         writer = Writer(reader, sampling, True, deltas.hear if chat.stream else None)
         seeds = sampling.model_copy(update={"n_paths": chat.n}).path_seeds(reader.prompt.tokens)
@@ -76,29 +88,44 @@ class Reply:
             self._send(_with_estimate(chunk, estimate))
         return estimate
 
-    def _item(self, call: Call) -> Item:
-        """A policy that was fitted on questions holds for a lone message, once it is put as one."""
-        item, policy, messages = self._chat.item(), call.pipeline.policy, self._chat.messages
-        is_lone = [m.get("role") for m in messages] == ["user"] and not item.has_own_format
-        if is_lone and policy and policy.settings.get("prompt") == "text":
-            with checking("prompt"):
-                return replace(item, prompt=text_of(messages[0].get("content")))
-        return item
+    def _request(self, call: Call) -> Job[PathsRequest]:
+        """A chat gets our instruction only if the model finds that it names no format of its own.
+
+        A policy that was fitted on questions holds for a lone message, once it is put as one.
+        """
+        chat, policy = self._chat, call.pipeline.policy
+        question = chat.question()._replace(
+            context=question_of(Record(context=chat.context)).context
+        )
+        if question.schema:
+            return FieldsRequest(question)
+        is_lone = [message.get("role") for message in chat.messages] == ["user"]
+        is_put = is_lone and policy is not None and policy.settings.get("prompt") == "text"
+        if is_put or call.settings["template"] == "instruction":
+            if (yield from stated.names_a_format(call.pipeline.method.members[0], chat.requests())):
+                return AnswerRequest(question._replace(has_own_format=True))
+            question = question._replace(prompt=chat.requests()) if is_put else question
+        return AnswerRequest(question)
 
     def _check(self, call: Call, reply: Completion) -> Job[Estimate]:
         """If the check fails, the client still gets its reply, and the estimate says why."""
 
         def job() -> Job[Estimate]:
-            item = replace(self._item(call), reply=reply, context=self._chat.context)
-            if item.context and not reply.calls and item.parts != "fields":
-                item = replace(item, sentences=True, schema=None)
-            return (yield from call.job(item))
+            request, context = (
+                replace((yield from self._request(call)), reply=reply),
+                self._chat.context,
+            )
+            if context and not reply.calls and request.kind.get("parts") != "fields":
+                record = Record(
+                    prompt=request.question.prompt, context=context, reply=reply, sentences=True
+                )
+                return (yield from call.job(request_for(record)))
+            return (yield from call.job(request))
 
         try:
             return (yield from call.or_failure(job()))
         except SamplerError as error:
-            abstain = True if call.pipeline.policy else None
-            return Estimate(status="error", error=str(error), abstain=abstain)
+            return call.failure(error)
 
     def _deltas(self, reader: PathReader, sampling: Sampling) -> Deltas:
         def send(choice: Json) -> None:

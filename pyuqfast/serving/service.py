@@ -16,7 +16,9 @@ from starlette.requests import ClientDisconnect
 
 from pyuqfast.api.call import Call
 from pyuqfast.api.pipeline import Pipeline
-from pyuqfast.config import Sampling
+from pyuqfast.api.records import Record
+from pyuqfast.api.requests import request_for
+from pyuqfast.config import Options, Sampling
 from pyuqfast.errors import CapacityError, InputError, ModelError, SamplerError
 from pyuqfast.io import process
 from pyuqfast.runtime.background import Background
@@ -53,7 +55,8 @@ class Service:
         call = Call(pipeline, config.sampling)
         mode = pipeline.policy and pipeline.policy.settings.get("mode")
         if mode in ("ask", "check"):  # refuses defaults that do not suit the policy
-            call.settings_for("check" if config.checks else mode)
+            reply = "" if config.checks or mode == "check" else None
+            call.settings_of_kind(request_for(Record(reply=reply)), ("parts",))
         self._settings, self._names = call.settings, config.names or (call.settings["model"],)
         own_need = call.sampling.n_paths * call.sampling.max_new_tokens
         self._most_tokens = max(pipeline.executor.batch_tokens, 2 * own_need)
@@ -82,21 +85,30 @@ class Service:
         return response
 
     async def record(self, kind: type[_Body], request: Request) -> Response:
-        body = bodies.parse(values := bodies.by_key(await self._body(request)), kind)
+        values = bodies.by_key(await self._body(request))
+        (record, prompt), body = (
+            bodies.record_of(values, kind),
+            bodies.validated(values, bodies.Common),
+        )
         self._check_model(body.model, 422)
         paths = "paths" if kind is bodies.Scoring else "n_paths"
-        names = {"prompt": body.prompt_fields[0], "mode": "paths", "paths": paths, "n_paths": paths}
-        done = self._submit(self._record_job(body, values))
+        names = {"prompt": prompt, "mode": "paths", "paths": paths, "n_paths": paths}
+        done = self._submit(self._record_job(record, body, bodies.options_class(kind), values))
         await _first_of(request, done)
         line = _result(done, names)
         self.metrics.count(line)
         return _json(line)
 
-    def _record_job(self, body: _Body, values: dict[str, Any]) -> Job[dict[str, Any]]:
+    def _record_job(
+        self, record: Record, body: bodies.Common, options: type[Options], values: dict[str, Any]
+    ) -> Job[dict[str, Any]]:
         self._check_template(body)
-        options = bodies.options_class(type(body)).among(values).given()
-        call, record = Call(self._pipeline, self._config.sampling | options), body.record()
-        return process.graded(call, record, (yield from process.estimate_of(call, record)))
+        call, request = (
+            Call(self._pipeline, self._config.sampling | options.among(values).given()),
+            request_for(record),
+        )
+        estimate = yield from process.estimate_of(call, record, request)
+        return (yield from process.graded(call, record, request, estimate))
 
     async def chat_completion(self, request: Request) -> Response:
         values = bodies.by_key(raw := await self._body(request))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pyuqfast import extract_answer, vote
 from pyuqfast.parsing.extract import Extractor
 from pyuqfast.parsing.grading import read_gold
+from tests.answers.prose import is_right
 
 # Model-labelled, as are the cases below.
 LINES = (Path(__file__).parents[1] / "data" / "answers.jsonl").read_text("utf-8").splitlines()
@@ -18,7 +19,8 @@ TYPES = ["auto", "number", "choice", "text"]
 
 @pytest.mark.parametrize("case", [*map(json.loads, LINES)], ids=lambda case: case["text"][:40])
 def test_labelled_cases(case):
-    assert extract_answer(case["text"], answer_type=case["answer_type"]) == case["answer"]
+    found = extract_answer(case["text"], answer_type=case["answer_type"])
+    assert is_right(found, case["text"], case["answer"])
 
 
 @pytest.mark.parametrize("answer_type", ["auto", "number"])
@@ -138,11 +140,11 @@ def test_cues(answer_type, text):
     ids=lambda value: str(value)[:40],
 )
 def test_other_kinds(text, answer_type, expected):
-    assert extract_answer(text, answer_type=answer_type) == expected
+    assert is_right(extract_answer(text, answer_type=answer_type), text, expected)
 
 
 def test_a_cue_of_the_users_replaces_the_built_in_ones():
-    assert extract_answer("Result (x): 4\nThe answer is 5.", cue="Result (x):") == "4"
+    assert extract_answer("Result (x): 4\nThe answer is odd.", cue="Result (x):") == "4"
     assert extract_answer("The answer is 5.", cue="Result") is None
 
 
@@ -182,7 +184,7 @@ PARTS += ["<answer>", "</answer>", "one", " hundred", *'{}()*$.,/-="\n 0123AbİK
 
 @given(st.lists(st.sampled_from(PARTS), max_size=25).map("".join), st.sampled_from(TYPES))
 def test_any_text_gives_a_span_inside_it_or_nothing(text, answer_type):
-    found = Extractor(answer_type).find("Answer: " + text, guess=True)
+    found = Extractor(answer_type).find("Answer: " + text, ended=True)
     assert found is None or (found.answer and 0 <= found.start < found.end <= len(text) + 8)
 
 

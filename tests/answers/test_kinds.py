@@ -124,7 +124,7 @@ def test_a_cue_in_any_language(text, cue, expected):
         ("The answer is refund.", "Refund"),
         ("The answer is **REFUND STATUS**.", "Refund status"),
         ("Answer: tech support, because it crashes", "tech_support"),
-        ("The answer is the Refund team.", "Refund"),
+        ("The answer is the Refund team.", None),
         ('{"category": "not sure", "score": 1}', "not sure"),
         ("The answer is not sure.", "not sure"),
         ("Refund status", "Refund status"),
@@ -156,7 +156,7 @@ def test_a_question_with_options_makes_an_initial_a_choice():
 
 def test_a_number_keeps_its_unit_only_beside_another_unit():
     assert vote(["5 km", "5 kilometres", "5", "6 miles"]).counts == {"5": 3, "6": 1}
-    assert vote(["5 km", "5km", "5 miles", "5"]).counts == {"5 km": 2, "5": 1, "5 miles": 1}
+    assert vote(["5 km", "5km", "5 miles", "5"]).counts == {"5 km": 3, "5 miles": 1}
     assert vote(["300 AD", "300 BC", "300 BCE"]).counts == {"300 BC": 2, "300 AD": 1}
 
 
@@ -216,7 +216,7 @@ PARTS = [r"\frac", r"\sqrt", r"\pm", r"\text{", r"\left", "and", "pi", *'{}()[]^
     st.sampled_from([box, '{{"answer": "{}"}}'.format, str]),
 )
 def test_any_formula_gives_a_span_inside_its_text_or_nothing(formula, form):
-    found = Extractor().find(text := form(formula), guess=True)
+    found = Extractor().find(text := form(formula), ended=True)
     assert found is None or (found.answer and 0 <= found.start < found.end <= len(text))
 
 

@@ -10,10 +10,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from benchmarks.study import chats
 from pyuqfast import extract_answer, score_completion, vote
-from pyuqfast.parsing import conclusions
 from pyuqfast.parsing.extract import Extractor
+from tests.answers.prose import is_right
 
 LINES = (Path(__file__).parents[1] / "data" / "misread.jsonl").read_text("utf-8").splitlines()
 CASES = [*map(json.loads, LINES)]
@@ -270,7 +269,7 @@ TEXTS += [
 
 @pytest.mark.parametrize(("text", "answer_type", "expected"), TEXTS, ids=lambda v: ascii(v)[-30:])
 def test_a_reply_gives_its_own_answer(text, answer_type, expected):
-    assert extract_answer(text, answer_type=answer_type) == expected
+    assert is_right(extract_answer(text, answer_type=answer_type), text, expected)
 
 
 WORDS = st.lists(st.text("bcdfgkvwxzaeiouñ", min_size=4, max_size=7), min_size=1, max_size=3)
@@ -288,7 +287,8 @@ QUALIFIERS = WORDS.map(" ".join) | st.sampled_from([*"%°#@§†‰↑↓"])
     st.sampled_from(["auto", "number"]),
 )
 def test_one_value_that_is_qualified_in_two_ways_is_two_answers(value, a, b, order, form, kind):
-    assume(a != b)
+    one, other = ({word.removesuffix("s") for word in x.split()} for x in (a, b))
+    assume(one - other and other - one)
     replies = [form(order.format(value=value, words=words)) for words in (a, b)]
     first, second = score_completion(replies, answer_type=kind).paths
     assert first.answer is None or first.answer != second.answer
@@ -347,25 +347,3 @@ def test_the_headings_of_a_prompts_examples_begin_another_question():
 )
 def test_the_spelling_is_the_answer_as_most_paths_wrote_it(replies, spelling):
     assert score_completion([*map(said, replies)]).spelling == spelling
-
-
-def test_a_request_for_writing_or_advice_is_told_from_a_question():
-    assert [request for request in chats.OPEN_ENDED if not conclusions.is_open_ended(request)] == []
-    more = ["Hi, what is 3 + 4?", "Explain your steps. How many legs has an ant?", "2 + 2"]
-    assert [*filter(conclusions.is_open_ended, [*chats.FACTUAL, *more])] == []
-
-
-@pytest.mark.parametrize(
-    ("asked", "reply", "forced", "counts"),
-    [
-        ("The capital of Italy?", "Well. Its capital is Rome. It is old.", "Rome", True),
-        ("The capital of Italy?", "I cannot say what its capital is.", "Rome", False),
-        ("The capital of Italy?", "Italy has a capital.", "Italy", False),
-        ("Legs of a spider?", "It has eight.", "8", True),
-        ("Is a whale a fish?", "No, it is a mammal.", "no", True),
-        ("Is a whale a fish?", "There is no simple way to say.", "no", False),
-        ("Iron or oak: which is a metal?", "Iron is.", "iron", True),
-    ],
-)
-def test_a_forced_answer_counts_only_if_the_reply_had_stated_it(asked, reply, forced, counts):
-    assert conclusions.is_stated(Extractor().find(said(forced)), reply, asked) == counts

@@ -151,7 +151,7 @@ def test_tree_attention_matches_a_dense_mask(
     for part in filter(len, np.array_split(np.arange(tokens), 2)):
         inputs = [x[:, :, part].to(device) for x in (query, key, value)]
         queries = tiles.Queries(tree, [slots[i] for i in part], range(len(part)), window)
-        layer = tiles.Layer(cache, 0.3, softcap, sink.to(device) if sinks else None)
+        layer = tiles.LayerAttention(cache, 0.3, softcap, sink.to(device) if sinks else None)
         found = kind(queries, inputs[0], heads[1]).attend(*inputs, layer)
         assert_rounded(found.cpu(), expected[:, part], slack=4)
 
@@ -169,7 +169,7 @@ def test_attention_in_parts_of_the_keys_matches_a_dense_mask(dtype, threads):
     torch.set_num_threads(threads)
     try:
         native = tiles.NativeTiles(tiles.Queries(tree, slots, rows, 0), query, 1)
-        found = native.attend(query, key, value, tiles.Layer(cache, 0.3, 0.0, sinks))
+        found = native.attend(query, key, value, tiles.LayerAttention(cache, 0.3, 0.0, sinks))
     finally:
         torch.set_num_threads(before)
     assert len(native.plan.keys) > 2 * 192  # enough for three parts

@@ -21,7 +21,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from pyuqfast.kernels import attention_kernel, expert_kernel, history_kernels, layer_kernels
 from pyuqfast.kernels.quantised import Quantised
 from pyuqfast.kernels.spec import Filter, Norm, Recurrent, RecurrentShape
-from pyuqfast.kernels.tiles import AttentionShape, Layer
+from pyuqfast.kernels.tiles import AttentionShape, LayerAttention
 from pyuqfast.kernels.triton_tiles import TritonPlans
 
 SHARED_BYTES = 99 << 10  # the least that a block may have since Ampere
@@ -46,7 +46,9 @@ def launches(shape, dtype, *, every_kernel):
     query = torch.empty(1, 16, shape.heads, shape.key_size, dtype=dtype).transpose(1, 2)
     key = query[:, : shape.key_heads]
     pool = torch.empty(1, shape.key_heads, 64, 2 * shape.key_size, dtype=dtype)
-    layer = Layer(pool, 0.1, shape.softcap, torch.empty(shape.heads) if shape.has_sinks else None)
+    layer = LayerAttention(
+        pool, 0.1, shape.softcap, torch.empty(shape.heads) if shape.has_sinks else None
+    )
     slots, words = torch.empty(16, dtype=torch.int64), torch.empty(9, dtype=torch.int32)
     tiling = TritonPlans([shape], pool.device).tiling(slots, words, has_chains=True)
     tiling.tiles(shape, query).attend(query, key, key, layer)

@@ -21,7 +21,7 @@ from pyuqfast.kernels import (
     triton_tiles,
 )
 from pyuqfast.kernels.spec import Norm
-from pyuqfast.kernels.tiles import AttentionShape, Layer
+from pyuqfast.kernels.tiles import AttentionShape, LayerAttention
 from pyuqfast.kernels.transfer import upload
 from pyuqfast.kernels.triton_tiles import TritonPlans
 from pyuqfast.models.decoder.adapter import read_spec
@@ -64,7 +64,7 @@ def assert_attends(shape, dtype=torch.float32, tokens=150, forking=0.05):
     # A prefill, and then a few tokens whose keys are cut into pieces. Unwritten slots hold NaN.
     size = 1, shape.key_heads, tree.slots, shape.key_size + shape.value_size
     pool = torch.full(size, torch.nan, dtype=dtype, device=DEVICE)
-    layer = Layer(pool, scale, shape.softcap, None if sinks is None else sinks.to(DEVICE))
+    layer = LayerAttention(pool, scale, shape.softcap, None if sinks is None else sinks.to(DEVICE))
     plans = TritonPlans([shape._replace(window=3), shape], DEVICE)
     for part in filter(len, np.split(np.arange(tokens), [max(tokens - 5, 0)])):
         some = [nodes[i] for i in part]
@@ -118,7 +118,7 @@ def test_a_prefix_in_more_pieces_than_the_merge_takes_at_once(monkeypatch):
     key, value = pool.split(size, -1)
     inputs = (x[:, :, -1:].to(DEVICE) for x in (query, key, value))
     found = tiles_of(plans, shape, tree, nodes[-1:]).attend(
-        *inputs, Layer(pool.to(DEVICE), 1.0, 0.0, None)
+        *inputs, LayerAttention(pool.to(DEVICE), 1.0, 0.0, None)
     )
     assert_rounded(
         found.cpu(), dense_attention(query, key, value, torch.tensor(True), 1, 0, None), 4

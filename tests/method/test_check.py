@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from pyuqfast import Engine, Scorer
-from pyuqfast.parsing.conclusions import is_stated
 from pyuqfast.parsing.extract import Extractor
 from pyuqfast.parsing.grading import Gold
 from pyuqfast.runtime.local.scheduler import Scheduler
@@ -88,8 +87,7 @@ def test_a_reply_may_be_bare_and_is_never_given_an_answer_that_it_lacks(reply, a
 
 
 def test_a_reply_that_repeats_a_digit_for_ever_states_no_number():
-    found, reply = Extractor().find("The answer is 3."), "Each gets 10 / 9 = 1." + "1" * 3000
-    assert not is_stated(found, reply, "How many does each get?")
+    assert Extractor().numbers("Each gets 10 / 9 = 1." + "1" * 3000) == []
 
 
 def test_a_reply_is_graded_with_its_own_unit():

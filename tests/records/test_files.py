@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
+from pyuqfast.api.columns import Columns
 from pyuqfast.io import files
-from pyuqfast.io.record import Fields
+from pyuqfast.io.survey import survey
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Windows-1252|read as a question)")
 
@@ -26,7 +27,7 @@ def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
 
     def read(name, data, fields=None, **layout):
-        fields = fields or Fields()
+        fields = fields or Columns()
         (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
         fields.survey(name, files.read(folder / name, fields, files.Layout(**layout)))
         records = fields.records(files.read(folder / name, fields, files.Layout(**layout)))
@@ -127,7 +128,7 @@ def test_a_cell_that_would_grade_wrongly_is_a_fault(read, cell):
 @pytest.mark.parametrize("cell", ['["A: 1", "it\'s 2"]', "['A: 1', \"it's 2\"]"])
 def test_a_cell_may_hold_a_list(tmp_path, cell):
     (tmp_path / "a.csv").write_text(delimited([{"question": "x", "paths": cell}], ","))
-    (record,) = Fields().records(files.read(tmp_path / "a.csv", Fields()))
+    (record,) = Columns().records(files.read(tmp_path / "a.csv", Columns()))
     assert record.paths == ["A: 1", "it's 2"]
 
 
@@ -151,7 +152,7 @@ def test_an_unclear_file_is_refused_with_the_way_out(read, name, data, message):
 
 def test_the_options_settle_it(read):
     data = "Query,Truth\nПочему?,1".encode("cp1251")
-    assert read("a.csv", data, Fields("query", gold="truth"), encoding="cp1251") == [
+    assert read("a.csv", data, Columns("query", gold="truth"), encoding="cp1251") == [
         (0, "Почему?", "1", None)
     ]
 
@@ -171,7 +172,7 @@ def test_limits(read):
 def test_line_formats_stream(tmp_path, name):
     (tmp_path / name).write_text(FORMS[name]([{"id": "a", "question": "x" * 2000}] * 3000))
     tracemalloc.start()
-    count = Fields().survey(name, files.read(tmp_path / name, Fields())).records
+    count = survey(name, files.read(tmp_path / name, Columns()), Columns()).records
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (count, peak < 500_000) == (3000, True)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyuqfast.estimate import Estimate
-from pyuqfast.method.groups import Paths
+from pyuqfast.method.groups import Group
 from pyuqfast.method.probed import hidden_means
 from pyuqfast.method.sentences import LongReply
 from pyuqfast.parsing.grading import Gold
@@ -34,7 +34,7 @@ class Example(NamedTuple):
     voted: NDArray[np.bool_]  # whether it gave the voted answer
 
 
-def example_of(group: Paths, estimate: Estimate, gold: Gold) -> Job[Example]:
+def example_of(group: Group, estimate: Estimate, gold: Gold) -> Job[Example]:
     """Call it in the job that made `estimate`, whose tokens are then still forwarded."""
     answered = [i for i, path in enumerate(estimate.paths) if path.answer is not None]
     paths = [estimate.paths[i] for i in answered]
@@ -52,9 +52,9 @@ def example_of(group: Paths, estimate: Estimate, gold: Gold) -> Job[Example]:
     return Example(asked, estimate.mean or 0.0, rows, np.array(right, bool), np.array(voted, bool))
 
 
-def example_of_field(group: Paths, estimate: Estimate, gold: str) -> Job[Example]:
+def example_of_field(group: Group, estimate: Estimate, gold: str) -> Job[Example]:
     """`gold` is the right value's JSON text. Paths that are alike up to the field count once."""
-    distinct = {(tuple(p.context), p.answer): p for p in group.paths if p.context}
+    distinct = {(tuple(p.stem), p.answer): p for p in group.paths if p.stem}
     paths = [*distinct.values()]
     rows = (yield from hidden_means(group.reader, paths)) if paths else np.empty((0, 0, 0))
     right, voted = (np.array([p.answer == x for p in paths], bool) for x in (gold, estimate.answer))

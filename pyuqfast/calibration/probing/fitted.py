@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyuqfast import _files, config, migration
-from pyuqfast.calibration.settings import difference
 from pyuqfast.errors import InputError
+from pyuqfast.settings import Settings
 
 SCHEMA = 1
 KIND = "pyuqfast probe"
@@ -65,9 +66,9 @@ class Fitted:
     def has_seen(self, question: str) -> bool:
         return question_digest(question) in self.questions
 
-    def check(self, settings: dict[str, Any]) -> None:
-        own = {name: value for name, value in self.settings.items() if name in ("model", *SETTINGS)}
-        if found := difference(own, settings):
+    def check(self, settings: Settings, ignoring: Collection[str] = ()) -> None:
+        fitted = Settings({n: x for n, x in self.settings.items() if n in ("model", *SETTINGS)})
+        if found := fitted.difference(settings, ignoring):
             raise InputError(
                 f"The probe was fitted with {found.first} and cannot be used with {found.second}: "
                 "use the same, or fit it again.",

@@ -14,7 +14,7 @@ from pyuqfast import _C
 from pyuqfast.kernels.spec import Attention, Spec
 from pyuqfast.kernels.tiles import HostTiling, NativeTiles
 from pyuqfast.models.pool import KVPool
-from pyuqfast.models.trunk import Batch, Output
+from pyuqfast.models.trunk import Output, PackedTokens
 
 _MOST_ROWS_IN_ONE_CALL = 256  # a longer pass goes layer by layer, so that Ctrl-C can stop it
 
@@ -27,7 +27,7 @@ class CpuDecoder:
         self._kernels = [*map(_C.DecoderLayer, spec.layers)]
         self.parts = {"decoder": "ours, in native code"}
 
-    def __call__(self, batch: Batch) -> Output:
+    def __call__(self, batch: PackedTokens) -> Output:
         spec, tiling = self._spec, batch.tiling
         assert isinstance(tiling, HostTiling) and batch.keep is not None
         x, angles = spec.embed(batch.tokens).contiguous(), spec.angles(batch.positions)

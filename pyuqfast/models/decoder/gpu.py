@@ -28,7 +28,7 @@ from pyuqfast.kernels.spec import (
 from pyuqfast.kernels.triton_tiles import DeviceTiling
 from pyuqfast.models.decoder.merging import merged
 from pyuqfast.models.pool import KVPool
-from pyuqfast.models.trunk import Batch, Output
+from pyuqfast.models.trunk import Output, PackedTokens
 
 
 class GpuDecoder:
@@ -41,7 +41,7 @@ class GpuDecoder:
         apart = "apart, because they are quantised, or are those of a model that was passed in"
         self.parts = {"decoder": "ours, in Triton", "q, k and v": "merged" if is_merged else apart}
 
-    def __call__(self, batch: Batch) -> Output:
+    def __call__(self, batch: PackedTokens) -> Output:
         spec, inputs, tiling = self._spec, dict[int, Tensor](), batch.tiling
         assert isinstance(tiling, DeviceTiling)
         angles = spec.angles(batch.positions)
@@ -85,7 +85,7 @@ class GpuDecoder:
         q, k, v, *gates = _products(x, layer.input, widths)
         norms = mixer.query_norm, mixer.key_norm
         query = layer_kernels.rotate_and_store(q, k, v, *norms, angles, pool, tiling.slots)
-        stored = tiles.Layer(pool, mixer.scale, mixer.shape.softcap, None)
+        stored = tiles.LayerAttention(pool, mixer.scale, mixer.shape.softcap, None)
         tiling.tiles(mixer.shape, query).attend_to_stored(
             query, stored, output.view(1, -1, heads, size)
         )

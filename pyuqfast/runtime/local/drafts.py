@@ -33,7 +33,7 @@ def default_rows(model: ModelInfo, route: str) -> int:
 
 def least_probability(model: ModelInfo) -> float:
     """Of a draft that pays for its row. On a CPU, quantised weights leave no row free."""
-    return 0.2 if model.is_quantised and model.device.type == "cpu" else 0.01
+    return 0.35 if model.is_quantised and model.device.type == "cpu" else 0.01
 
 
 class Drafts(NamedTuple):

@@ -14,7 +14,7 @@ from torch import nn
 
 from pyuqfast.config import Batching
 from pyuqfast.errors import UnsupportedModelError
-from pyuqfast.migration import FORMER_WEIGHTS
+from pyuqfast.migration import FORMER_WEIGHTS, SAMPLE_OF_WEIGHTS
 from pyuqfast.models import bnb, identity
 from pyuqfast.models.info import ModelInfo
 from pyuqfast.models.stored import ORIGIN
@@ -141,13 +141,15 @@ class LocalExecutor(Executor):
     def describe(self, *, is_relied_on: bool = False) -> dict[str, Any]:
         model = self.model
         if (state := model.watch.state(reads_weights=is_relied_on)) != self._digested[: len(state)]:
-            whole, *former = identity.digests(model.module, model.config)
-            sample = identity.sample_digest(model.module)
-            self._digests = {"weights": whole, "weights_sample": sample}
+            digest, *former = identity.digests(model.module, model.config)
+            self._digests = {"weights": digest}
             self._digests |= {FORMER_WEIGHTS: " ".join(former)} if former else {}
             self._digested = state
         dtype = str(model.dtype).removeprefix("torch.")
         return {"model": model.origin, "source": None, "dtype": dtype} | self._digests
+
+    def describe_by_sample(self) -> dict[str, Any]:
+        return {SAMPLE_OF_WEIGHTS: identity.sample_digest(self.model.module)}
 
     def explain(self) -> dict[str, str]:
         """Which backend and which kernels the model gets, and why."""

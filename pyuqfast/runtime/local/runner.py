@@ -18,7 +18,7 @@ from pyuqfast.models.decoder.cpu import CpuDecoder
 from pyuqfast.models.info import ModelInfo
 from pyuqfast.models.pool import HIDDEN_ROWS, TAPPED
 from pyuqfast.models.transformers_trunk import TransformersTrunk
-from pyuqfast.models.trunk import Batch, Trunk
+from pyuqfast.models.trunk import PackedTokens, Trunk
 from pyuqfast.models.view import is_hooked
 from pyuqfast.runtime.local import drafts, graphs
 from pyuqfast.runtime.local.backend import Arrays
@@ -164,7 +164,7 @@ class Runner:
             if self._plans
             else HostTiling(tree, nodes, read, kind)
         )
-        rows, tapped = self.trunk(Batch(tokens, positions, keep, tiling, history))
+        rows, tapped = self.trunk(PackedTokens(tokens, positions, keep, tiling, history))
         if self.store.taps:
             self.store.taps.store(tapped, pool, slots)
         tree.mark_forwarded(nodes, False)
@@ -181,7 +181,7 @@ class Runner:
 
         assert self._plans
         tokens, positions, slots = columns
-        batch = Batch(tokens, positions, None, self._plans.tiling(slots, words, has_chains))
+        batch = PackedTokens(tokens, positions, None, self._plans.tiling(slots, words, has_chains))
         hidden, tapped = self.trunk(batch)
         kept = {HIDDEN_ROWS: hidden}
         if self.store.taps:

@@ -34,6 +34,7 @@ class _Entry:
     task: tasks.Task
     lease: Lease
     prompt: int  # the last node of the prefix that it joined with
+    later_prompts: set[int]  # those of its later requests
     readings: tasks.Readings | None
     suspect = False  # it has read NaN, perhaps through no fault of its own
 
@@ -124,7 +125,7 @@ class Scheduler:
                 self._root, self._uses_cache = store.root_for(state), True
         entry.lease = store.lease(store.tree.new_root() if entry.suspect else self._root)
         entry.readings = {} if self._backend.incremental else None
-        entry.prompt = entry.lease.enter(prefix)
+        entry.prompt, entry.later_prompts = entry.lease.enter(prefix), set()
         batch = [*self._active, entry]
         expected = sum(e.lease.size + e.task.growth(self._typical_path) for e in batch)
         if self._active and expected + entry.task.known_tokens() > self._max_tokens:
@@ -262,6 +263,7 @@ class Scheduler:
         self._new_task(entry)
         if entry in self._active:
             prefix = entry.lease.enter(entry.work.prefix)
+            entry.later_prompts.add(prefix)
             entry.task.begin(entry.lease, prefix, entry.readings)
 
     def _note_lengths(self, work: Any, paths: list[list[int]]) -> None:
@@ -285,7 +287,11 @@ class Scheduler:
         if entry in self._waiting:
             self._waiting.remove(entry)
             return
-        self._store.remember(entry.lease, entry.prompt)
+        cached = self._store.remember(entry.lease, entry.prompt)
+        for prompt in sorted(
+            entry.later_prompts.difference(cached)
+        ):  # such as the reader's examples
+            self._store.remember(entry.lease, prompt)
         self._last_prompt.append(self._store.lease(entry.lease.root))
         self._last_prompt[-1].extend(entry.prompt, ())
         for lease in [entry.lease, *self._last_prompt[:-1]]:

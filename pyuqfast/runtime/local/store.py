@@ -108,22 +108,23 @@ class Store:
         lease.held.clear()
         self._leases.discard(lease)
 
-    def remember(self, lease: Lease, prompt: int) -> None:
-        """Cache the prompt that ends at this node."""
-        nodes = self.tree.lineage(prompt)
+    def remember(self, lease: Lease, prompt: int) -> list[int]:
+        """Cache the prompt that ends at this node. Returns all its nodes."""
+        lineage = nodes = self.tree.lineage(prompt)
         if len(nodes) >= _OPENING_TOKENS:
             self._openings[opening := tuple(self.tree.tokens(nodes[:_OPENING_TOKENS]))] = None
             self._openings.move_to_end(opening)
             if len(self._openings) > _MOST_OPENINGS:
                 self._openings.popitem(last=False)
         if lease.root != self._root:
-            return
-        del nodes[self.capacity :]
+            return lineage
+        nodes = nodes[: self.capacity]
         self.tree.hold([node for node in nodes if node not in self.cached])
         for node in reversed(nodes):  # so that a node is always evicted before its ancestors
             self.cached.pop(node, None)
             self.cached[node] = None
         self._evict(self.capacity)
+        return lineage
 
     def forget(self) -> None:
         """Share nothing that has been computed so far with any later job."""

@@ -79,30 +79,30 @@ class FailedTask(Task):
 
 
 class _GivenTokensTask(Task):
-    """Reads after each context, some contexts in a step, so that it holds up no other job."""
+    """Reads after each stem, some stems in a step, so that it holds up no other job."""
 
-    def __init__(self, contexts: Sequence[Tokens], most_tokens: int) -> None:
-        self._contexts, self.paths = contexts, len(contexts)
-        self._to_come = most_tokens - sum(map(len, contexts))
+    def __init__(self, stems: Sequence[Tokens], most_tokens: int) -> None:
+        self._stems, self.paths = stems, len(stems)
+        self._to_come = most_tokens - sum(map(len, stems))
         self._replies: list[Any] = []
 
     def begin(self, lease: Lease, prefix: int, readings: Readings | None) -> None:
         self._lease, self._readings = lease, readings or {}
-        left = range(len(self._replies), len(self._contexts))
-        self._tips = {i: lease.extend(prefix, self._contexts[i]) for i in left}
+        left = range(len(self._replies), len(self._stems))
+        self._tips = {i: lease.extend(prefix, self._stems[i]) for i in left}
 
     def known_tokens(self) -> int:
-        return sum(map(len, self._contexts[len(self._replies) :]))
+        return sum(map(len, self._stems[len(self._replies) :]))
 
     def growth(self, typical_path: float) -> float:
-        return self._to_come * self.paths / max(len(self._contexts), 1)
+        return self._to_come * self.paths / max(len(self._stems), 1)
 
     def request(self, readout: Readout, room: Room) -> None:
         self._stepping, left = [], room.paths * TOKENS_PER_PATH + len(readout)
-        for i in range(len(self._replies), len(self._contexts)):
+        for i in range(len(self._replies), len(self._stems)):
             if len(readout) >= left:
                 break
-            left -= 0 if self._lease.tree.has_keys([self._tips[i]])[0] else len(self._contexts[i])
+            left -= 0 if self._lease.tree.has_keys([self._tips[i]])[0] else len(self._stems[i])
             self._stepping.append(self._ask(i, readout))
 
     def advance(self, values: Values) -> object:
@@ -113,7 +113,7 @@ class _GivenTokensTask(Task):
 
     @abstractmethod
     def _ask(self, i: int, readout: Readout) -> list[Any]:
-        """Add the reads after context i, and return what `_reply` needs to know of them."""
+        """Add the reads after stem i, and return what `_reply` needs to know of them."""
 
     @abstractmethod
     def _reply(self, asked: list[Any], rows: Iterator[list[float]]) -> list[Any]: ...
@@ -121,7 +121,7 @@ class _GivenTokensTask(Task):
 
 class ScoreTask(_GivenTokensTask):
     def __init__(self, request: ScoreRequest) -> None:
-        super().__init__(request.contexts, request.most_tokens)
+        super().__init__(request.stems, request.most_tokens)
         self._queries = request.queries
 
     def _ask(self, i: int, readout: Readout) -> list[int]:
@@ -139,7 +139,7 @@ class ScoreTask(_GivenTokensTask):
 
 class TokenStatsTask(_GivenTokensTask):
     def __init__(self, request: TokenStatsRequest) -> None:
-        super().__init__(request.contexts, request.most_tokens)
+        super().__init__(request.stems, request.most_tokens)
         self._paths, self._top = request.texts, request.top
 
     def _ask(self, i: int, readout: Readout) -> list[TokenReading | None]:
@@ -164,18 +164,18 @@ class HiddenMeansTask(_GivenTokensTask):
     """It forwards only what no earlier request of its job has."""
 
     def __init__(self, request: HiddenMeansRequest, pool: KVPool) -> None:
-        super().__init__(request.contexts, request.most_tokens)
+        super().__init__(request.stems, request.most_tokens)
         self._spans, self._pool = request.spans, pool
 
     def begin(self, lease: Lease, prefix: int, readings: Readings | None) -> None:
-        self._replies, self.paths = [], len(self._contexts)  # those were nodes, now given up
+        self._replies, self.paths = [], len(self._stems)  # those were nodes, now given up
         super().begin(lease, prefix, readings)
 
     def _ask(self, i: int, readout: Readout) -> list[Any]:
         tree, tip = self._lease.tree, self._tips[i]
         if not tree.has_keys([tip])[0]:
             readout.add(Pick(), [tip], [0])
-        nodes = tree.lineage(tip)[-len(self._contexts[i]) :]
+        nodes = tree.lineage(tip)[-len(self._stems[i]) :]
         return [nodes[span] for span in self._spans[i]]
 
     def _reply(self, asked: list[Any], rows: Iterator[list[float]]) -> list[Any]:

@@ -81,8 +81,8 @@ def score(
     dialect: Dialect, root: Node, request: ScoreRequest
 ) -> Waiting[list[list[float | Bounds]]]:
     prefix, rows = root.walk(request.prefix)[-1], []
-    for context, queries in zip(request.contexts, request.queries, strict=True):
-        prompt, tip = [*request.prefix, *context], prefix.walk(context)[-1]
+    for stem, queries in zip(request.stems, request.queries, strict=True):
+        prompt, tip = [*request.prefix, *stem], prefix.walk(stem)[-1]
         rows.append([_Asked(prompt, tip, query) for query in queries])
     left = list(itertools.chain(*rows))
     for turn in itertools.count():
@@ -146,10 +146,10 @@ def token_stats(
     if request.top > dialect.most_top:
         raise InputError(f"This server lists at most {dialect.most_top} tokens.", "top_logprobs")
     prefix, rows = root.walk(request.prefix)[-1], []
-    for context, text in zip(request.contexts, request.texts, strict=True):
+    for stem, text in zip(request.stems, request.texts, strict=True):
         nodes, prompt = (
-            prefix.walk([*context, *text])[len(context) : -1],
-            [*request.prefix, *context],
+            prefix.walk([*stem, *text])[len(stem) : -1],
+            [*request.prefix, *stem],
         )
         rows.append((prompt, list(zip(nodes, text, strict=True))))
         wanted = {
