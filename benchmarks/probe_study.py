@@ -21,10 +21,11 @@ from pyuqfast.api.call import Call
 from pyuqfast.api.columns import Columns
 from pyuqfast.api.pipeline import Pipeline
 from pyuqfast.api.records import Record
+from pyuqfast.api.requests import request_for
 from pyuqfast.api.scorer import pipeline_of
 from pyuqfast.calibration.probing.examples import candidate_layers, example_of
 from pyuqfast.io import files
-from pyuqfast.method.groups import Paths
+from pyuqfast.method.groups import ModelPaths
 from pyuqfast.method.jobs import Part
 from pyuqfast.parsing.grading import Gold
 from pyuqfast.runtime.requests import Job
@@ -62,9 +63,9 @@ def comparisons() -> Iterator[Record]:
 
 def study(pipeline: Pipeline, record: Record, n_paths: int) -> Job[dict[str, Any]]:
     call = Call(pipeline, {"n_paths": n_paths, "max_new_tokens": 256, "seed": 0})
-    ((group,), _), estimates = (yield from call.paths(record)), {}
+    (group,), estimates = (yield from request_for(record).model_paths(call.setup)), {}
     for size in sorted({4, len(group.paths)}):
-        part = Part([Paths(group.reader, group.paths[:size])])
+        part = Part([ModelPaths.of(group.reader, group.paths[:size])])
         estimates[size] = yield from pipeline.method.estimate(part, call.sampling)
     example = yield from example_of(group, estimates[size], Gold(record.gold, pipeline.extractor))
     return {"example": example, "estimates": estimates, "tokens": [p.sampled for p in group.paths]}

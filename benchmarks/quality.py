@@ -25,7 +25,7 @@ from pyuqfast.config import Sampling
 from pyuqfast.io import files
 from pyuqfast.io.results import Result
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
-from pyuqfast.method.groups import Paths
+from pyuqfast.method.groups import ModelPaths
 from pyuqfast.method.jobs import Part
 from pyuqfast.parsing.grading import Gold
 from pyuqfast.runtime.requests import Job
@@ -40,7 +40,7 @@ def study(pipeline: Pipeline, record: Record) -> Job[dict[str, Any]]:
     (group,) = yield from pipeline.method.sample(record.question, SAMPLING)
     gold, lines = Gold(record.gold, pipeline.extractor), {}
     for size in SIZES:
-        part = Part([Paths(group.reader, group.paths[:size])])
+        part = Part([ModelPaths.of(group.reader, group.paths[:size])])
         estimate = yield from pipeline.method.estimate(part, SAMPLING)
         lines[size] = Result(record.id, record.gold, gold.accepts(estimate), estimate).line()
     tokens = [len(path) for path in (yield from group.token_readings())]

@@ -14,7 +14,8 @@ import pytest
 from benchmarks.report import OURS, Row
 from pyuqfast import Scorer
 from pyuqfast.api.call import Call
-from pyuqfast.api.items import Item
+from pyuqfast.api.records import Record
+from pyuqfast.api.requests import request_for
 from pyuqfast.api.scorer import pipeline_of
 
 PATHS = 8
@@ -41,8 +42,9 @@ def test_scoring_beside_sampling_alone(benchmark, rows, pytestconfig):
             await asyncio.gather(*itertools.starmap(post, paths))
 
     def job(question):
-        groups, settings = yield from call.paths(item := Item(prompt=question))
-        return (yield from call.estimate(item, groups, settings)), groups
+        request = request_for(Record(prompt=question))
+        groups = yield from request.model_paths(call.setup)
+        return (yield from request.finish(call.setup, groups)), groups
 
     def both(count):
         jobs = [*map(job, itertools.islice(questions, count))]

@@ -6,6 +6,7 @@ from .api.logs import score_completion as score_completion
 from .api.probe import Probe as Probe
 from .api.scorer import Scorer as Scorer
 from .calibration.policy import Policy as Policy
+from .estimate import Decision as Decision
 from .estimate import Estimate as Estimate
 from .estimate import Field as Field
 from .estimate import Path as Path

@@ -153,6 +153,14 @@ class Sampling(Scoring, Draws):
     )
 
 
+class Deciding(Options):
+    """Answers"""
+
+    n_orders: int = option(
+        3, "For a decision: the orders in which its options are listed.", ge=1, le=64
+    )
+
+
 class ScoringKeywords(TypedDict, total=False):
     """`Scoring`, for type checkers."""
 

@@ -10,6 +10,7 @@ import pydantic
 # These limits are checked when a stored result is read. There, a number that is not finite is null.
 Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
 _NULL_IS_INFINITE = pydantic.BeforeValidator(lambda x: math.inf if x is None else x)
+NO_ANSWER = "No path has an answer."
 LOW_SUPPORT = 0.25  # with no policy. docs/quality.md says what it finds.
 Measures = dict[str, Annotated[float, _NULL_IS_INFINITE]]
 
@@ -74,11 +75,41 @@ class Sentence:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Decision:
+    """The answer to one typed question."""
+
+    value: Any = None
+    """An option's name; True or False; or a level's index."""
+    type: Literal["choice", "noul", "score"] = "choice"
+    probabilities: dict[Any, Probability] = field(default_factory=dict)
+    """By value. They add up to 1. With a policy, they are the calibrated ones."""
+    mean: Probability | None = None
+    """The model's probability of the value among the options, averaged over the orders or paths."""
+    std: float | None = None
+    nll: float | None = None
+    expected: float | None = None
+    """Of a score: the mean level."""
+    confidence: Probability | None = None
+    abstain: bool | None = None
+    measures: Measures = field(default_factory=dict)
+    """``option_mass`` is how much of the model's probability went to any option at all."""
+    logprobs: list[list[float]] = field(default_factory=list, repr=False)
+    """Of each option, under each order or path. A policy is fitted on these."""
+    question_digest: str = field(default="", repr=False)
+
+    def __post_init__(self) -> None:
+        """In JSON, every key is text."""
+        if self.type != "choice" and any(isinstance(key, str) for key in self.probabilities):
+            vars(self)["probabilities"] = {json.loads(k): x for k, x in self.probabilities.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Estimate:
     """An answer, and how far to trust it.
 
     The statistics are None unless `status` is ``"ok"``. Replies without log-probabilities have only
-    `vote_share`. With a schema they are those of the weakest field. A check of sentences has none.
+    `vote_share`. With a schema they are those of the weakest field, and with questions those of the
+    weakest decision. A check of sentences has none.
     """
 
     answer: str | None = None
@@ -114,6 +145,8 @@ class Estimate:
     """With a schema: the answer as an instance of that model, or as plain JSON values."""
     fields: dict[str, Field] = field(default_factory=dict)
     """By names such as ``"items[0].price"``."""
+    decisions: dict[str, Decision] = field(default_factory=dict)
+    """By the names of their questions."""
     reply: str | None = None
     """The text that was checked."""
     sentences: tuple[Sentence, ...] = ()
@@ -142,10 +175,16 @@ class Estimate:
         if judged := [(s.support, s.text) for s in self.sentences if s.support is not None]:
             least, text = min(judged)
             return f"{len(self.sentences)} sentences; the least support is {least:.2f}: {text}"
+        if self.decisions:
+            return "; ".join(
+                f"{name}: {one.value} ({one.probabilities[one.value]:.2f}{', abstain' * bool(one.abstain)})"
+                for name, one in self.decisions.items()
+            )
         if self.answer is None and self.reply is not None:
             return f"nothing to check in the reply. {self.error or ''}".rstrip(". ")
         if self.answer is None:
-            return f"no answer in {len(self.paths)} paths. {self.error or ''}".rstrip(". ")
+            cause = (self.error or "").removeprefix(NO_ANSWER).replace(" ", ": ", 1)
+            return f"no answer in {len(self.paths)} paths{cause}".rstrip(".")
         verdict = ", abstain" if self.abstain else ""
         verdict = "" if self.confidence is None else f"; confidence {self.confidence:.2f}{verdict}"
         statistics = ""
@@ -159,24 +198,27 @@ class Estimate:
         )
 
 
-Part = Estimate | Field | Sentence
+Part = Estimate | Field | Sentence | Decision
 
 
 def parts_of(estimate: Estimate) -> dict[Any, Part]:
-    """What has numbers of its own: fields by name, or sentences by number.
+    """What has numbers of its own: fields and decisions by name, or sentences by number.
 
     A short answer is the estimate's one part, under None.
     """
     if estimate.sentences:
         return {i: one for i, one in enumerate(estimate.sentences) if one.support is not None}
-    return {**estimate.fields} or {None: estimate}
+    return {**estimate.fields, **estimate.decisions} or {None: estimate}
 
 
 def with_parts(estimate: Estimate, parts: dict[Any, Any]) -> Estimate:
     """With these in the place of those that `parts_of` gave."""
     fields = {name: parts.get(name, one) for name, one in estimate.fields.items()}
+    decisions = {name: parts.get(name, one) for name, one in estimate.decisions.items()}
     sentences = tuple(parts.get(i, one) for i, one in enumerate(estimate.sentences))
-    return replace(parts.get(None, estimate), fields=fields, sentences=sentences)
+    return replace(
+        parts.get(None, estimate), fields=fields, decisions=decisions, sentences=sentences
+    )
 
 
 def is_doubtful(sentence: Sentence) -> bool:
@@ -189,7 +231,10 @@ def _plain(value: Any) -> Any:
     if is_dataclass(value):
         value = vars(value)
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {
+            key if isinstance(key, str) else json.dumps(key): _plain(item)
+            for key, item in value.items()
+        }
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
     if isinstance(value, float):

@@ -62,9 +62,19 @@ def settings(stored: dict[str, Any]) -> dict[str, Any]:
     if "answer_type" in stored:
         current = {"source": None, "probe": None, "parts": "answer"} | current
     is_local = current.get("source") not in ("server", "completions")
-    if is_local and stored.get("weights") and "weights_sample" not in stored:
+    if (
+        is_local
+        and stored.get("weights")
+        and "weights_sample" not in stored
+        and not _is_full(stored)
+    ):
         current["weights_sample"] = current.pop("weights")
     return current
+
+
+def _is_full(stored: dict[str, Any]) -> bool:
+    """The digest of all the weights is longer than that of a sample."""
+    return len(str(_listed(stored["weights"])[0])) > 16
 
 
 def probe_settings(stored: dict[str, Any]) -> dict[str, Any]:
@@ -78,6 +88,7 @@ def policy(stored: dict[str, Any]) -> dict[str, Any]:
 
 def sidecar(stored: dict[str, Any]) -> dict[str, Any]:
     current = settings(stored)
+    current = config.Deciding().settings() | current
     current["weighted"] = bool(stored.get("weighted"))
     current["template"] = None if stored.get("template") == "none" else stored.get("template")
     if stored.get("policy"):

@@ -70,6 +70,8 @@ def _in_words(name: str, settings: Mapping[str, Any]) -> str:
         return {"answer": "short answers", "fields": "the fields of JSON replies"}.get(value, value)
     if name == "mode" and value in ("check", "ask"):
         return {"check": "checks of given replies", "ask": "mode='ask'"}[value]
+    if name == "questions":
+        return f"the set of questions {value}"
     if name == "tokenizer_digest":
         return f"the tokenizer and chat template {value}"
     return f"{name}={value!r}"

@@ -5,7 +5,7 @@ import json
 import math
 from typing import NamedTuple
 
-from pyuqfast.estimate import Estimate, Field, is_doubtful
+from pyuqfast.estimate import Decision, Estimate, Field, is_doubtful
 
 
 class Table(NamedTuple):
@@ -20,8 +20,13 @@ def probability(value: float | None) -> str:
     return f"{value:.3f}" if value >= 0.0005 or value == 0 else f"{value:.0e}"
 
 
-def _verdict(part: Field) -> str:
+def _verdict(part: Field | Decision) -> str:
     return probability(part.confidence) + (": abstain" if part.abstain else "")
+
+
+def _likeliest(decision: Decision) -> str:
+    ranked = sorted(decision.probabilities.items(), key=lambda item: -item[1])
+    return ", ".join(f"{value} {share:.2f}" for value, share in ranked[:3])
 
 
 def _table(headings: str, rows: list[list[str]], doubtful: list[bool] | None = None) -> Table:
@@ -33,12 +38,28 @@ def _table(headings: str, rows: list[list[str]], doubtful: list[bool] | None = N
 
 
 def of_parts(estimate: Estimate) -> Table:
-    """Its fields or sentences, or else the candidates for its answer."""
+    """Its fields, sentences or decisions, or else the candidates for its answer."""
     if sentences := estimate.sentences:
         rows = [
             [probability(one.support), probability(one.confidence), one.text] for one in sentences
         ]
         return _table("support|confidence|sentence", rows, [*map(is_doubtful, sentences)])
+    if decisions := estimate.decisions:
+        rows = [
+            [
+                name,
+                str(one.value),
+                _likeliest(one),
+                *map(probability, (one.expected, one.mean, one.std)),
+                _verdict(one),
+            ]
+            for name, one in decisions.items()
+        ]
+        return _table(
+            "question|value|probabilities|expected|mean|std|confidence",
+            rows,
+            [bool(x.abstain) for x in decisions.values()],
+        )
     if fields := estimate.fields:
         rows = [
             [

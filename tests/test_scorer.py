@@ -130,7 +130,7 @@ def test_no_answer_is_a_result(scorer):
         *[None] * 3,
     )
     assert [path.logprob for path in estimate.paths] == [None, None]
-    assert str(estimate) == "no answer in 2 paths"
+    assert str(estimate) == "no answer in 2 paths: It states no short answer"
 
 
 def test_scoring_after_sampling_forwards_only_tokens_that_were_not_sampled():

@@ -12,12 +12,14 @@ from pyuqfast.api.records import Record
 from pyuqfast.api.requests import request_for
 from pyuqfast.api.requests.base import Request, Setup
 from pyuqfast.calibration import policy as policies
-from pyuqfast.config import Sampling
+from pyuqfast.config import Deciding, Sampling
 from pyuqfast.errors import RECORD_FAULTS, InputError, SamplerError
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures import catalog
 from pyuqfast.runtime.requests import Job
 from pyuqfast.settings import OF_THE_INPUT, Settings
+
+NO_INPUT = "..."  # of an example that only shows which kind of request the items are
 
 
 class Call:
@@ -30,6 +32,8 @@ class Call:
     def __init__(
         self, pipeline: Pipeline, options: Mapping[str, Any], *, is_lenient: bool = False
     ) -> None:
+        orders = Deciding.among(policies.defaults(pipeline.policy, None, Deciding) | {**options})
+        options = {name: x for name, x in options.items() if name not in Deciding.names()}
         given = {
             name: x for name, x in options.items() if x is not None or name != "max_new_tokens"
         }
@@ -47,7 +51,7 @@ class Call:
         if sampling.weighted and not pipeline.probe:
             raise InputError("A weighted vote needs a probe: give one.", "weighted")
         self.pipeline, self.sampling, self.settings = pipeline, sampling, pipeline.settings()
-        self.setup = Setup(pipeline, sampling, is_lenient)
+        self.setup = Setup(pipeline, sampling, is_lenient, orders.n_orders)
         self._by_kind: dict[tuple[str, ...], Settings] = {}
 
     def settings_of_kind(self, request: Request, ignoring: tuple[str, ...] = ()) -> Settings:
@@ -78,6 +82,7 @@ class Call:
         estimate = replace(estimate, settings=dict(settings))
         if not (policy := self.pipeline.policy):
             return estimate
+        holds = holds and policies.knows(policy, estimate)
         return policies.decided(policy, estimate) if holds else replace(estimate, abstain=True)
 
     def job_for(self, record: Record) -> Job[Estimate]:
@@ -124,8 +129,9 @@ def many(
 ) -> Iterator[Estimate]:
     """A bad item gives an error result. Bad options are refused at once, for the `example`."""
     call, request = Call(pipeline, options), request_for(example)
-    call.settings_of_kind(request, () if example.schema is not None else ("parts",))
-    request.input_settings(call.setup)
+    call.settings_of_kind(request, () if example.schema or example.questions else ("parts",))
+    if example.prompt != NO_INPUT:
+        request.input_settings(call.setup)
 
     def estimate(item: Any) -> Job[Estimate]:
         return (yield from call.job_for(record_of(item)))

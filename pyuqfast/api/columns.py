@@ -78,10 +78,12 @@ class Columns:
     reply: str | None = None  # the field that holds a reply to be checked
     sentences: bool = False
     schema: Any = field(default=None, hash=False)  # for records that have none
+    decides: bool = False  # whether each record is an input for typed questions
+    questions: Any = field(default=None, hash=False)  # for records that have none
 
     @property
     def prompt_names(self) -> list[str]:
-        return [self.question] if self.question else [*PROMPT_FIELDS]
+        return [self.question] if self.question else ["input"] if self.decides else [*PROMPT_FIELDS]
 
     @property
     def essential_names(self) -> str:
@@ -114,11 +116,36 @@ class Columns:
     @functools.cached_property
     def _named(self) -> set[str]:
         others = filter(None, [self.group, self.reply, self.sentences and "unsupported"])
-        return set(map(key, [*self.prompt_names, self.id, self.paths, self.gold, *others]))
+        return set(
+            map(
+                key,
+                [*self.prompt_names, self.id, self.paths, self.gold, *others, *self._gold_columns],
+            )
+        )
+
+    @functools.cached_property
+    def _gold_columns(self) -> dict[str, str]:
+        """The question that each holds the gold of: ``team``, ``gold_team`` or ``team_gold``."""
+        forms = "{0}", "{1} {0}", "{1}.{0}", "{0} {1}"
+        found = {
+            key(form.format(name, self.gold)): name
+            for name in self.questions or ()
+            for form in forms
+        }
+        taken = {*map(key, [*self.prompt_names, self.id, self.gold])}
+        return {column: name for column, name in found.items() if column not in taken}
 
     @functools.cached_property
     def used(self) -> set[str]:
-        return _with_outermost([*self._named, *_OPTIONAL_FIELDS, *_REPLY_FIELDS, *self.keep])
+        return _with_outermost(
+            [
+                *self._named,
+                *_OPTIONAL_FIELDS,
+                *_REPLY_FIELDS,
+                *self.keep,
+                *["questions"] * self.decides,
+            ]
+        )
 
     def values_of(self, row: Row) -> _Values:
         """Those that are used, by their names' keys."""
@@ -136,7 +163,9 @@ class Columns:
             self.values_of(row),
             Record(place=row.place, id=default_id, fault=row.fault),
         )
-        record = self._with_form(record, values)
+        if not self.decides and has_questions(row.values):
+            return replace(self, decides=True).record(row, default_id)
+        record = (self._with_questions if self.decides else self._with_form)(record, values)
         used = [key(n) for n, v in row.values.items() if v is not None and self.is_used(n)]
         if len(set(used)) < len(used):
             fault = "The record has two fields whose names differ only in case or spaces."
@@ -169,6 +198,28 @@ class Columns:
             return _failed(record, "The record has paths: give it to score_many.", "paths")
         return record
 
+    def of_input(self, item: Any) -> Record:
+        """For `decide_many`. An object with no `input` is itself the input."""
+        is_record = isinstance(item, Mapping) and any(key(str(name)) == "input" for name in item)
+        values = (
+            {n: x for n, x in item.items() if key(str(n)) not in self._gold_columns}
+            if is_record
+            else {"input": item}
+        )
+        return self.of_item(values, None)
+
+    def _with_questions(self, record: Record, values: _Values) -> Record:
+        questions = decoded(self._optional(values, "questions"), "{") or self.questions
+        golds = {
+            name: values[column] for column, name in self._gold_columns.items() if column in values
+        }
+        if golds and key(self.gold) not in values:
+            values[key(self.gold)] = golds
+        record = replace(record, questions=questions)
+        return (
+            record if questions else _failed(record, "The record has no `questions`.", "questions")
+        )
+
     def _optional(self, values: _Values, name: str) -> Any:
         return None if name in self._named else values.get(name)
 
@@ -193,7 +244,7 @@ class Columns:
         if gold is None or (isinstance(gold, str) and not gold.strip()):
             return record
         is_of_a_logged_call = isinstance(gold, dict) and not self.needs_prompt
-        if record.schema is not None or record.tools or is_of_a_logged_call:
+        if record.schema is not None or record.tools or is_of_a_logged_call or self.decides:
             gold, fault = decoded(gold, "[{"), "holds an infinite number."
             is_valid = _is_strict_json(gold)
         else:
@@ -287,6 +338,12 @@ class Columns:
             record, context=context or None, system=system or None, correct=correct, kept=kept
         )
         return _failed(record, *fault) if fault else record
+
+
+def has_questions(values: Mapping[str, Any]) -> bool:
+    """Whether a row asks typed questions of its own."""
+    found = {key(name): x for name, x in values.items() if key(name) in ("input", "questions")}
+    return len(found) == 2 and isinstance(decoded(found["questions"], "{"), Mapping)
 
 
 def _schema_in(cell: Any) -> Any:

@@ -18,6 +18,7 @@ from pyuqfast.config import Sampling, SamplingKeywords, Scoring, ScoringKeywords
 from pyuqfast.errors import InputTypeError
 from pyuqfast.estimate import Estimate
 from pyuqfast.method.render import Prompt
+from pyuqfast.questions import parse as parse_questions
 from pyuqfast.runtime.server.connection import Connection
 from pyuqfast.runtime.server.executor import API_KEY_VARIABLE
 from pyuqfast.runtime.server.sampler import OpenAISampler
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 Context = str | Sequence[str] | None
 Row = Mapping[str, Any]
+Questions = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
 _EVERYWHERE = config.Prompts, config.Answers  # the options that hold wherever the model runs
 
@@ -289,6 +291,59 @@ class Scorer:
         scoring = Scoring.of(**options).given()
         return self._many(pairs, Columns(schema=schema), "paths", scoring, progress)
 
+    def decide(
+        self,
+        input: Any,
+        questions: Questions,
+        *,
+        n_orders: int | None = None,
+        n_paths: int | None = None,
+        **options: Any,
+    ) -> Estimate:
+        """Answer typed questions about one input: text, JSON values or chat messages.
+
+        A question has a `type` (``"choice"``, ``"noul"`` for yes or no, or ``"score"``),
+        `instructions` and `criteria`. Its options are scored by name, in `n_orders` orders (3).
+        Nothing is sampled, unless `n_paths` has the model reason first. `options` are then those of
+        `ask`.
+        """
+        record = Record(prompt=input, questions=_given_questions(questions))
+        return call.one(self._pipeline, record, _deciding(n_orders, n_paths, options))
+
+    async def adecide(
+        self,
+        input: Any,
+        questions: Questions,
+        *,
+        n_orders: int | None = None,
+        n_paths: int | None = None,
+        **options: Any,
+    ) -> Estimate:
+        """`decide`, in the manner of `aask`."""
+        record = Record(prompt=input, questions=_given_questions(questions))
+        return await call.awaited(self._pipeline, record, _deciding(n_orders, n_paths, options))
+
+    def decide_many(
+        self,
+        items: Iterable[Any],
+        questions: Questions | None = None,
+        *,
+        n_orders: int | None = None,
+        n_paths: int | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> Iterator[Estimate]:
+        """`decide` for each item, in the manner of `ask_many`.
+
+        An item is an input, or a record with an `input` and perhaps `questions` of its own.
+        """
+        typed = None if questions is None else parse_questions(questions)
+        columns = Columns(decides=True, questions=typed)
+        placeholder = {"any": {"type": "noul", "instructions": "?"}}
+        example = Record(prompt="?" if typed else call.NO_INPUT, questions=typed or placeholder)
+        deciding = _deciding(n_orders, n_paths, options)
+        return call.many(self._pipeline, items, columns.of_input, example, deciding, progress)
+
     def _many(
         self,
         items: Iterable[Any],
@@ -312,6 +367,15 @@ def _local_assembly(
     _checks.optional("sampler", sampler, OpenAISampler)
     _checks.optional("probe", probe, Probe)
     return Assembly(options, policy, *_EVERYWHERE, config.Batching)
+
+
+def _deciding(n_orders: int | None, n_paths: int | None, options: dict[str, Any]) -> dict[str, Any]:
+    given = {"n_orders": n_orders, "n_paths": None if n_paths == 0 else n_paths}
+    return options | {name: value for name, value in given.items() if value is not None}
+
+
+def _given_questions(questions: Any) -> Any:
+    return {} if questions is None else questions
 
 
 def _given(reply: Any) -> Any:

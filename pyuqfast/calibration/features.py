@@ -10,17 +10,26 @@ from typing import Any
 
 from pyuqfast import _checks
 from pyuqfast.calibration.regression import TERMS, Features, Form, Regression, logit
-from pyuqfast.estimate import Estimate, Field, Sentence
+from pyuqfast.estimate import Decision, Estimate, Field, Sentence
 from pyuqfast.measures.catalog import OF_SENTENCES, OPTIONAL_MEASURES
 from pyuqfast.parsing.leaves import general_name
 
 _OF_PROBE = "logit_probe", "logit_probe_support", "probe_share"
 _OF_RECORDS = "logit_product", "logit_lowest", "log_parts"
 _KNOWN: tuple[str, ...] = ("mean", "logit_mean", "std", "vote_share", "logit_best_path", *_OF_PROBE)
-_KNOWN += (*OPTIONAL_MEASURES, "is_null", "support", *OF_SENTENCES, *_OF_RECORDS)
+_KNOWN += (
+    *OPTIONAL_MEASURES,
+    "is_null",
+    "logit_probability",
+    "logit_lead",
+    "support",
+    *OF_SENTENCES,
+    *_OF_RECORDS,
+)
 # These usually hold most of a short answer's signal. The others' weights are then mostly noise, so
 # their prior is narrower by one of these factors: that under which the answers are most likely.
 _LEADING, _RESTRAINTS = ("mean", "vote_share"), (5, 1)
+AS_GIVEN = Regression({"logit_probability": 1.0}, 0.0)  # a decision's, where none was wrong
 INDEPENDENT = Regression({"logit_product": 1.0}, 0.0)  # a record's confidence, with nothing fitted
 
 
@@ -70,6 +79,13 @@ def _(field: Field, name: Any) -> Features:
 def _(sentence: Sentence, name: Any) -> Features:
     found = _squashed(sentence.measures, OF_SENTENCES) | _of_probe(sentence.measures)
     return found | {"support": math.asinh(sentence.support or 0)}
+
+
+@of_part.register
+def _(decision: Decision, name: Any) -> Features:
+    first, second, *_ = sorted(decision.probabilities.values(), reverse=True)
+    found = {"logit_probability": logit(first), "logit_lead": logit(first / (first + second))}
+    return found | {TERMS[0] + decision.question_digest: 1.0}
 
 
 def of_record(confidences: Sequence[float]) -> Features:

@@ -9,10 +9,12 @@ import numpy as np
 
 from pyuqfast import _checks
 from pyuqfast.calibration import features, threshold
+from pyuqfast.calibration.options import OptionModel, QuestionModels
 from pyuqfast.calibration.regression import Features, Regression, common_names
 from pyuqfast.calibration.threshold import Split
-from pyuqfast.estimate import Estimate, parts_of
+from pyuqfast.estimate import Estimate, parts_of, with_parts
 from pyuqfast.measures.catalog import SEEN_BY_PROBE
+from pyuqfast.measures.decisions import with_probabilities
 from pyuqfast.settings import Settings
 
 LEAST_ANSWERS = 20
@@ -69,6 +71,7 @@ def common_settings(graded: Sequence[Graded]) -> dict[str, Any]:
     for other in (one.estimate.settings for one in graded):
         # Where these vary, the policy holds for any. So it does for the number of given paths.
         is_given = settings.get("temperature") is None and settings.get("mode") not in (
+            "decide",
             "ask",
             "check",
         )
@@ -99,8 +102,8 @@ def halves(graded: Sequence[Graded]) -> list[list[Graded]]:
     ]
 
 
-def rows_of(one: Graded) -> tuple[list[tuple[Features, bool]], bool]:
-    """Each graded part's features and grade, and whether the whole record is right."""
+def rows_of(one: Graded) -> tuple[list[tuple[Features, bool]], bool | None]:
+    """Each graded part's features and grade, and whether the whole record is right, if known."""
     estimate, grades, parts = one.estimate, one.grades, parts_of(one.estimate)
     if None in parts:
         if not isinstance(grades, (int, float, np.number, np.bool_)) or grades not in (False, True):
@@ -112,14 +115,61 @@ def rows_of(one: Graded) -> tuple[list[tuple[Features, bool]], bool]:
             raise TypeError
         # A field that only gold has makes the record wrong, though it is no part.
         every = [*grades.values()] if isinstance(grades, Mapping) else [grades[n] for n in parts]
-        rows = [(features.of_part(part, name), bool(grades[name])) for name, part in parts.items()]
+        names = [name for name in parts if not estimate.decisions or name in grades]
+        rows = [(features.of_part(parts[name], name), bool(grades[name])) for name in names]
         if not all(grade in (False, True) for grade in every):
             raise TypeError
     except (LookupError, TypeError):
         raise TypeError(
             f"For such an estimate, correct must hold a {what}, of True or False."
         ) from None
-    return rows, all(every)
+    return rows, all(every) if len(rows) == len(parts) else None
+
+
+def with_options_learnt(
+    both: list[list[Graded]],
+) -> tuple[list[list[Graded]], dict[str, QuestionModels]]:
+    """Decisions as the first half's models mend them, now graded; and those models by question.
+
+    No decision is mended by a model that has seen it.
+    """
+    cases = defaultdict[str, list[tuple[int, int, str, int]]](list)  # half, record, name and gold
+    for h, half in enumerate(both):
+        for i, (estimate, golds, _) in enumerate(half):
+            if not (isinstance(golds, Mapping) and golds.keys() <= estimate.decisions.keys()):
+                raise TypeError(
+                    "For decisions, correct must hold a dict of the right value of each."
+                )
+            for name, gold in ((name, gold) for name, gold in golds.items() if gold is not None):
+                decision = estimate.decisions[name]
+                if gold not in decision.probabilities or (
+                    decision.type != "noul" and isinstance(gold, bool)
+                ):
+                    raise ValueError(
+                        f"For decisions, correct holds right values, and {gold!r:.80} is none of `{name}`."
+                    )
+                cases[decision.question_digest].append(
+                    (h, i, name, [*decision.probabilities].index(gold))
+                )
+    parts = [[dict[str, Any]() for _ in half] for half in both]
+    models = {}
+    for digest, some in cases.items():
+        decisions, golds = (
+            [both[h][i].estimate.decisions[n] for h, i, n, _ in some],
+            [x[3] for x in some],
+        )
+        count = max(sum(h == 0 for h, *_ in some), 1)
+        tested, held_out = OptionModel.fit(decisions[:count], golds[:count])
+        models[digest] = QuestionModels(tested, OptionModel.fit(decisions, golds)[0])
+        mended = [*held_out, *map(tested.probabilities, decisions[count:])]
+        for (h, i, name, _), decision, shares in zip(some, decisions, mended, strict=True):
+            parts[h][i][name] = with_probabilities(decision, shares)
+
+    def graded(one: Graded, mended: dict[str, Any]) -> Graded:
+        grades = {name: decision.value == one.grades[name] for name, decision in mended.items()}
+        return Graded(with_parts(one.estimate, mended), grades, one.group)
+
+    return [[*map(graded, half, some)] for half, some in zip(both, parts, strict=True)], models
 
 
 def rules(both: list[list[Graded]], risk: float, answer_rate: float) -> tuple[Rule, Rule | None]:
@@ -129,8 +179,14 @@ def rules(both: list[list[Graded]], risk: float, answer_rate: float) -> tuple[Ru
         [(x, right, group) for rows, _, group in half for x, right in rows] for half in records
     ]
     is_answer = None in parts_of(both[0][0].estimate)
-    for_parts = _rule(parts, _fitted(parts, is_answer), risk, answer_rate)
-    if all(len(rows) == 1 and rows[0][1] == right for half in records for rows, right, _ in half):
+    is_flawless = both[0][0].estimate.decisions and all(right for _, right, _ in parts[0])
+    for_parts = _rule(
+        parts, features.AS_GIVEN if is_flawless else _fitted(parts, is_answer), risk, answer_rate
+    )
+    records = [[one for one in half if one[0] and one[1] is not None] for half in records]
+    if not all(records) or all(
+        len(rows) == 1 and rows[0][1] == right for half in records for rows, right, _ in half
+    ):
         return for_parts, None
     confidence = for_parts.regression.confidence
     wholes = [

@@ -15,10 +15,12 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from pyuqfast import _checks, _files, config, migration
 from pyuqfast.calibration import features
+from pyuqfast.calibration.options import QuestionModels
 from pyuqfast.calibration.regression import Regression
 from pyuqfast.errors import InputError
 from pyuqfast.estimate import Estimate, parts_of, with_parts
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
+from pyuqfast.measures.decisions import with_probabilities
 from pyuqfast.settings import Difference, Settings
 
 SCHEMA = 1
@@ -41,6 +43,7 @@ class _File(_StoredRegression):
     record_regression: _StoredRegression | None = None
     record_threshold: _Share | None = None
     record_coverage: _Share | None = None
+    questions: dict[str, Annotated[QuestionModels, Field(strict=False)]] | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Policy:
     """For whole records of several parts. None if the data proved none safe."""
     record_coverage: float | None = None
     _record_regression: Regression | None = field(default=None, repr=False)
+    _questions: dict[str, QuestionModels] | None = field(default=None, repr=False)  # by digest
 
     @classmethod
     def fit(
@@ -67,7 +71,7 @@ class Policy:
         """Fit the confidence on one half of the estimates, and set the threshold on the other.
 
         `correct` has True or False for each estimate. For one with fields it has a dict of those by
-        name, and for one with sentences a list. If the data cannot support `risk`, the ValueError
+        name, and for one with sentences a list. For decisions it has the right values by name. If the data cannot support `risk`, the ValueError
         lists the risks that they can. Needs the `eval` extra.
         """
         _checks.installed("eval", "sklearn")
@@ -77,10 +81,20 @@ class Policy:
             raise ValueError(f"risk must be between 0 and 1, and it is {risk}.")
         graded, answer_rate = fitting.answered(estimates, correct)
         settings = fitting.common_settings(graded)
-        parts, records = fitting.rules(fitting.halves(graded), risk, answer_rate)
+        both, questions = fitting.halves(graded), None
+        if graded[0].estimate.decisions:
+            both, questions = fitting.with_options_learnt(both)
+        parts, records = fitting.rules(both, risk, answer_rate)
         if parts.threshold is None:
             raise ValueError(f"These data cannot support a risk of {risk:g}: {parts.other_risks}")
-        policy = cls(float(risk), parts.threshold, parts.coverage, settings, parts.regression)
+        policy = cls(
+            float(risk),
+            parts.threshold,
+            parts.coverage,
+            settings,
+            parts.regression,
+            _questions=questions,
+        )
         if not records:
             return policy
         if records.threshold is None:
@@ -91,6 +105,7 @@ class Policy:
 
     def apply(self, estimate: Estimate) -> Estimate:
         """Return `estimate` with `confidence` and `abstain`, unless its settings are others."""
+        check_questions(self, {name: x.question_digest for name, x in estimate.decisions.items()})
         check_settings(self, estimate.settings)
         if migration.needs_sample(self.settings) and migration.lacks_sample(estimate.settings):
             message = "This policy knows its model by a digest that only `policy=` or --policy adds"
@@ -129,6 +144,7 @@ class Policy:
             Regression(stored.weights, stored.intercept),
             *(stored.record_threshold, stored.record_coverage),
             Regression(records.weights, records.intercept) if records else None,
+            stored.questions,
         )
 
 
@@ -137,12 +153,21 @@ def decided(policy: Policy, estimate: Estimate) -> Estimate:
     if estimate.status != "ok":
         failed = estimate.status == "error"
         return replace(estimate, confidence=None if failed else 0.0, abstain=True)
-    parts = {}
-    for name, part in parts_of(estimate).items():
+    parts, models = parts_of(estimate), policy._questions or {}
+    for name, one in estimate.decisions.items():
+        parts[name] = with_probabilities(one, models[one.question_digest].tested.probabilities(one))
+    for name, part in parts.items():
         value = policy._regression.confidence(features.of_part(part, name))
         parts[name] = replace(part, confidence=value, abstain=value < policy.threshold)
     confidences = [part.confidence or 0.0 for part in parts.values()]
     confidence, abstain = _of_record(policy, confidences)
+    for name, one in estimate.decisions.items() if abstain else ():
+        if (doubted := parts[name]).abstain:
+            guess = with_probabilities(one, models[one.question_digest].final.probabilities(one))
+            value = policy._regression.confidence(features.of_part(guess, name))
+            parts[name] = replace(
+                guess, confidence=min(value, doubted.confidence or 0), abstain=True
+            )
     return replace(with_parts(estimate, parts), confidence=confidence, abstain=abstain)
 
 
@@ -162,6 +187,20 @@ def as_stored(policy: Policy) -> dict[str, Any]:
     fields |= fields.pop("_regression")
     used = {name.lstrip("_"): value for name, value in fields.items() if value is not None}
     return {"kind": _KIND, "schema": SCHEMA, **used}
+
+
+def knows(policy: Policy, estimate: Estimate) -> bool:
+    return all(x.question_digest in (policy._questions or ()) for x in estimate.decisions.values())
+
+
+def check_questions(policy: Policy, digests: Mapping[str, str]) -> None:
+    """`digests` are by the questions' names."""
+    for name in (name for name, x in digests.items() if x not in (policy._questions or ())):
+        raise InputError(
+            f"The policy was not fitted on the question `{name}` in these words and with these "
+            "options: use the same, or calibrate again.",
+            "questions",
+        )
 
 
 def measures_needed(policy: Policy) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from pyuqfast.api.call import Call
 from pyuqfast.api.progress import progress_bar
 from pyuqfast.api.records import Record
 from pyuqfast.cli.options import Shared, resolved
-from pyuqfast.config import Answers, Prompts, Sampling
+from pyuqfast.config import Answers, Deciding, Prompts, Sampling
 from pyuqfast.io.output import SYNC_EVERY, Counts, OutputFile, OutputStream
 from pyuqfast.io.process import line_of
 from pyuqfast.io.shards import OutputFolder
@@ -44,7 +44,7 @@ def here(
         if no_model:
             assembly = Assembly(shared.keywords(Answers), shared.fitted["policy"], Answers)
         pipeline = assembly.without_model() if no_model else shared.pipeline()
-        call = Call(pipeline, shared.keywords(Sampling))
+        call = Call(pipeline, shared.keywords(Sampling, Deciding))
         if output.sidecar:
             output.sidecar.agree(_identity(pipeline.settings(output.sidecar.settings)))
         output.begin()
@@ -76,7 +76,7 @@ def on_ray(
 
         options = shared.scorer_options()
         options["name_or_folder"] = resolved(options["name_or_folder"])  # actors run elsewhere
-        setup = shared.keywords(Sampling), output.sidecar.settings, options
+        setup = shared.keywords(Sampling, Deciding), output.sidecar.settings, options
         with _progress(output.counts, whole, "on Ray") as show:
             for number, settings, lines in run_shards(shards, setup, actors):
                 output.sidecar.agree(_identity(settings))

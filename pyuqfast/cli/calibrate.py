@@ -28,7 +28,13 @@ def calibrate(
         if result.truth is None:
             continue
         # One record may have been run twice, and one question may stand in two records.
-        texts = hash((result.estimate.reply, *(path.text for path in result.estimate.paths)))
+        texts = hash(
+            (
+                result.estimate.reply,
+                str([x.logprobs for x in result.estimate.decisions.values()]),
+                *(path.text for path in result.estimate.paths),
+            )
+        )
         scores = hash((result.estimate.mean, *(path.logprob for path in result.estimate.paths)))
         keys: set[object] = {(str(result.id), texts, scores)}
         if result.question:

@@ -21,6 +21,8 @@ def show(estimate: Estimate, console: Console) -> None:
     parts = tables.of_parts(estimate)
     if estimate.sentences:
         console.print(_marked(estimate))
+    elif estimate.decisions:
+        console.print(_literal(str(estimate), "bold green"))
     elif estimate.answer is None:
         console.print(_literal(estimate.error or "", "bold"))
     elif estimate.fields:
@@ -35,14 +37,14 @@ def show(estimate: Estimate, console: Console) -> None:
         verdict = "abstain" if estimate.abstain else "answer"
         console.print(Text(f"confidence {estimate.confidence:.3f}: {verdict}", "bold"))
     if parts.rows:
-        console.print("", _table(parts))
+        console.print("", in_rich(parts))
     if (paths := tables.of_paths(estimate)).rows:
         room = max(console.width - 34, 16)
         for row in paths.rows:
             text = " ".join(row[-1].split())
             row[-1] = text if len(text) <= room else f"...{text[3 - room :]}"
         console.print(
-            "", _table(paths._replace(headings=[*paths.headings[:-1], "end of its text"]))
+            "", in_rich(paths._replace(headings=[*paths.headings[:-1], "end of its text"]))
         )
 
 
@@ -70,7 +72,7 @@ def _marked(estimate: Estimate) -> Text:
     return reply
 
 
-def _table(content: tables.Table) -> Table:
+def in_rich(content: tables.Table) -> Table:
     widths = {"candidate": 24, "its own": 12}
     columns = (Column(x, max_width=widths.get(x), no_wrap=x in widths) for x in content.headings)
     table = Table(*columns, box=None, pad_edge=False)

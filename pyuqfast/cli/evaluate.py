@@ -24,7 +24,7 @@ def evaluate(
 ) -> None:
     """Show how well each measure tells right answers from wrong ones."""
     from pyuqfast.calibration.policy import Policy
-    from pyuqfast.evaluation import breakdown
+    from pyuqfast.evaluation import breakdown, decisions
     from pyuqfast.evaluation.comparison import Comparison
     from pyuqfast.io.results import read
 
@@ -40,15 +40,18 @@ def evaluate(
         figures = {"policy": breakdown.policy_figures(source(), rule)} if rule else {}
         return comparison, comparison.summary() | figures
 
-    parts: dict[str, list[Any]] = {"fields": [], "sentences": []}
+    parts: dict[str, list[Any]] = {"fields": [], "sentences": [], "decisions": []}
     doubtful: list[Any] = []  # the replies that the report shows
+    decided: list[Any] = []
 
     def everything() -> Iterable[Any]:
         """Each reading of the file also gathers its fields or sentences."""
-        for some in *parts.values(), doubtful:
+        for some in *parts.values(), doubtful, decided:
             some.clear()
         for result in breakdown.decided(read(results), rule) if rule else read(results):
-            parts["fields" if isinstance(result.grades, dict) else "sentences"] += result.parts()
+            kind = "fields" if isinstance(result.grades, dict) else "sentences"
+            parts["decisions" if result.estimate.decisions else kind] += result.parts()
+            decided.extend([result] if result.estimate.decisions else [])
             if "support" in result.estimate.measures:
                 doubtful[:] = heapq.nsmallest(_SHOWN, [*doubtful, result], _least_support)
             yield result
@@ -63,6 +66,8 @@ def evaluate(
             plotted, summary[kind] = summarised(some.copy)
     if fields := breakdown.by_field(parts["fields"]):
         summary["fields"]["groups"] = {name: summarised(x.copy)[1] for name, x in fields.items()}
+    if "decisions" in summary:
+        summary["decisions"]["questions"] = decisions.by_question(decided)
     if by:
         summary |= {
             "by": by,
@@ -79,7 +84,8 @@ def evaluate(
         for kind in parts.keys() & summary.keys():
             _show(summary[kind], kind)
             _show_by_field(summary[kind].get("groups", {}))
-            print("\nWhole replies")
+            _show_by_question(summary[kind].get("questions", {}))
+            print("\nWhole records")
         _show(summary)
         for name, group in summary.get("groups", {}).items():
             print(f"\n{options.printable(f'{by} = {name}')}")
@@ -90,6 +96,22 @@ def evaluate(
 
 def _least_support(result: Any) -> float:
     return result.estimate.measures["support"]
+
+
+def _show_by_question(questions: dict[str, Any]) -> None:
+    from rich.console import Console
+
+    from pyuqfast.cli.display import in_rich
+    from pyuqfast.evaluation.decisions import tables
+
+    for name, figures in questions.items():
+        print(
+            f"\n{options.printable(name)}: {figures['n']:,} graded, accuracy {figures['accuracy']:.3f}"
+        )
+        console = Console()
+        console.width = max(console.width, 60 + 6 * len(figures["options"]))
+        for title, table in tables(figures).items():
+            console.print(f"\n{title}", in_rich(table), highlight=False)
 
 
 def _show_by_field(groups: dict[str, Any]) -> None:

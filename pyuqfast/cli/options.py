@@ -25,13 +25,17 @@ if TYPE_CHECKING:
 _O = TypeVar("_O", bound=config.Options)
 
 _KINDS: list[type[config.Options]] = [Checkpoint, Batching, Server, config.Sampler, Prompts]
-_KINDS += [config.Scoring, Sampling, Answers, config.Calibration]
+_KINDS += [config.Scoring, Sampling, Answers, config.Deciding, config.Calibration]
 # Of --model-kwargs: secrets, and what only says where files and weights go.
 _NOT_RECORDED = {"token", "proxies", "cache_dir", "local_files_only", "device_map", "max_memory"}
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 SchemaFile = Annotated[
     Path | None, Option("--schema", help="A JSON Schema. Each field of the reply gets its numbers.")
+]
+QuestionsFile = Annotated[
+    Path | None,
+    Option("--questions", help="Typed questions as JSON. Each is decided for the input."),
 ]
 Sentences = Annotated[
     bool, Option("--sentences", help="Check each sentence of the reply against the context.")
@@ -78,6 +82,23 @@ class Shared:
         except (RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a JSON Schema that can be used. {error}") from None
 
+    def questions_in(self, path: Path | None, **others: Any) -> Any:
+        """Reads --questions. `others` are the options that do not work with it."""
+        from pyuqfast import questions
+
+        if path is None:
+            return None
+        for name in filter(others.get, others):
+            raise ValueError(f"{_flag(name)} does not work with --questions: leave one out.")
+        self.refuse(
+            [*Answers.names(), "template", "probe", *config.Sampler.names()], "with --questions"
+        )
+        try:
+            questions.parse(found := json.loads(path.read_bytes()))
+        except (RecursionError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} does not hold questions that can be used. {error}") from None
+        return found
+
     def check(self) -> None:
         """Before the slow load."""
         self.keywords(*_KINDS)
@@ -105,7 +126,7 @@ class Shared:
         from pyuqfast.calibration.policy import defaults
 
         fitted = self.fitted["policy"], self.fitted.get("probe")
-        return self.with_defaults(**defaults(*fitted, Sampling, Answers, Prompts))
+        return self.with_defaults(**defaults(*fitted, Sampling, Answers, Prompts, config.Deciding))
 
     def scorer_options(self) -> dict[str, Any]:
         """The keywords of `Scorer.from_pretrained`, or of `Scorer.from_server`."""
@@ -191,6 +212,8 @@ def with_shared(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def expanded(context: Any, **values: Any) -> None:
         typed = [name for name in flags if context.get_parameter_source(name).name != "DEFAULT"]
+        if values.get("questions") and values["n_paths"] == 0:  # a decision's default
+            typed.remove("n_paths")
         shared = Shared({name: parsed(name, values[name]) for name in typed})
         shared.check()
         command(shared, **{name: values[name] for name in values.keys() - flags.keys()})

@@ -42,7 +42,9 @@ def probe(
     _checks.installed("eval", "sklearn")
     if "server" in shared.given:
         raise ValueError("A probe reads hidden states, which a server does not give.")
-    shared.refuse(["probe", "weighted", "policy", "measures", "early_stop"], "on a probe's fit")
+    shared.refuse(
+        ["probe", "weighted", "policy", "measures", "early_stop", "n_orders"], "on a probe's fit"
+    )
     options.check_replaceable(output, KIND, "a probe", within=1 << 16)
     if not source.is_file():
         raise ValueError(f"{source} is not a file.")

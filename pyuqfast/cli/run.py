@@ -46,6 +46,7 @@ def run(
     reply_column: ReplyColumn = None,
     sentences: options.Sentences = False,
     schema: options.SchemaFile = None,
+    questions: options.QuestionsFile = None,
     keep: Annotated[
         list[str] | None, _input("A field to copy into the result's `input`. Repeatable.")
     ] = None,
@@ -62,6 +63,7 @@ def run(
 
     A record has `question` (or `prompt`, or `messages`), and may have `id`, `paths` or `choices`,
     `gold`, `correct`, `context`, `system`, `schema`, `tools` and `unsupported`.
+    For decisions it has `input`, perhaps `questions`, and `gold` or a column for each question.
     The same command again resumes a run that was cut off. The exit status is 1 if a record failed.
     """
     from pyuqfast.api.columns import Columns
@@ -80,7 +82,10 @@ def run(
         raise ValueError("A check needs a model and a row for each reply: see --reply-column.")
     reply_column = reply_column or ("reply" if sentences else None)
     typed = reply_column, sentences, shared.schema_in(schema, sentences=sentences)
-    fields = Columns(*columns, not no_model, *typed)
+    asked = shared.questions_in(
+        questions, reply_column=reply_column, schema=schema, no_model=no_model
+    )
+    fields = Columns(*columns, not no_model, *typed, bool(asked), asked)
     layout = files.Layout(kind, encoding, decimal)
     whole, shared = None, shared.with_fitted_settings()
     records = fields.records(files.read(source, fields, layout))

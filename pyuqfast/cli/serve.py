@@ -10,7 +10,7 @@ from typer import Option
 
 from pyuqfast import _checks
 from pyuqfast.cli import options
-from pyuqfast.config import Sampling
+from pyuqfast.config import Deciding, Sampling
 
 API_KEY_VARIABLE = "PYUQFAST_API_KEY"
 
@@ -29,7 +29,7 @@ def serve(
         list[str] | None, Option(help="A name for the model, in place of its own. Repeatable.")
     ] = None,
 ) -> None:
-    """Serve /v1/ask, /v1/check, /v1/score and OpenAI's chat API.
+    """Serve /v1/ask, /v1/check, /v1/score, OpenAI's chat API and the two APIs for decisions.
 
     If $PYUQFAST_API_KEY is set, they need it.
     """
@@ -49,7 +49,7 @@ def serve(
         from pyuqfast.serving.service import Config
 
         limits, names = (max_queue, max_body_bytes), tuple(served_model_name or ())
-        config = Config(shared.keywords(Sampling), *limits, key, check, names)
+        config = Config(shared.keywords(Sampling, Deciding), *limits, key, check, names)
         server = uvicorn.Server(uvicorn.Config(create_app(pipeline, config), log_level="warning"))
         # uvicorn drains and then raises the signal again, which would end us with an error.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

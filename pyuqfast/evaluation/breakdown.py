@@ -43,7 +43,15 @@ def by_field(parts: Iterable[Result]) -> dict[str, list[Result]]:
 
 
 def decided(results: Iterable[Result], policy: Policy) -> Iterable[Result]:
-    return (replace(result, estimate=policy.apply(result.estimate)) for result in results)
+    """A policy may change a decision, and so its grade."""
+    for result in results:
+        result = replace(result, estimate=policy.apply(result.estimate))
+        if result.estimate.decisions and result.grades:
+            grades = {
+                name: result.estimate.decisions[name].value == x for name, x in result.gold.items()
+            }
+            result = replace(result, grades=grades, correct=all(grades.values()))
+        yield result
 
 
 def policy_figures(results: Iterable[Result], policy: Policy) -> dict[str, Any]:

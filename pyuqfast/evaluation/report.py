@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from pyuqfast.evaluation.breakdown import policy_sentence
 from pyuqfast.evaluation.comparison import BASELINE, COLUMNS, Comparison, cell
+from pyuqfast.evaluation.decisions import tables
 from pyuqfast.evaluation.marking import pieces
 from pyuqfast.measures.catalog import MEASURES
 
@@ -87,6 +88,7 @@ def page(
         exp=math.exp,
         plots=_plots(plotted),
         pieces=pieces,
+        tables=tables,
         replies=replies,
         mistakes=comparison.mistakes,
     )

@@ -35,7 +35,9 @@ def estimate_of(call: Call, record: Record, request: Request) -> Job[Estimate]:
 
 def _is_graded(record: Record) -> bool:
     """With the user's own grade, a short gold answer may be anything."""
-    is_short = not (record.sentences or record.schema or isinstance(record.gold, dict))
+    is_short = not (
+        record.sentences or record.schema or record.questions or isinstance(record.gold, dict)
+    )
     return record.truth is not None and not (is_short and record.correct is not None)
 
 
@@ -43,6 +45,7 @@ def graded(
     call: Call, record: Record, request: Request | None, estimate: Estimate
 ) -> Job[dict[str, Any]]:
     correct, grades, half = None if record.truth is None else False, None, _QUESTION_CHARACTERS // 2
+    gold = record.gold
     if request and estimate.status != "error" and _is_graded(record):
 
         def grade() -> Any:
@@ -50,8 +53,9 @@ def graded(
 
         is_slow = call.pipeline.extractor.answer_type == "math"
         correct, grades = (yield from in_a_thread(grade)) if is_slow else grade()
+        gold = None if record.sentences else request.stored_truth(gold)
     correct = correct if record.correct is None else record.correct
     question = None if correct is None else last_message(record.prompt)
     if question and len(question) > 2 * half:
         question = f"{question[:half]} [...] {question[-half:]}"
-    return Result(record.id, record.gold, correct, estimate, question, record.kept, grades).line()
+    return Result(record.id, gold, correct, estimate, question, record.kept, grades).line()

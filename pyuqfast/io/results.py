@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from pyuqfast import _checks, migration
-from pyuqfast.estimate import Estimate, Field, Sentence, parts_of
+from pyuqfast.estimate import Decision, Estimate, Field, Sentence, parts_of
 from pyuqfast.io import json_rows, text
 from pyuqfast.parsing.json_tree import dumps
 
@@ -32,10 +32,12 @@ class Result:
     @property
     def truth(self) -> Any:
         """What `Policy.fit` takes for it. None if it is not graded."""
+        if self.estimate.decisions:
+            return self.gold if self.grades else None
         return self.correct if None in parts_of(self.estimate) else self.grades
 
     def parts(self) -> Iterator["Result"]:
-        """A result for each graded field or sentence. Its `id` is the field's name."""
+        """A result for each graded field, sentence or decision. Its `id` is the part's name."""
         record, grades = self.estimate, self.grades or {}
         parts, group = parts_of(record), record.context_digest or f"{self.id} {self.question}"
         for name, right in grades.items() if isinstance(grades, dict) else enumerate(grades):
@@ -43,7 +45,7 @@ class Result:
             if part := parts.get(name):
                 numbers = {n: x for n, x in vars(part).items() if hasattr(alone, n)}
                 alone = replace(alone, status="ok", **numbers)
-                if isinstance(part, Field):
+                if isinstance(part, (Field, Decision)):
                     alone = replace(alone, answer=dumps(part.value))
                 elif isinstance(part, Sentence):
                     probe = {n: x for n, x in part.measures.items() if n in ("probe", "logprob")}

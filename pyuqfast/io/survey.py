@@ -11,13 +11,17 @@ from pyuqfast.io.tally import Tally
 def survey(name: str, rows: Iterable[Row], columns: Columns) -> Tally:
     """Count the records, and refuse a file that cannot be what the user meant."""
     tally, seen = Tally(), dict[str, None]()
+    decides = False
     for row in rows:
-        tally.add(columns.record(row))
+        tally.add(record := columns.record(row))
+        decides |= record.questions is not None
         seen |= {key(n): None for n in row.values if len(seen) < 12 or columns.is_used(n)}
         if any("." in name for name in columns.used - seen.keys()):
             seen |= dict.fromkeys(columns.values_of(row))
     if not tally.records:
         raise ValueError(f"{name} has no records.")
+
+    columns = replace(columns, decides=True) if decides else columns
 
     def refusal(lacks: str, advice: str) -> ValueError:
         return ValueError(f"{name} has no {lacks} (it has {', '.join(seen)[:200]}): {advice}.")

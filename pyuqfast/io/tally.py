@@ -33,7 +33,8 @@ class Tally:
         used = optional if any(part is not None for part in optional) else ()
         typed = record.reply, record.unsupported, record.schema, record.tools, calls or None
         later = (*typed, record.sentences) if any(part is not None for part in typed) else ()
-        self._texts.update(json.dumps(parts + used + later).encode())
+        asked = (record.questions,) if record.questions else ()
+        self._texts.update(json.dumps(parts + used + later + asked).encode())
         self._logs.update(json.dumps(logs, default=str).encode())
 
     def copy(self) -> Self:

@@ -19,18 +19,10 @@ MAX_LINE_CHARACTERS = 16_000_000
 STANDARD_INPUT = Path("-")
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 
-_BLOCK = 1 << 20  # bytes by which the encoding is judged
+_BLOCK = 1 << 16  # bytes by which the encoding is judged
 # Among more of them, a short file would often be misread in silence.
-_ENCODINGS = [
-    "utf_8",
-    "utf_16",
-    "utf_16_le",
-    "utf_16_be",
-    "utf_32",
-    "utf_32_le",
-    "utf_32_be",
-    "cp1252",
-]
+_ENCODINGS = ["utf_8", "cp1252"]
+_WIDE_ENCODINGS = [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")]
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -80,11 +72,11 @@ def lines(
 
 
 def _encoding_of(name: str, block: bytes) -> str:
-    # A block may end inside a character.
-    block = block[: len(block) // 4 * 4] if b"\0" in block else block.rstrip(bytes(range(128, 256)))
-    found = from_bytes(
-        block, threshold=1e9, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
+    is_wide = b"\0" in block[:4] or block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if len(block) == _BLOCK and not is_wide:  # it may end inside a character
+        block = block.rstrip(bytes(range(128, 256)))
+    among = _WIDE_ENCODINGS if is_wide else _ENCODINGS
+    found = from_bytes(block, threshold=1e9, cp_isolation=among, preemptive_behaviour=False).best()
     if (chosen := codecs.lookup(found.encoding if found else "utf-8").name) == "cp1252":
         message = (
             f"{name} is not UTF-8, and is read as Windows-1252. If it is not, give --encoding."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from pyuqfast.estimate import Estimate, Path
+from pyuqfast.estimate import NO_ANSWER, Estimate, Path
 from pyuqfast.measures.statistics import Summary, is_exact, sigmoid, summarize
 from pyuqfast.method.groups import Group, LogprobBounds
 from pyuqfast.method.read import Reasoning
@@ -103,7 +103,7 @@ def no_answer(paths: tuple[Path, ...]) -> Estimate:
     causes = Counter(path.error for path in paths if path.error).most_common(1)
     cause = f" {causes[0][0]}" if causes else ""
     cause = f" {count} cut off by max_new_tokens, which may be raised." if count else cause
-    return Estimate(status="no_answer", error=f"No path has an answer.{cause}", paths=paths)
+    return Estimate(status="no_answer", error=NO_ANSWER + cause, paths=paths)
 
 
 def _expected(labels: dict[str, Summary], highs: dict[str, list[float]]) -> float | None:

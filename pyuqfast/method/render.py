@@ -118,6 +118,21 @@ class Prompter:
             rendered, question=prompt, asked=asked, instructed=self._template is not None
         )
 
+    def as_it_is(self, text: str, system: str | None) -> Question:
+        """One message from a user, with no template or example. A base model gets the bare text."""
+        if self._tokenizer.chat_template:
+            return Question([{"role": "user", "content": text}], None, system, has_own_format=True)
+        return Question(text, None, system, has_own_format=True)
+
+    def frame(self, text: str, system: str | None) -> Rendered:
+        """That message, rendered for a reply with no thought."""
+        if not self._tokenizer.chat_template:
+            return Rendered(_paragraphs(system or self._system, text), [])
+        can_skip = "enable_thinking" in str(self._tokenizer.chat_template)
+        return self.render(
+            self.as_it_is(text, system)._replace(reasoning_effort="none" if can_skip else None)
+        )
+
     def plain_tokens(self, text: str) -> list[int]:
         """Of a prompt of our prompter, with no template."""
         tokens = self._tokenizer.encode(text, verbose=False)

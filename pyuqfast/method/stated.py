@@ -21,8 +21,8 @@ from pyuqfast.runtime.requests import Job, PathStart, Pause, Resume, SampleReque
 OPEN_ENDED = "The prompt asks for no short answer."
 _NOT_STATED = "It states no short answer."
 # In nats. Refusing a question costs more than answering small talk, and a small model is unsure.
-_OPEN, _OPEN_EVEN_IF_AGREED, _NAMES_A_FORMAT = 1.15, 2.0, 0.6
-_ANSWER_TOKENS = 16
+_OPEN, _OPEN_EVEN_IF_AGREED, _NAMES_A_FORMAT = 1.15, 1.6, 0.6
+_ANSWER_TOKENS, _MOST_WORDS = 16, 8
 _REQUEST_REACH, _REPLY_REACH = 200, 400  # characters at each end that the model is shown
 _VERDICTS = "yes", "no", "true", "false"  # a reply may give these without saying the word
 
@@ -102,7 +102,9 @@ def read(
         done[i] = _cut(reader, paths[i], found) if found else replace(paths[i], error=_NOT_STATED)
     for i in bare if any(answers) else ():
         done[i] = _cut(reader, paths[i], replace(paths[i].found, kind=PHRASE))  # type: ignore[arg-type, type-var]
-    most = max(Counter(path.answer for path in done if path.answer).values(), default=0)
+    most = max(
+        Counter(p.answer for p in done if p.answer not in (None, *_VERDICTS)).values(), default=0
+    )
     if openness > (_OPEN_EVEN_IF_AGREED if most > max(len(paths) / 2, 1) else _OPEN):
         for i in unread + bare:
             done[i] = replace(reader.answerless(paths[i]), error=OPEN_ENDED)
@@ -146,7 +148,10 @@ def _named(reader: PathReader, replies: list[str]) -> Job[list[str]]:
         drawn = yield Resume([i for i, x in drawn.drawn.items() if "\n" in words.decode(x)], [])
     texts = (words.text_after(prefix, [t for t in some if t not in words.stop]) for some in drawn)
     lines = dict(zip(distinct, (text.partition("\n")[0].strip() for text in texts), strict=True))
-    return [without_article(lines.get(reply, "")).rstrip(".") for reply in shown]
+    # It may copy the whole sentence, as in "the tallest animal is the giraffe".
+    return [
+        without_article(lines.get(reply, "").rpartition(" is ")[2]).rstrip(".") for reply in shown
+    ]
 
 
 def _place(reader: PathReader, text: str, answer: str, others: list[str]) -> Found | None:
@@ -159,12 +164,14 @@ def _place(reader: PathReader, text: str, answer: str, others: list[str]) -> Fou
         return Found(verdict, PHRASE, first, first, cued=False)
     question = reader.prompt.question
     if (
-        mention
+        " or " not in question
+        and mention
         and mention.kind == PHRASE
-        and " or " not in question
         and _mention(reader, question, answer)
     ):
-        return None  # it only repeats the question
+        # The model has only repeated the question. The reply may state another path's answer.
+        new = sorted(x for x in set(others) if not _mention(reader, question, x))
+        mention = next(filter(None, (_mention(reader, reply, other) for other in new)), None)
     # The model may shorten "Mount Everest" to "Everest" in one path, and not in another.
     for other in sorted(set(others), key=lambda other: (len(other), other)):
         longer = mention and mention.kind == PHRASE and _mention(reader, reply, other)
@@ -175,7 +182,7 @@ def _place(reader: PathReader, text: str, answer: str, others: list[str]) -> Fou
 
 def _mention(reader: PathReader, reply: str, answer: str) -> Reading | None:
     reading = reader.extractor.reader.read(answer) if answer.lower() not in ("", "none") else None
-    if not (reading and reading.answer):
+    if not (reading and reading.answer) or len(reading.answer.split()) > _MOST_WORDS:
         return None
     return mentions.first_mention(
         reply, reading, answer[reading.start : reading.end].strip("*_\"'")

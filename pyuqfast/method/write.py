@@ -123,7 +123,7 @@ class Writer:
         """Lets a thinking model write its thought. Anything else that it begins is taken back."""
         marks, prompt = self._reader.extractor.thoughts, self._reader.prompt.text.rstrip()
         closings = tuple(family.closing for family in marks.families)
-        if not (marks.opened or (marks.are_expected and not prompt.endswith(closings))):
+        if not (marks.opened or (marks.expected and not prompt.endswith(closings))):
             return
 
         def is_over(text: str) -> bool:

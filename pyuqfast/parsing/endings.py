@@ -21,7 +21,7 @@ def ends(kind: str, following: str) -> bool:
     """False also while that is still open."""
     if kind == CLOSED:
         return True
-    if kind in ("text", "formula"):
+    if kind in ("text", "formula", "option"):
         return bool(_ENDS_TEXT.match(following))
     is_open = not following or (kind == "number" and following in SEPARATORS)
     return not is_open and not _GOES_ON[kind].match(following)

@@ -68,12 +68,12 @@ class Thoughts:
 
     families: tuple[Marks, ...] = _KNOWN
     opened: Marks | None = None
-    are_expected: bool = False  # whether the model's template or tokens have marks of their own
+    expected: Marks | None = None  # if the model's template or tokens have marks of their own
 
     def with_own(self, own: Sequence[Marks]) -> Self:
         known = {marks.opening for marks in self.families}
         families = self.families + tuple(marks for marks in own if marks.opening not in known)
-        return replace(self, families=families, are_expected=bool(own))
+        return replace(self, families=families, expected=next(iter(own), None))
 
     def after(self, prompt: str, begun: str = "") -> Self:
         """Some chat templates end by opening the thought. So may a reply that has been `begun`."""
@@ -81,6 +81,16 @@ class Thoughts:
             return replace(self, opened=self.reply_start(begun)[1])
         end = prompt.rstrip().removesuffix("<|message|>")
         return replace(self, opened=next((m for m in self.families if end.endswith(m[0])), None))
+
+    def skipped(self, prompt: str) -> str:
+        """What must follow a prompt for the reply to begin at once, with no thought."""
+        if opened := self.after(prompt).opened:
+            return opened.to_reply
+        if not (marks := self.expected) or prompt.rstrip().endswith(
+            tuple(m.closing for m in self.families)
+        ):
+            return ""
+        return marks.closing if marks.closing == _HARMONY_REPLY else marks.opening + marks.to_reply
 
     def as_shown_by(self, replies: Iterable[str]) -> Self:
         """A reply that closes a thought which it never opened shows that the prompt opened it."""

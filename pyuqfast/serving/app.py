@@ -9,7 +9,7 @@ from fastapi.security import HTTPBearer
 from pyuqfast import __version__
 from pyuqfast.api.pipeline import Pipeline
 from pyuqfast.errors import SamplerError
-from pyuqfast.serving import bodies, chat, metrics
+from pyuqfast.serving import bodies, chat, decisions, metrics
 from pyuqfast.serving.service import Config, Service
 
 
@@ -30,7 +30,11 @@ def create_app(pipeline: Pipeline, config: Config) -> FastAPI:
             "response_model": bodies.Result,
             "responses": {status: {"model": bodies.Refusal} for status in refusals},
         }
-        return {**body, **keyed, **({} if kind is chat.Chat else replies)}
+        return {
+            **body,
+            **keyed,
+            **(replies if issubclass(kind, (bodies.Ask, bodies.Scoring)) else {}),
+        }
 
     @app.post("/v1/ask", **documented(bodies.Ask))
     async def ask(request: Request) -> Response:
@@ -53,6 +57,20 @@ def create_app(pipeline: Pipeline, config: Config) -> FastAPI:
     async def chat_completions(request: Request) -> Response:
         """As OpenAI's. The reply is what the model wrote, and has an `estimate`."""
         return await service.handle(request, "chat", service.chat_completion)
+
+    @app.post("/v1/decisions", **documented(decisions.Decisions))
+    async def openai_decisions(request: Request) -> Response:
+        """Typed questions about one input, as OpenAI's API takes them."""
+        return await service.handle(
+            request, "decisions", functools.partial(service.decide, decisions.Decisions)
+        )
+
+    @app.post("/v1/systemone", **documented(decisions.SystemOne))
+    async def system_one(request: Request) -> Response:
+        """The same, as TypeSafe's API takes them."""
+        return await service.handle(
+            request, "systemone", functools.partial(service.decide, decisions.SystemOne)
+        )
 
     @app.get("/v1/models", **keyed)
     async def models(request: Request) -> Response:

@@ -81,6 +81,7 @@ class Scoring(_Body):
 class Result(Estimate):
     """An output line, as of `pyuqfast run`."""
 
+    index: SkipJsonSchema[None] = None
     schema: int
     id: str | int | float | None
     gold: _Answer | list[_Answer] | _Json | None = None

@@ -18,19 +18,22 @@ from pyuqfast.api.call import Call
 from pyuqfast.api.pipeline import Pipeline
 from pyuqfast.api.records import Record
 from pyuqfast.api.requests import request_for
-from pyuqfast.config import Options, Sampling
+from pyuqfast.config import Deciding, Options, Sampling
 from pyuqfast.errors import CapacityError, InputError, ModelError, SamplerError
+from pyuqfast.estimate import Estimate
 from pyuqfast.io import process
 from pyuqfast.runtime.background import Background
 from pyuqfast.runtime.requests import Job, SampleRequest
 from pyuqfast.runtime.server.connection import ReplyError
-from pyuqfast.serving import bodies, chat
+from pyuqfast.serving import bodies, chat, decisions
 from pyuqfast.serving.bodies import RefusalError
 from pyuqfast.serving.completions import Reply
 from pyuqfast.serving.metrics import Metrics
 
 _Body = bodies.Ask | bodies.Scoring
 
+_Decisions = decisions.Decisions | decisions.SystemOne
+_ALIASES = "jev-", "gpt-"  # the clients for decisions name their makers' models
 _BODY_SECONDS = 30  # a client that sends nothing may not keep its place
 _IDLE_SECONDS = 1.0  # then the batch's keys and values are freed
 _HUNG_UP = 499  # nginx's code; it appears only in the metrics
@@ -47,6 +50,14 @@ class Config:
     api_key: str | None
     checks: bool = False  # whether a chat gets the model's ordinary reply, and the check of it
     names: tuple[str, ...] = ()  # of the model, in place of its own
+
+
+def _own_error(refusal: RefusalError) -> tuple[int, dict[str, Any]]:
+    return refusal.status, {"detail": refusal.detail, "field": refusal.field}
+
+
+_ERRORS = dict.fromkeys(["chat", "models", "decisions"], chat.error)
+_ERRORS["systemone"] = decisions.error_of_system_one
 
 
 class Service:
@@ -78,8 +89,7 @@ class Service:
                 self._held -= 1
             self.metrics.seconds.labels(route).observe(time.perf_counter() - started)
         except RefusalError as refusal:
-            own = refusal.status, {"detail": refusal.detail, "field": refusal.field}
-            status, content = chat.error(refusal) if route in ("chat", "models") else own
+            status, content = _ERRORS.get(route, _own_error)(refusal)
             response = _json(content, status)
         self.metrics.requests.labels(route, response.status_code).inc()
         return response
@@ -110,6 +120,33 @@ class Service:
         estimate = yield from process.estimate_of(call, record, request)
         return (yield from process.graded(call, record, request, estimate))
 
+    async def decide(self, kind: type[_Decisions], request: Request) -> Response:
+        body = bodies.validated(values := bodies.by_key(await self._body(request)), kind)
+        if not (body.model or "").startswith(_ALIASES):
+            self._check_model(body.model, 404)
+        done = self._submit(self._decision_job(body, values))
+        await _first_of(request, done)
+        estimate = _result(
+            done,
+            {"prompt": "input"}
+            if kind is decisions.Decisions
+            else dict.fromkeys(["prompt", "input"], "state"),
+        )
+        self.metrics.count(estimate.to_dict())
+        return _json(body.reply(estimate, self._names[0]))
+
+    def _decision_job(self, body: _Decisions, values: dict[str, Any]) -> Job[Estimate]:
+        """The server's options of sampling hold only for a request that asks for paths."""
+        self._check_template(body)
+        values = {name: x for name, x in values.items() if (name, x) != ("n_paths", 0)}
+        defaults = (
+            self._config.sampling
+            if "n_paths" in values
+            else Deciding.among(self._config.sampling).given()
+        )
+        options = defaults | Sampling.among(values).given() | Deciding.among(values).given()
+        return (yield from Call(self._pipeline, options, is_lenient=True).job_for(body.record()))
+
     async def chat_completion(self, request: Request) -> Response:
         values = bodies.by_key(raw := await self._body(request))
         is_relayed = self._config.checks and self._pipeline.upstream is not None
@@ -139,7 +176,7 @@ class Service:
         if not relayed:  # otherwise the other server judges the options of the reply
             self._check_template(body)
         own = {n: x for n, x in values.items() if n in chat.OF_THE_CHECK or not relayed}
-        sampling = Sampling.of(**(options := defaults | Sampling.among(own).given()))
+        sampling = Sampling.among(options := defaults | Sampling.among(own).given())
         if not self._config.checks:
             if body.n > 1:  # each choice is a path
                 options |= {"n_paths": max(sampling.n_paths, body.n), "early_stop": False}
@@ -178,7 +215,14 @@ class Service:
         self._check_model(name := request.path_params.get("name"), 404)
         card = {"object": "model", "created": self._started, "owned_by": "pyuqfast"}
         cards = [{"id": one} | card for one in ([name] if name else self._names)]
-        return _json(cards[0] if name else {"object": "list", "data": cards})
+        about = {
+            "description": "Served by pyuqfast.",
+            "release_date": time.strftime("%Y-%m-%d", time.gmtime(self._started)),
+        }
+        for_typesafe = [{"name": one} | about for one in self._names]
+        return _json(
+            cards[0] if name else {"object": "list", "data": cards, "models": for_typesafe}
+        )
 
     def _check_model(self, name: str | None, status: int) -> None:
         if name not in (None, *self._names):

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pyuqfast import Ensemble, Scorer
 from pyuqfast.config import Scoring
-from pyuqfast.method.groups import Paths
+from pyuqfast.method.groups import ModelPaths
 from pyuqfast.method.jobs import Part
 from pyuqfast.method.read import PathReader
 from pyuqfast.method.render import Question
@@ -199,7 +199,7 @@ def test_a_tie_scored_in_parts_is_as_exact_as_a_whole_one(oracle):
     texts = [f"{r} {a}" for r, a in zip(reasonings, "8275", strict=True)]
     reader = PathReader(pipeline.method.members[0], Question(PROMPT))
     paths = reader.given(texts)
-    groups = [Paths(reader, paths[:2]), Paths(reader, paths[2:])]
+    groups = [ModelPaths.of(reader, paths[:2]), ModelPaths.of(reader, paths[2:])]
     expected = {a: np.mean([oracle.probability(r, f" {a}") for r in reasonings]) for a in "2578"}
     (estimate,) = pipeline.run([pipeline.method.estimate(Part(groups), Scoring())])
     assert estimate.candidates == close_to(expected)

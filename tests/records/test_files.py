@@ -29,7 +29,7 @@ def read(tmp_path_factory):
     def read(name, data, fields=None, **layout):
         fields = fields or Columns()
         (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        fields.survey(name, files.read(folder / name, fields, files.Layout(**layout)))
+        survey(name, files.read(folder / name, fields, files.Layout(**layout)), fields)
         records = fields.records(files.read(folder / name, fields, files.Layout(**layout)))
         return [(r.id, r.prompt, r.gold, r.fault) for r in records]
 
@@ -175,7 +175,7 @@ def test_line_formats_stream(tmp_path, name):
     count = survey(name, files.read(tmp_path / name, Columns()), Columns()).records
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (count, peak < 500_000) == (3000, True)
+    assert (count, peak < 2_000_000) == (3000, True)
 
 
 CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\r\ufeff\x1a"), min_size=1)

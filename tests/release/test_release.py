@@ -17,6 +17,8 @@ def assert_holds(found, stored, place="the result"):
     """Later releases may add fields, and round differently."""
     if isinstance(stored, dict) and "weights" in stored:
         found, stored = migration.settings(found), migration.settings(stored)
+        if "weights_sample" not in found:  # it is computed only for a file that needs it
+            stored = {name: x for name, x in stored.items() if name != "weights_sample"}
     if isinstance(stored, dict) and stored.get("settings", {}).get("mode") in ("ask", "ensemble"):
         assert_same_draws(found, stored, place)
     else:
@@ -37,7 +39,7 @@ def assert_same_draws(found, stored, place):
 def assert_close(found, stored, place="the result", inner=None):
     inner = inner or assert_close
     if isinstance(stored, dict):
-        for name in stored.keys() - {"model"}:  # a folder's name
+        for name in stored.keys() - {"model", "error"}:  # a folder's name, and no_answer's reason
             inner(found[name], stored[name], f"{place}.{name}")
     elif isinstance(stored, list):
         assert len(found) == len(stored), place

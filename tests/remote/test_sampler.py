@@ -38,7 +38,7 @@ def scorer_of(stub, chat=None, **options):
 def test_fetched_paths_are_cut_and_scored_here(stub, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "for another service")
     texts = [choice(" The answer is 4. No, the answer is 5."), choice(" The answer is 1", "length")]
-    stub.choices = lambda _: [*texts, choice(" It takes 3 steps")]
+    stub.choices = lambda _: [*texts, choice(" It takes some steps")]
     scorer = scorer_of(stub)
     estimate = scorer.ask("Why?", n_paths=3, temperature=0.5, max_new_tokens=9)
     assert [path.answer for path in estimate.paths] == ["5", None, None]

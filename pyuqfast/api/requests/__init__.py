@@ -3,6 +3,7 @@
 from pyuqfast.api.records import Record
 from pyuqfast.api.requests.answer import AnswerRequest
 from pyuqfast.api.requests.base import Request, question_of, reply_of
+from pyuqfast.api.requests.decisions import DecisionsRequest
 from pyuqfast.api.requests.fields import FieldsRequest
 from pyuqfast.api.requests.sentences import SentencesRequest
 from pyuqfast.errors import InputError, InputTypeError, checking
@@ -14,6 +15,8 @@ def request_for(record: Record) -> Request:
     """The one place that looks at which fields a record has. Raises InputError for a bad one."""
     if record.fault:
         raise InputError(record.fault, record.faulty_field)
+    if record.questions is not None:
+        return DecisionsRequest.of(record)
     reply = None if record.reply is None else reply_of(record)
     if record.sentences and reply:
         return SentencesRequest.of(question_of(record), record.context, reply)

@@ -30,6 +30,12 @@ class Setup:
     pipeline: Pipeline
     sampling: Sampling
     is_lenient: bool = False  # an option that does not suit a request is then left unused
+    n_orders: int = 3
+
+    @property
+    def reasons_first(self) -> bool:
+        """Whether a decision has paths. By default it has none."""
+        return "n_paths" in self.sampling.model_fields_set
 
 
 class Request(ABC):
@@ -57,6 +63,10 @@ class Request(ABC):
     @abstractmethod
     def grade(self, setup: Setup, estimate: Estimate, truth: Any) -> tuple[bool, Grades | None]:
         """Whether all of the estimate is right, and whether each of its parts is."""
+
+    def stored_truth(self, truth: Any) -> Any:
+        """The gold answer as a result holds it."""
+        return truth
 
     def examples(self, setup: Setup, truth: Any) -> Job[list[Example]]:
         """What a probe is fitted on."""

@@ -1,0 +1,109 @@
+"""Learns from graded decisions which option is right: a multinomial regression for a question."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from pyuqfast.estimate import Decision
+from pyuqfast.measures.decisions import Array, normalised, unfitted
+
+_FLOOR = -30.0  # of a log-probability, so that one extreme value cannot decide a fit
+_FOLDS = 5
+# From simple to rich: the penalties on an offset for each option, and on a weight for each pair.
+# None leaves those out. The first form changes no answer, and only how sure it is.
+_FORMS = (None, None), (0.3, None), (0.1, 30.0), (0.1, 3.0), (0.1, 0.3)
+_STANDARD_ERRORS = 1.5  # by which a richer form must beat the first on held-out records
+
+
+def _inputs(decisions: Sequence[Decision]) -> tuple[Array, Array]:
+    """[decisions, options]: the logs of the mean probabilities, and the means of their logs."""
+    means = np.array([np.maximum(normalised(one.logprobs), _FLOOR).mean(0) for one in decisions])
+    logs = np.log(np.maximum([*map(unfitted, decisions)], np.exp(_FLOOR)))
+    return logs, means - means.mean(1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class OptionModel:
+    """An option's logit is ``scale * log p + offset + weights @ (all the log-probabilities)``."""
+
+    scale: float
+    offsets: list[float]
+    weights: list[list[float]]  # or empty
+
+    def probabilities(self, decision: Decision) -> Array:
+        return np.exp(self._logprobs(*_inputs([decision]))[0])
+
+    def _logprobs(self, logs: Array, means: Array) -> Array:
+        logits = self.scale * logs + self.offsets
+        return normalised(logits + means @ np.array(self.weights) if self.weights else logits)
+
+    @classmethod
+    def fit(cls, decisions: Sequence[Decision], golds: Sequence[int]) -> tuple[Self, Array]:
+        """And each decision's probabilities from a fit that did not see it."""
+        (logs, means), right = _inputs(decisions), np.array(golds)
+        rows = np.arange(len(right))
+        folds, held_out = rows % _FOLDS, []
+        for form in _FORMS if len(right) >= 2 * _FOLDS else _FORMS[:1]:
+            held_out.append(found := np.empty_like(logs))
+            for fold in np.unique(folds):
+                rest = folds != fold
+                fitted = cls._fit(logs[rest], means[rest], right[rest], *form)
+                found[~rest] = fitted._logprobs(logs[~rest], means[~rest])
+
+        def gain(found: Array) -> float:
+            gains = (found - held_out[0])[rows, right]
+            harms = np.mean(found.argmax(1) == right) < np.mean(held_out[0].argmax(1) == right)
+            is_clear = gains.mean() > _STANDARD_ERRORS * gains.std() / np.sqrt(len(gains))
+            return float(gains.mean()) if is_clear and not harms else 0.0
+
+        best = int(np.argmax([*map(gain, held_out)]))
+        return cls._fit(logs, means, right, *_FORMS[best]), np.exp(held_out[best])
+
+    @classmethod
+    def _fit(
+        cls,
+        logs: Array,
+        means: Array,
+        right: Any,
+        on_offsets: float | None,
+        on_weights: float | None,
+    ) -> Self:
+        from scipy.optimize import minimize
+
+        size = logs.shape[1]
+        if not len(right):
+            return cls(1.0, [0.0] * size, [])
+        centre, spread, wanted = means.mean(0), means.std(0) + 0.1, np.eye(size)[right]
+        table = np.c_[np.ones(len(right)), (means - centre) / spread]
+        penalties = np.array([x for x in (on_offsets, *[on_weights] * size) if x])[:, None]
+        table = table[:, : len(penalties)]
+
+        def loss(values: Array) -> tuple[float, Array]:
+            scale, weights = np.exp(np.clip(values[0], -5, 3)), values[1:].reshape(-1, size)
+            logprobs = normalised(scale * logs + table @ weights)
+            errors = np.exp(logprobs) - wanted
+            total = (values[0] ** 2 + (penalties * weights**2).sum()) / 2 - (
+                logprobs * wanted
+            ).sum()
+            slopes = table.T @ errors + penalties * weights
+            return total, np.append(scale * (errors * logs).sum() + values[0], slopes)
+
+        start = np.zeros(1 + len(penalties) * size)
+        values = minimize(
+            loss, start, jac=True, method="L-BFGS-B", options={"maxiter": 200, "ftol": 1e-6}
+        ).x
+        found = values[1:].reshape(-1, size)
+        weights = found[1:] / spread[:, None] if on_weights else np.zeros((0, size))
+        offsets = found[:1].sum(0) - (centre @ weights if on_weights else 0)
+        return cls(float(np.exp(np.clip(values[0], -5, 3))), offsets.tolist(), weights.tolist())
+
+
+@dataclass(frozen=True)
+class QuestionModels:
+    """The guarantee was tested on a fit to half of the records, so that gives every decision which
+    is passed. One that is not passed gets the best guess, from a fit to all of them."""
+
+    tested: OptionModel
+    final: OptionModel
