@@ -8,6 +8,7 @@ from .api.scorer import Scorer as Scorer
 from .calibration.policy import Policy as Policy
 from .estimate import Decision as Decision
 from .estimate import Estimate as Estimate
+from .estimate import Evidence as Evidence
 from .estimate import Field as Field
 from .estimate import Path as Path
 from .estimate import Sentence as Sentence

@@ -30,6 +30,7 @@ from pyuqfast.parsing import NLI_MODEL
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_CHECKER = "cross-encoder/nli-deberta-v3-base"
 BUILT_IN_TEMPLATES = (None, "auto", "instruction")
 MAX_NEW_TOKENS = 1 << 20
 
@@ -150,6 +151,14 @@ class Sampling(Scoring, Draws):
     early_stop: bool = option(False, "Sample four paths at a time, until the vote is settled.")
     stop: tuple[Annotated[str, Field(min_length=1, max_length=256)], ...] | None = option(
         None, "A path ends before any of these texts.", max_length=64
+    )
+
+
+class Checking(Options):
+    """Answers"""
+
+    checker: str | None = option(
+        DEFAULT_CHECKER, "The NLI model that checks sentences, or none.", min_length=1
     )
 
 

@@ -61,13 +61,26 @@ class Field:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Evidence:
+    passage: int
+    """Its index in the context. A context that is one string is passage 0."""
+    start: int
+    end: int
+    text: str
+    """``passage[start:end]``."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sentence:
     text: str
     """``reply[start:end]``."""
     start: int
     end: int
     support: float | None = None
-    """The mean gain in its tokens' log-probability from the context. None if it is too short."""
+    """From 0 to 1, and doubtful under 0.25. It is 1 with no claim, and None for a mere fragment."""
+    verdict: Literal["supported", "contradicted", "unsupported", "no_claim"] | None = None
+    evidence: Evidence | None = None
+    """What supports or contradicts it, or else comes nearest to it."""
     confidence: Probability | None = None
     """The probability that the context supports it. Only a `Policy` fills this in."""
     abstain: bool | None = None
@@ -219,6 +232,10 @@ def with_parts(estimate: Estimate, parts: dict[Any, Any]) -> Estimate:
     return replace(
         parts.get(None, estimate), fields=fields, decisions=decisions, sentences=sentences
     )
+
+
+def can_be_wrong(part: Part) -> bool:
+    return not (isinstance(part, Sentence) and part.verdict == "no_claim")
 
 
 def is_doubtful(sentence: Sentence) -> bool:

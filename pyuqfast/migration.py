@@ -5,6 +5,7 @@ from itertools import zip_longest
 from typing import Any
 
 from pyuqfast import config
+from pyuqfast.measures import support
 
 VERSION = 2  # of settings. Those that name none are of version 1.
 # Each of these settings has been stored from the start, so it shows that its class was in use.
@@ -61,6 +62,8 @@ def settings(stored: dict[str, Any]) -> dict[str, Any]:
             current = {n: fields[n].default for n in kind.names(without=[*config.Role])} | current
     if "answer_type" in stored:
         current = {"source": None, "probe": None, "parts": "answer"} | current
+    if _has_support_in_nats(stored):
+        current["checker"] = None
     is_local = current.get("source") not in ("server", "completions")
     if (
         is_local
@@ -83,12 +86,42 @@ def probe_settings(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def policy(stored: dict[str, Any]) -> dict[str, Any]:
+    """In version 1, a sentence's `support` was what is now its gain."""
+    if _has_support_in_nats(stored["settings"]):
+        weights = {
+            "gain" if name == "support" else name: x for name, x in stored["weights"].items()
+        }
+        stored = stored | {"weights": weights}
     return stored | {"settings": settings(stored["settings"])}
+
+
+def result(stored: dict[str, Any]) -> dict[str, Any]:
+    """Such a `support` goes onto today's scale, where 0.25 is still the limit of doubt."""
+    if not _has_support_in_nats(stored.get("settings") or {}):
+        return stored
+
+    def scaled(one: Any) -> Any:
+        if not isinstance(gain := one.get("support"), (int, float)):
+            return one
+        return (
+            one
+            | {"support": support.of_gain(gain)}
+            | ({"measures": one["measures"] | {"gain": gain}} if "measures" in one else {})
+        )
+
+    return stored | {
+        "sentences": [*map(scaled, stored["sentences"])],
+        "measures": scaled(stored["measures"]),
+    }
+
+
+def _has_support_in_nats(stored: dict[str, Any]) -> bool:
+    return stored.get("mode") == "sentences" and "version" not in stored
 
 
 def sidecar(stored: dict[str, Any]) -> dict[str, Any]:
     current = settings(stored)
-    current = config.Deciding().settings() | current
+    current = config.Deciding().settings() | {"checker": None} | current
     current["weighted"] = bool(stored.get("weighted"))
     current["template"] = None if stored.get("template") == "none" else stored.get("template")
     if stored.get("policy"):

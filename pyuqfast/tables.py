@@ -41,9 +41,18 @@ def of_parts(estimate: Estimate) -> Table:
     """Its fields, sentences or decisions, or else the candidates for its answer."""
     if sentences := estimate.sentences:
         rows = [
-            [probability(one.support), probability(one.confidence), one.text] for one in sentences
+            [
+                probability(x.support),
+                probability(x.confidence),
+                x.verdict or "",
+                x.text,
+                x.evidence.text if x.evidence and is_doubtful(x) else "",
+            ]
+            for x in sentences
         ]
-        return _table("support|confidence|sentence", rows, [*map(is_doubtful, sentences)])
+        return _table(
+            "support|confidence|verdict|sentence|evidence", rows, [*map(is_doubtful, sentences)]
+        )
     if decisions := estimate.decisions:
         rows = [
             [

@@ -8,7 +8,7 @@ import pytest
 from pyuqfast import Scorer, extract_answer, score_completion, vote
 from tests.models import tiny_tokenizer, tiny_writer
 
-CASES, WITH_NO_CHECKER = {}, {}
+CASES, WITH_NO_CHECKER = {}, {"checker": None}
 
 
 def case(group):
@@ -385,6 +385,6 @@ def lines_with_no_full_stop_are_sentences():
     return sentences("\n".join(want)) == want
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("answers")])
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("fields")])
 def test_case(name):
     assert CASES[name]()

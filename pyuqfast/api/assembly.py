@@ -18,6 +18,7 @@ from pyuqfast.method.member import Member, ProbeFacts
 from pyuqfast.method.render import Prompter
 from pyuqfast.method.vocabulary import Vocabulary
 from pyuqfast.models import tokenizer as tokenizers
+from pyuqfast.models.checker import LazyChecker
 from pyuqfast.parsing.extract import Extractor
 from pyuqfast.parsing.similarity import Similarity
 from pyuqfast.runtime.logged import LogExecutor
@@ -37,6 +38,7 @@ class Assembly:
         options = defaults(policy, None, *kinds) | options
         self._answers, self._prompts = config.Answers.among(options), config.Prompts.among(options)
         self._policy, self._batching = policy, config.Batching.among(options)
+        self._checker = config.Checking.among(options).checker
         answers, template = self._answers, self._prompts.template
         if template not in config.BUILT_IN_TEMPLATES and "{question}" not in template:
             raise InputError(
@@ -49,7 +51,13 @@ class Assembly:
         why = "replies list only their likeliest tokens"
         unavailable = dict.fromkeys(["token_entropy", *of_source("table")], why)
         parts = Method([], self._similarity), LogExecutor(), self._extractor
-        return Pipeline(*parts, self._answers.settings, self._policy, unavailable=unavailable)
+        return Pipeline(
+            *parts,
+            self._answers.settings,
+            self._policy,
+            unavailable=unavailable,
+            checker=self._checker_for(None),
+        )
 
     def local(self, model: Any, tokenizer: Any, probe: Fitted | None, sampler: Any) -> Pipeline:
         from pyuqfast.runtime.local.executor import LocalExecutor
@@ -86,6 +94,9 @@ class Assembly:
         member = self._member(tokenizer, served.context, size, tokenizers.eos_ids_beside(tokenizer))
         return self._pipeline(ServerExecutor(served), member, tokenizer, unavailable=why)
 
+    def _checker_for(self, model: Any) -> LazyChecker | None:
+        return LazyChecker(self._checker, model) if self._checker else None
+
     def _member(
         self, tokenizer: Any, context_length: int | None, size: int, stop: frozenset[int]
     ) -> Member:
@@ -102,6 +113,7 @@ class Assembly:
         vocabulary = tokenizers.vocabulary_digest(tokenizer)
         settings = functools.partial(_settings, fixed, tokenizer, vocabulary)
         method = Method([member], self._similarity)
+        more["checker"] = self._checker_for(getattr(executor, "model", None))
         pipeline = Pipeline(method, executor, member.extractor, settings, self._policy, **more)
         if pipeline.policy or pipeline.probe:
             pipeline.settings()  # refuses one that was fitted for another model

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pyuqfast import migration
 from pyuqfast.calibration.policy import Policy, check_settings
 from pyuqfast.calibration.probing.fitted import Fitted
+from pyuqfast.method.entailment import Checker
 from pyuqfast.method.forced import ForcedPaths
 from pyuqfast.method.jobs import Method
 from pyuqfast.parsing.extract import Extractor
@@ -27,6 +28,7 @@ class Pipeline:
     policy: Policy | None = None
     probe: Fitted | None = None
     unavailable: Mapping[str, str] = field(default_factory=dict)  # measures, and why
+    checker: Checker | None = None
     forced: ForcedPaths = field(default_factory=ForcedPaths)
     background: Background = field(init=False)
 

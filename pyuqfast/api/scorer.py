@@ -30,7 +30,11 @@ Context = str | Sequence[str] | None
 Row = Mapping[str, Any]
 Questions = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
-_EVERYWHERE = config.Prompts, config.Answers  # the options that hold wherever the model runs
+_EVERYWHERE = (
+    config.Prompts,
+    config.Answers,
+    config.Checking,
+)  # the options that hold wherever the model runs
 
 
 class Scorer:
@@ -231,10 +235,10 @@ class Scorer:
         return self._many(pairs, Columns(reply="reply", schema=schema), "reply", options, progress)
 
     def check_sentences(self, prompt: Prompt, reply: Any, *, context: Context = None) -> Estimate:
-        """Give each sentence of a long reply its `support`. Nothing is sampled.
+        """Give each sentence of a long reply its `support`, a `verdict` and the `evidence`.
 
-        That is how much likelier its tokens are with the `context` than without. It says that the
-        sentence follows from the context, and not that it is true.
+        Nothing is sampled. They say that a sentence follows from the `context`, and not that it is
+        true.
         """
         record = Record(prompt=prompt, reply=_given(reply), context=context, sentences=True)
         return call.one(self._pipeline, record, {})

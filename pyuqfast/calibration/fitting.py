@@ -12,7 +12,7 @@ from pyuqfast.calibration import features, threshold
 from pyuqfast.calibration.options import OptionModel, QuestionModels
 from pyuqfast.calibration.regression import Features, Regression, common_names
 from pyuqfast.calibration.threshold import Split
-from pyuqfast.estimate import Estimate, parts_of, with_parts
+from pyuqfast.estimate import Estimate, can_be_wrong, parts_of, with_parts
 from pyuqfast.measures.catalog import SEEN_BY_PROBE
 from pyuqfast.measures.decisions import with_probabilities
 from pyuqfast.settings import Settings
@@ -116,6 +116,7 @@ def rows_of(one: Graded) -> tuple[list[tuple[Features, bool]], bool | None]:
         # A field that only gold has makes the record wrong, though it is no part.
         every = [*grades.values()] if isinstance(grades, Mapping) else [grades[n] for n in parts]
         names = [name for name in parts if not estimate.decisions or name in grades]
+        is_whole, names = len(names) == len(parts), [n for n in names if can_be_wrong(parts[n])]
         rows = [(features.of_part(parts[name], name), bool(grades[name])) for name in names]
         if not all(grade in (False, True) for grade in every):
             raise TypeError
@@ -123,7 +124,7 @@ def rows_of(one: Graded) -> tuple[list[tuple[Features, bool]], bool | None]:
         raise TypeError(
             f"For such an estimate, correct must hold a {what}, of True or False."
         ) from None
-    return rows, all(every) if len(rows) == len(parts) else None
+    return rows, all(every) if is_whole else None
 
 
 def with_options_learnt(
@@ -215,7 +216,11 @@ def _rule(both: list[list[Any]], regression: Regression, risk: float, answer_rat
     for rows, correct, groups in (zip(*half, strict=True) for half in both):
         confidence = np.array([*map(regression.confidence, rows)])
         splits.append(
-            Split(confidence, np.array(correct), None if are_independent else np.array(groups))
+            Split(
+                confidence,
+                np.array(correct),
+                None if are_independent else np.unique(groups, return_inverse=True)[1],
+            )
         )
 
     def at(risk: float) -> Rule:

@@ -33,9 +33,9 @@ class OptionModel:
     weights: list[list[float]]  # or empty
 
     def probabilities(self, decision: Decision) -> Array:
-        return np.exp(self._logprobs(*_inputs([decision]))[0])
+        return np.exp(self.logprobs_of(*_inputs([decision]))[0])
 
-    def _logprobs(self, logs: Array, means: Array) -> Array:
+    def logprobs_of(self, logs: Array, means: Array) -> Array:
         logits = self.scale * logs + self.offsets
         return normalised(logits + means @ np.array(self.weights) if self.weights else logits)
 
@@ -50,7 +50,7 @@ class OptionModel:
             for fold in np.unique(folds):
                 rest = folds != fold
                 fitted = cls._fit(logs[rest], means[rest], right[rest], *form)
-                found[~rest] = fitted._logprobs(logs[~rest], means[~rest])
+                found[~rest] = fitted.logprobs_of(logs[~rest], means[~rest])
 
         def gain(found: Array) -> float:
             gains = (found - held_out[0])[rows, right]

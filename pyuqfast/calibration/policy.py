@@ -18,7 +18,7 @@ from pyuqfast.calibration import features
 from pyuqfast.calibration.options import QuestionModels
 from pyuqfast.calibration.regression import Regression
 from pyuqfast.errors import InputError
-from pyuqfast.estimate import Estimate, parts_of, with_parts
+from pyuqfast.estimate import Estimate, can_be_wrong, parts_of, with_parts
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.measures.decisions import with_probabilities
 from pyuqfast.settings import Difference, Settings
@@ -157,9 +157,13 @@ def decided(policy: Policy, estimate: Estimate) -> Estimate:
     for name, one in estimate.decisions.items():
         parts[name] = with_probabilities(one, models[one.question_digest].tested.probabilities(one))
     for name, part in parts.items():
-        value = policy._regression.confidence(features.of_part(part, name))
+        value = (
+            policy._regression.confidence(features.of_part(part, name))
+            if can_be_wrong(part)
+            else 1.0
+        )
         parts[name] = replace(part, confidence=value, abstain=value < policy.threshold)
-    confidences = [part.confidence or 0.0 for part in parts.values()]
+    confidences = [part.confidence or 0.0 for part in parts.values() if can_be_wrong(part)] or [1.0]
     confidence, abstain = _of_record(policy, confidences)
     for name, one in estimate.decisions.items() if abstain else ():
         if (doubted := parts[name]).abstain:

@@ -39,7 +39,12 @@ def ask(
         shared.refuse(Deciding.names(), "without --questions")
     form = shared.schema_in(schema, sentences=sentences)
     record = Record(
-        prompt=question, context=passages, reply=reply, sentences=sentences, schema=form
+        prompt=question,
+        context=passages,
+        reply=reply,
+        sentences=sentences,
+        schema=form,
+        questions=asked,
     )
     if form is not None:
         Schema.of(form).grammar()  # before the slow load

@@ -14,7 +14,7 @@ from pyuqfast.api.call import Call
 from pyuqfast.api.progress import progress_bar
 from pyuqfast.api.records import Record
 from pyuqfast.cli.options import Shared, resolved
-from pyuqfast.config import Answers, Deciding, Prompts, Sampling
+from pyuqfast.config import Answers, Checking, Deciding, Prompts, Sampling
 from pyuqfast.io.output import SYNC_EVERY, Counts, OutputFile, OutputStream
 from pyuqfast.io.process import line_of
 from pyuqfast.io.shards import OutputFolder
@@ -42,7 +42,9 @@ def here(
             shared = _agreed(shared, output.sidecar)
         records = output.remaining(records, whole)
         if no_model:
-            assembly = Assembly(shared.keywords(Answers), shared.fitted["policy"], Answers)
+            assembly = Assembly(
+                shared.keywords(Answers, Checking), shared.fitted["policy"], Answers, Checking
+            )
         pipeline = assembly.without_model() if no_model else shared.pipeline()
         call = Call(pipeline, shared.keywords(Sampling, Deciding))
         if output.sidecar:
@@ -86,9 +88,11 @@ def on_ray(
 
 
 def _agreed(shared: Shared, sidecar: Sidecar) -> Shared:
-    """A resumed run keeps its seed, its limit on tokens and its date, unless they are given."""
+    """A resumed run keeps its seed, its limit on tokens, its checker and its date, unless they are given."""
     earlier = {name: sidecar.get(name) for name in ("seed", "max_new_tokens")}
     shared = shared.with_defaults(**{name: x for name, x in earlier.items() if x is not None})
+    if "checker" in sidecar.settings:
+        shared = shared.with_defaults(checker=sidecar.get("checker"))
     shared = shared.with_defaults(seed=shared.of(Sampling).seed)
     sidecar.agree(shared.of_a_run())
     sidecar.set("date", date := sidecar.get("date") or datetime.now().isoformat(timespec="seconds"))

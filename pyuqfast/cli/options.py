@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _O = TypeVar("_O", bound=config.Options)
 
 _KINDS: list[type[config.Options]] = [Checkpoint, Batching, Server, config.Sampler, Prompts]
-_KINDS += [config.Scoring, Sampling, Answers, config.Deciding, config.Calibration]
+_KINDS += [config.Scoring, Sampling, Answers, config.Checking, config.Deciding, config.Calibration]
 # Of --model-kwargs: secrets, and what only says where files and weights go.
 _NOT_RECORDED = {"token", "proxies", "cache_dir", "local_files_only", "device_map", "max_memory"}
 
@@ -70,6 +70,8 @@ class Shared:
             self.refuse(
                 [*Sampling.names(), *Answers.names(), *config.Sampler.names()], "on sentences"
             )
+        else:
+            self.refuse(["checker"], "without --sentences")
         if path is None:
             return None
         if sentences:
@@ -126,13 +128,18 @@ class Shared:
         from pyuqfast.calibration.policy import defaults
 
         fitted = self.fitted["policy"], self.fitted.get("probe")
-        return self.with_defaults(**defaults(*fitted, Sampling, Answers, Prompts, config.Deciding))
+        return self.with_defaults(
+            **defaults(*fitted, Sampling, Answers, Prompts, config.Checking, config.Deciding)
+        )
 
     def scorer_options(self) -> dict[str, Any]:
         """The keywords of `Scorer.from_pretrained`, or of `Scorer.from_server`."""
         from pyuqfast import OpenAISampler
 
-        options, server = self.keywords(Answers, Prompts) | self.fitted, self.of(Server)
+        options, server = (
+            self.keywords(Answers, Prompts, config.Checking) | self.fitted,
+            self.of(Server),
+        )
         if server.server:
             options |= {"timeout": server.server_timeout, "concurrency": server.server_concurrency}
             return options | {"tokenizer": server.tokenizer, "model": self.given.get("model")}
@@ -245,7 +252,7 @@ def _parameter(kind: type[config.Options], name: str) -> inspect.Parameter:
 
 def parsed(name: str, typed: Any) -> Any:
     """An option's value, from what was typed. A label that holds a comma needs a flag for each."""
-    if name == "template" and typed == "none":
+    if name in ("template", "checker") and typed == "none":
         return None
     if name == "labels":
         return [label.strip() for label in (typed[0].split(",") if len(typed) == 1 else typed)]

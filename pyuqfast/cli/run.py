@@ -73,12 +73,12 @@ def run(
     from pyuqfast.io.text import STANDARD_INPUT
 
     if no_model:
-        used = {*config.Answers.names(), "measures", "policy"}
+        used = {*config.Answers.names(), "measures", "policy", "checker"}
         shared.refuse(shared.given.keys() - used, "with --no-model")
     if ray and (no_model or "server" in shared.given):
         raise ValueError("--ray spreads copies of a local model, and here there is none.")
     columns = question_column, id_column, paths_column, gold_column, tuple(keep or ()), group_by
-    if (reply_column or sentences) and (no_model or group_by):
+    if (reply_column and no_model and not sentences) or ((reply_column or sentences) and group_by):
         raise ValueError("A check needs a model and a row for each reply: see --reply-column.")
     reply_column = reply_column or ("reply" if sentences else None)
     typed = reply_column, sentences, shared.schema_in(schema, sentences=sentences)

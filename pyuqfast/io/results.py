@@ -91,8 +91,11 @@ def from_line(line: dict[str, Any]) -> Result:
         raise ValueError("This is not a result: give the output of `pyuqfast run`.")
     line = {"status": "no_answer" if line.get("answer") is None else "ok"} | line
     try:
+        line = migration.result(line)
         stored = _Line.model_validate(line)
         found = _estimates().validate_python({n: x for n, x in line.items() if x is not None})
+    except (AttributeError, KeyError):
+        raise ValueError("Its settings or its sentences are damaged.") from None
     except ValidationError as error:
         raise _checks.input_error(error) from None
     # What was not finite is stored as null.

@@ -66,7 +66,7 @@ def load(
     ]:
         if value is not None and theirs in options:
             raise ValueError(f"`{ours}` and `{theirs}` in model_kwargs set the same: give one.")
-    device = _device(device)
+    device = checked_device(device)
     if dtype is not None and dtype not in _DTYPES.values():
         _checks.one_of("dtype", dtype, _DTYPES)
     options.setdefault("dtype", options.pop("torch_dtype", dtype or _fastest_dtype(device)))
@@ -225,7 +225,7 @@ def _drop_towers(model: Any) -> None:
                 setattr(parent, name, None)
 
 
-def _device(device: str | torch.device | None) -> torch.device:
+def checked_device(device: str | torch.device | None) -> torch.device:
     if device is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

@@ -112,6 +112,8 @@ def checked_spans(spans: Any, reply: str) -> list[list[int]]:
     pairs = []
     for span in spans if isinstance(spans, (list, tuple)) else [None]:
         pair: Any = [span.get("start"), span.get("end")] if isinstance(span, dict) else span
+        if isinstance(pair, (list, tuple)):  # a table may hold 18 as 18.0
+            pair = [int(x) if isinstance(x, float) and x.is_integer() else x for x in pair]
         is_pair = isinstance(pair, (list, tuple)) and [*map(type, pair)] == [int, int]
         if not (is_pair and 0 <= pair[0] <= pair[1] <= len(reply)):
             raise InputError(

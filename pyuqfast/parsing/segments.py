@@ -6,15 +6,17 @@ from collections.abc import Iterator
 # A fenced block of code is one unit. Any other line is one too, with the lines that it wraps into.
 _BLOCK = re.compile(
     r"(?P<code>^[ \t]*(?P<fence>```|~~~)(?s:.*?)(?:^[ \t]*(?P=fence)[`~]*|\Z))"
-    r"|\S.*(?:(?<![.!?:\r])\r?\n[ \t]*(?![a-z][.)] )[a-z].*)*",
+    r"|\S.*+(?:(?:(?<![.!?:\r])\r?\n[ \t]*(?![a-z][.)] )[a-z].*+){1,30}(?<=[.!?:\r)\"]))?",
     re.M,
 )
 _MARKER = re.compile(r"(?:[#>*+•-]+ +)*\**(?:(?:Step )?\d{1,3}|[A-Za-z]|[ivx]{1,4})[.)]\** +")
 _CLOSING_MARKUP = re.compile(r"(?<=[.!?])[*_`]+ *")
 # A source in brackets after a full stop belongs to the sentence before it.
 _CITATION = re.compile(
-    r"(?:\([^()\n]{0,30}\d[^()\n]{0,30}\)\.? *|\[[^\[\]\n]{1,30}\]\.? *)+(?![a-z ])"
+    r"(?:\([^()\n]{0,30}\d[^()\n]{0,30}\)\.? *|\[[^\[\]\n]{1,200}\](?:\(\S{1,500}\))?\.? *)++"
 )
+# An inch mark opens no quotation, and the word "no" is short for "number" only before one.
+_MISLEADING = re.compile(r'(?<=\d)"(?= [a-z])|(?<=\b[Nn])o(?=\. +\D)|[\r\n]')
 
 
 def sentence_spans(text: str) -> list[tuple[int, int]]:
@@ -30,15 +32,20 @@ def sentence_spans(text: str) -> list[tuple[int, int]]:
     return spans
 
 
+def _harmless(match: re.Match[str]) -> str:
+    return "q" if match[0] == "o" else " "
+
+
 def _ends(line: str) -> Iterator[int]:
     from sentencex import get_sentence_boundaries
 
     first = last = marker.end() if (marker := _MARKER.match(line)) else 0
     # Its English rules also know the full stops of Chinese, Japanese, Arabic and Hindi.
-    for sentence in get_sentence_boundaries("en", re.sub(r"[\r\n]", " ", line[first:])):
+    for sentence in get_sentence_boundaries("en", _MISLEADING.sub(_harmless, line[first:])):
         end = first + sentence["end_index"]
         end = closers.end() if (closers := _CLOSING_MARKUP.match(line, end)) else end
-        end = citation.end() if (citation := _CITATION.match(line, end)) else end
-        if end > last:
+        citation = _CITATION.match(line, end)
+        end = citation.end() if citation else end
+        if end > last and not (citation and line[end : end + 1].islower()):  # as after "et al."
             yield (last := end)
     yield len(line)

@@ -3,16 +3,26 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from pyuqfast import _checks
 from pyuqfast.api.requests.base import Grades, Request, Setup, form_of
 from pyuqfast.calibration.probing.examples import Example, examples_of_sentences
 from pyuqfast.config import Scoring
-from pyuqfast.errors import InputError
+from pyuqfast.errors import InputError, checking
 from pyuqfast.estimate import Estimate
+from pyuqfast.method.member import Member
 from pyuqfast.method.render import Question
 from pyuqfast.method.sentences import LongReply
 from pyuqfast.parsing.completions import Completion
 from pyuqfast.parsing.grading import checked_spans, grade_sentences
 from pyuqfast.runtime.requests import Job
+
+MAX_PASSAGES = 10_000
+
+
+def _member(setup: Setup) -> Member | None:
+    """The model, if there is one that can score given tokens."""
+    members = setup.pipeline.method.members
+    return members[0] if members and "sequence_logprob" not in setup.pipeline.unavailable else None
 
 
 @dataclass(frozen=True)
@@ -23,26 +33,40 @@ class SentencesRequest(Request):
 
     @classmethod
     def of(cls, question: Question, context: Any, reply: Completion) -> Self:
-        return cls(
-            question, [context] if isinstance(context, str) else [*(context or ())], reply.text
-        )
+        if not _checks.text("The context", question.context or "").strip():
+            raise InputError(
+                "Sentences are checked against a `context`, and there is none. For a reply that "
+                "ends in a short answer, use check.",
+                "context",
+            )
+        passages = [context] if isinstance(context, str) else [*context]
+        with checking("context"):
+            _checks.whole_number("The number of passages", len(passages), 1, MAX_PASSAGES)
+        return cls(question, passages, reply.text)
 
     @property
     def kind(self) -> dict[str, str]:
         return {"mode": "sentences", "parts": "sentences"}
 
     def option_settings(self, setup: Setup) -> dict[str, Any]:
-        if not setup.pipeline.method.members:
-            raise InputError("A reply is checked by a model, and here there is none.", "reply")
-        if why := setup.pipeline.unavailable.get("sequence_logprob"):
-            raise InputError(f"Sentences cannot be checked, since {why}.", "context")
-        return Scoring.among(dict(setup.sampling)).settings()
+        pipeline, checker = setup.pipeline, setup.pipeline.checker
+        if not (checker or _member(setup)):
+            why = pipeline.unavailable.get("sequence_logprob", "there is no model")
+            raise InputError(f"Sentences need a checker here, since {why}.", "checker")
+        return Scoring.among(dict(setup.sampling)).settings() | {
+            "checker": checker and checker.name
+        }
 
     def input_settings(self, setup: Setup) -> dict[str, Any]:
-        return {"prompt": form_of(self.question)}
+        return {"prompt": form_of(self.question)} if _member(setup) else {}
+
+    def _long_reply(self, setup: Setup) -> LongReply:
+        return LongReply(
+            _member(setup), setup.pipeline.checker, self.question, self.passages, self.reply
+        )
 
     def run(self, setup: Setup) -> Job[Estimate]:
-        return LongReply(setup.pipeline.method.members[0], self.question, self.reply).estimate()
+        return self._long_reply(setup).estimate()
 
     def check_truth(self, setup: Setup, truth: Any) -> None:
         checked_spans(truth, self.reply)
@@ -52,6 +76,6 @@ class SentencesRequest(Request):
         return estimate.status == "ok" and all(grades), grades
 
     def examples(self, setup: Setup, truth: Any) -> Job[list[Example]]:
-        reply = LongReply(setup.pipeline.method.members[0], self.question, self.reply)
+        reply = self._long_reply(setup)
         estimate = yield from reply.estimate()
         return (yield from examples_of_sentences(reply, estimate, grade_sentences(estimate, truth)))

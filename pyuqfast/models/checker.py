@@ -1,0 +1,36 @@
+"""The NLI model that checks sentences. It loads at its first use, and runs for one job at a time."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from pyuqfast import config
+
+
+class LazyChecker:
+    """`model` is the scorer's, whose device it shares. With none, it takes a GPU if there is one."""
+
+    def __init__(self, name: str, model: Any = None) -> None:
+        self.name, self._model, self._lock = name, model, threading.Lock()
+        self.knows_only_english = name == config.DEFAULT_CHECKER
+        self._nli: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LazyChecker, (self.name, self._model)
+
+    def read(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
+        if not pairs:
+            return []
+        with self._lock:
+            self._nli = self._nli or self._load()
+            return self._nli.logprobs(pairs, truncation="only_first")
+
+    def _load(self) -> Any:
+        from pyuqfast.models import linear, loading
+        from pyuqfast.parsing.nli import Nli
+
+        device = loading.checked_device(self._model and self._model.device)
+        nli = Nli(self.name, device, loading._fastest_dtype(device))  # noqa: SLF001
+        if device.type == "cpu":
+            linear.use_native_kernel(nli.model.modules())
+        return nli
