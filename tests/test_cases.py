@@ -385,6 +385,6 @@ def lines_with_no_full_stop_are_sentences():
     return sentences("\n".join(want)) == want
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("fields")])
+@pytest.mark.parametrize("name", CASES)
 def test_case(name):
     assert CASES[name]()

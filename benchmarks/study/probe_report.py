@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit
 
+from pyuqfast.calibration.fitting import of_answers
 from pyuqfast.calibration.probing import regression
 from pyuqfast.calibration.probing.examples import candidate_layers
-from pyuqfast.calibration.regression import Regression
 from pyuqfast.parsing.voting import ROUND, WEIGHTED_ROUND, is_settled_by_weight, weighed
 
 _SHUFFLES = 5
@@ -57,10 +57,8 @@ class Stored:
         for shuffle in range(_SHUFFLES):
             folds = regression.folds_of(self.stories, seed=shuffle + 2)
             for own in (folds == fold for fold in range(5)):
-                fit = Regression.fit(np.array(estimates)[~own], self.right[~own].tolist())
-                scores = [
-                    [fit.confidence(e), e.mean, e.vote_share] for e in np.array(estimates)[own]
-                ]
+                fit = of_answers(np.array(estimates)[~own], self.right[~own].tolist())
+                scores = [[fit(e), e.mean, e.vote_share] for e in np.array(estimates)[own]]
                 counts, right = self.counts[:, own], self.right[own]
                 weight = (counts @ right) * (counts @ ~right)
                 found = [regression.aurocs(x, right, counts) for x in np.array(scores).T]

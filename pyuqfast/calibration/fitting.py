@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -201,6 +201,15 @@ def rules(both: list[list[Graded]], risk: float, answer_rate: float) -> tuple[Ru
     has_both_kinds = len({right for _, right, _ in wholes[0]}) == 2
     regression = _fitted(wholes, False) if has_both_kinds else features.INDEPENDENT
     return for_parts, _rule(wholes, regression, risk, answer_rate)
+
+
+def of_answers(
+    estimates: Iterable[Estimate], correct: Sequence[bool]
+) -> Callable[[Estimate], float]:
+    """The confidence that a policy would give, with no threshold."""
+    rows = [features.of_part(estimate, None) for estimate in estimates]
+    fitted = Regression.fit(rows, correct, features.forms(common_names(rows), is_answer=True))
+    return lambda estimate: fitted.confidence(features.of_part(estimate, None))
 
 
 def _fitted(both: list[list[Any]], is_answer: bool) -> Regression:

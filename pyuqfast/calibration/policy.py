@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 
 from pyuqfast import _checks, _files, config, migration
 from pyuqfast.calibration import features
@@ -35,6 +35,10 @@ class _StoredRegression(BaseModel, strict=True, defer_build=True):
     intercept: _Weight
 
 
+def _question_models(stored: Any) -> Any:
+    return TypeAdapter(QuestionModels).validate_python(stored)
+
+
 class _File(_StoredRegression):
     risk: _Share
     threshold: _Share
@@ -43,7 +47,7 @@ class _File(_StoredRegression):
     record_regression: _StoredRegression | None = None
     record_threshold: _Share | None = None
     record_coverage: _Share | None = None
-    questions: dict[str, Annotated[QuestionModels, Field(strict=False)]] | None = None
+    questions: dict[str, Annotated[Any, AfterValidator(_question_models)]] | None = None
 
 
 @dataclass(frozen=True)

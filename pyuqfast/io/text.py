@@ -76,8 +76,10 @@ def _encoding_of(name: str, block: bytes) -> str:
     if len(block) == _BLOCK and not is_wide:  # it may end inside a character
         block = block.rstrip(bytes(range(128, 256)))
     among = _WIDE_ENCODINGS if is_wide else _ENCODINGS
-    found = from_bytes(block, threshold=1e9, cp_isolation=among, preemptive_behaviour=False).best()
-    if (chosen := codecs.lookup(found.encoding if found else "utf-8").name) == "cp1252":
+    found = from_bytes(block, threshold=1e9, cp_isolation=among, preemptive_behaviour=False)
+    is_utf8 = any("utf_8" in one.could_be_from_charset for one in found)  # whatever else it may be
+    best = None if is_utf8 else found.best()
+    if (chosen := codecs.lookup(best.encoding if best else among[0]).name) == "cp1252":
         message = (
             f"{name} is not UTF-8, and is read as Windows-1252. If it is not, give --encoding."
         )

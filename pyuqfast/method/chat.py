@@ -13,6 +13,7 @@ from pyuqfast import _checks
 from pyuqfast.errors import InputError, InputTypeError
 from pyuqfast.method import tools
 from pyuqfast.method.tools import Messages
+from pyuqfast.parsing.calls import CallFormat
 from pyuqfast.parsing.completions import text_of
 from pyuqfast.parsing.thoughts import Marks, marks_among
 
@@ -65,7 +66,7 @@ class ChatOptions:
             messages = _with_developer_as_system(messages)
         template = str(self.variables.get("chat_template", tokenizer.chat_template))
         messages = tools.for_template(messages, knows_calls="tool_calls" in template)
-        if self.tools and "tools" in template and self.call_opening(tokenizer) is not None:
+        if self.tools and "tools" in template and self.call_format(tokenizer):
             variables = self.variables | {"tools": self.tools}
             return replace(self, variables=variables, tools=None).text(tokenizer, messages)
         messages = tools.described(messages, self.tools) if self.tools else messages
@@ -75,7 +76,8 @@ class ChatOptions:
             for m in messages
         ]
         faults = []
-        for form in messages, in_parts:
+        merged = [tools.without_system(messages)] if self.tools else []
+        for form in messages, in_parts, *merged:
             try:
                 text = self._rendered(tokenizer, form)
                 if (role := self._left_out(tokenizer, form, text)) is None:
@@ -85,8 +87,8 @@ class ChatOptions:
                 faults.append(f"refused the messages: {error!s:.300}")
         raise InputError(f"The model's chat template {faults[0]}")
 
-    def call_opening(self, tokenizer: Any) -> str | None:
-        return tools.call_opening(tokenizer, self.variables)
+    def call_format(self, tokenizer: Any) -> CallFormat | None:
+        return tools.call_format(tokenizer, self.variables)
 
     def of_effort(self, tokenizer: Any, effort: str) -> dict[str, Any]:
         """The template's variables for OpenAI's `reasoning_effort`. Most have neither."""

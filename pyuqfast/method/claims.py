@@ -17,8 +17,26 @@ luck mentioned need overview passage passages provide provided question question
 source sources summary sure text thank thanks unable unfortunately useful welcome words"""
 FUNCTION_WORDS, _TALK_WORDS = frozenset(_FUNCTION.split()), frozenset(_TALK.split())
 _AUXILIARIES = frozenset(
-    "is are was were has have had can could will would should may must do does did".split()
-)  # noqa: SIM905
+    [
+        "is",
+        "are",
+        "was",
+        "were",
+        "has",
+        "have",
+        "had",
+        "can",
+        "could",
+        "will",
+        "would",
+        "should",
+        "may",
+        "must",
+        "do",
+        "does",
+        "did",
+    ]
+)
 _SOURCE = r"(?:passages?|context|documents?|sources?|text|article|information)"
 _SAYS = r"(?:say|mention|state|specif|provid|contain|giv|answer|address|cover|discuss|determin|find|offer)"
 _NOT_IN_THE_SOURCE = re.compile(

@@ -28,9 +28,7 @@ _QUESTION_FIRST = 5
 _MARKER = "Zq7marker"
 _LEAST_LOGPROB = -1e4
 _TOLERANCE = 1e-3  # of an option's ending, where a server gives bounds
-import os
-
-_CUE = os.environ.get("CUE", "Answer:")
+_CUE = "Answer:"
 _WHAT = "The input with a question"
 
 
@@ -68,7 +66,7 @@ def _asked(question: TypedQuestion, order: Sequence[Option]) -> str:
 
 def _around_the_input(question: TypedQuestion, order: Sequence[Option]) -> tuple[str, str]:
     if _is_question_first(question):
-        return f"{_asked(question, order)}\n\nInput: ", os.environ.get("AFTER", "")
+        return f"{_asked(question, order)}\n\nInput: ", ""
     return "Input: ", f"\n\n{_asked(question, order)}"
 
 

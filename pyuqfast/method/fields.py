@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +15,12 @@ from pyuqfast.errors import InputError
 from pyuqfast.estimate import Estimate, Field, Path
 from pyuqfast.method import score
 from pyuqfast.method.conclude import no_answer
-from pyuqfast.method.groups import Group, LogprobBounds, ModelPaths
+from pyuqfast.method.groups import Group, LoggedPaths, LogprobBounds, ModelPaths
 from pyuqfast.method.jobs import Method, Part
 from pyuqfast.method.member import ProbeFacts
 from pyuqfast.method.read import Reasoning
 from pyuqfast.method.tokenised import Tokenised
-from pyuqfast.method.vote import ABSENT, Ballot
+from pyuqfast.method.vote import ABSENT, Ballot, Spelling
 from pyuqfast.parsing.cues import before_space
 from pyuqfast.parsing.endings import CLOSED
 from pyuqfast.parsing.extract import Found
@@ -29,6 +30,7 @@ from pyuqfast.parsing.schema import MAX_FIELDS, Schema
 from pyuqfast.runtime.requests import Job, TokenReading, TokenStatsRequest
 
 _MOST_TIED = 3  # objects that are scored, of those that agree equally with the others
+_MOST_OPTIONS = 256
 _NUMBERS = "mean", "std", "nll", "mean_bounds", "vote_share", "measures"
 # Before a field that may be left out: a stem, its rest, and the texts that add it and skip it.
 _Choice = tuple[list[int], str, tuple[str, str]]
@@ -39,6 +41,7 @@ class FieldPaths(ModelPaths):
     """A path with no `stem` has no place for the field, so its value has a probability of 0."""
 
     choices: dict[int, _Choice]  # by path. There are none if every path writes the field.
+    absent: str = MISSING  # the value that the field has where it is left out
 
     @property
     def probe(self) -> ProbeFacts | None:
@@ -58,14 +61,37 @@ class FieldPaths(ModelPaths):
                 [self.paths[i] for i in placed], **how
             )
             table[:, placed] = yield from filling
-        left_out = np.array([[0 if p.answer == MISSING else -math.inf for p in self.paths]] * 2)
+        left_out = np.array([[0 if _lacks_it(p) else -math.inf for p in self.paths]] * 2)
         if self.choices:
             shares = yield from score.shares(self.reader, [*self.choices.values()])
             table[:, [*self.choices]] += shares[..., :1]
             left_out[:, [*self.choices]] = shares[..., 1]
-        if MISSING in ballot.candidates:
-            table[:, :, ballot.candidates.index(MISSING)] = left_out
+        if self.absent in ballot.candidates:  # a default may also be spelled out
+            column = table[:, :, ballot.candidates.index(self.absent)]
+            column[:] = left_out if self.absent == MISSING else np.logaddexp(column, left_out)
         return table
+
+
+def _lacks_it(path: Reasoning) -> bool:
+    return path.found is not None and path.found.kind == ABSENT
+
+
+def _lengths(paths: Sequence[Reasoning], ballot: Ballot) -> LogprobBounds:
+    """Once a path has written its list, the length is certain. So `mean` is the vote's share."""
+    table = [[0 if p.answer == x else -math.inf for x in ballot.candidates] for p in paths]
+    return np.array([table] * 2, dtype=float)
+
+
+class LengthPaths(FieldPaths):
+    def table(self, ballot: Ballot, **_: bool) -> Job[LogprobBounds | None]:
+        yield from ()
+        return _lengths(self.paths, ballot)
+
+
+class LoggedLengths(LoggedPaths):
+    def table(self, ballot: Ballot, **_: bool) -> Job[LogprobBounds | None]:
+        yield from ()
+        return _lengths(self.paths, ballot) if any(self.logprobs) else None
 
 
 class Splitter:
@@ -73,6 +99,9 @@ class Splitter:
 
     def __init__(self, whole: Group, schema: Schema) -> None:
         self._whole, self._is_call = whole, schema.tools is not None
+        self._is_json = (
+            not isinstance(whole, ModelPaths) or (whole.reader.schema or schema).call_format.is_json
+        )
         self._tokenised = functools.cache(self._tokenise)
 
     def _tokenise(self, i: int) -> Tokenised:
@@ -98,17 +127,28 @@ class Splitter:
                 f"The reply has over {MAX_FIELDS:,} fields: split the schema.", "schema"
             )
         lead = "" if self.root(own.tree) is own.tree else "[0]."
+        if lead and all(other is None or other.value == 1 for other in some[-1].others):
+            some.pop()  # the number of calls, where no path makes more than one
         return {
-            leaf.name.removeprefix(lead): (leaf, Part([self._group(leaf)], _at(own, leaf.own)))
+            leaf.name.removeprefix(lead): (
+                leaf,
+                Part([self._group(leaf)], _at(own, leaf.own, leaf.keys[0]), self._options(leaf)),
+            )
             for leaf in some
         }
 
+    def _options(self, leaf: Leaf) -> Sequence[Spelling]:
+        """An enum's values are candidates whether or not a path wrote them."""
+        keys = leaf.own.options if leaf.own and self._is_json and self._whole.has_model else ()
+        return [Spelling(key, key, _kind(json.loads(key))) for key in keys[:_MOST_OPTIONS]]
+
     def _group(self, leaf: Leaf) -> Group:
         whole = self._whole
-        paths = [*map(_at, whole.paths, leaf.others)]
-        if not whole.has_model:
-            return replace(whole, paths=paths)
-        parents, choices = leaf.parents or [None] * len(paths), {}
+        paths = [*map(_at, whole.paths, leaf.others, leaf.keys[1:])]
+        if isinstance(whole, LoggedPaths):
+            kind = LoggedLengths if leaf.is_length else LoggedPaths
+            return kind(paths, whole.extractor, whole.question, whole.logprobs)
+        parents, choices = (self._is_json and leaf.parents) or [None] * len(paths), {}
         pairs = [*zip([leaf.parent, *parents], [leaf.own, *leaf.others], strict=True)]
         has_it = [parent for parent, node in pairs if parent and node]
         lacks_it = [parent for parent, node in pairs if parent and not node]
@@ -119,7 +159,7 @@ class Splitter:
             if parent and lacks_it:
                 at, texts = _gap(path.text, parent, str(leaf.label), has_it[0])
                 choices[i] = *tokens.before(at), texts
-            if path.answer != MISSING:
+            if not _lacks_it(path):
                 stem, rest = tokens.before(span[0])
             elif parent:
                 stem, rest, span = choices[i][0], choices[i][1] + texts[0], (at - 1, at)
@@ -127,21 +167,26 @@ class Splitter:
                 stem, rest, span = [], "", (len(path.text) - 1, len(path.text))
             value = tokens.span(*span)
             rows = tokens.tokens, [slice(max(value.start - 1, 0), max(value.start, 1)), value]
-            gap = " " if path.answer == MISSING or path.text[span[0]] == " " else ""
+            gap = " " if _lacks_it(path) or path.text[span[0]] == " " else ""
             paths[i] = replace(path, stem=stem, rest=rest, gap=gap, rows=rows)
-        return FieldPaths.of(whole.reader, paths, choices)
+        return (LengthPaths if leaf.is_length else FieldPaths).of(
+            whole.reader, paths, choices, leaf.absent
+        )
 
 
 def _text(path: Reasoning) -> str:
     return path.written.text if path.written else path.text
 
 
-def _at(path: Reasoning, node: Node | None) -> Reasoning:
+def _kind(value: Any) -> str:
+    return "json_number" if type(value) in (int, float) else CLOSED
+
+
+def _at(path: Reasoning, node: Node | None, key: str) -> Reasoning:
     """The path, with one of its values as its answer. One that is not valid casts no vote."""
-    text, found = _text(path), Found(MISSING, ABSENT, 0, 0) if path.tree else None
+    text, found = _text(path), Found(key, ABSENT, 0, 0) if path.tree else None
     if node:
-        kind = "json_number" if text[node.start] in "-0123456789" else CLOSED
-        found = Found(node.key, kind, before_space(text, node.start), node.end)
+        found = Found(key, _kind(node.value), before_space(text, node.start), node.end)
     drawn = path.written.tokens if path.written else None
     return Reasoning(text, "ok" if found else "no_answer", found, drawn=drawn)
 

@@ -22,7 +22,7 @@ from pyuqfast.method.read import PathReader, Reasoning
 from pyuqfast.method.render import Question
 from pyuqfast.method.sample import sample
 from pyuqfast.method.together import in_a_thread, together
-from pyuqfast.method.vote import MOST_TIED_CANDIDATES, Ballot, ballot_of, with_words_kept
+from pyuqfast.method.vote import MOST_TIED_CANDIDATES, Ballot, Spelling, ballot_of, with_words_kept
 from pyuqfast.parsing.similarity import Similarity
 from pyuqfast.runtime.requests import Job, UseMember
 
@@ -34,6 +34,7 @@ class Part(NamedTuple):
 
     groups: Sequence[Group]  # each member's paths, cut where this value begins
     named: Reasoning | None = None  # its answer is scored in place of the vote's winner
+    options: Sequence[Spelling] = ()  # these are scored too, though no path may give them
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Method:
 
     def estimate(self, part: Part, options: Scoring) -> Job[Estimate]:
         """Vote, have each member score the candidates after its own paths, and conclude."""
-        groups, named = part
+        groups, named, listed = part
         if options.weighted:  # otherwise the probe waits for the table, which forwards its tokens
             groups = [(yield from groups[0].probed())]
         answers, named = with_words_kept([path for one in groups for path in one.paths], named)
@@ -72,6 +73,7 @@ class Method:
         first, paths = groups[0], [path for group in groups for path in group.paths]
         voting = first.question, first.extractor, self.similarity, named
         ballot = yield from ballot_of(paths, *voting, weighted=options.weighted)
+        ballot.also_score(listed)
         table, found = None, dict[str, float]()
         chooses_labels = bool(ballot.labels) and first.has_model
         if ballot.contenders or chooses_labels:

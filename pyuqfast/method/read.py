@@ -145,6 +145,8 @@ class PathReader(PromptTokens):
     def __init__(self, member: Member, question: Question) -> None:
         super().__init__(member, question)
         self.schema = question.schema
+        if self.schema and self.prompt.call_format:
+            self.schema = replace(self.schema, call_format=self.prompt.call_format)
         self.openness: float | None = None  # how open-ended the model finds the prompt, once asked
         begun = begun_reply(self.prompt.messages) if self.prompt.messages else ""
         begun += self.prompt.joiner if begun else ""
@@ -166,12 +168,17 @@ class PathReader(PromptTokens):
         path = typed_path(written, self.schema, self.extractor)
         if not self.schema.is_optional:
             return path
-        if not path.tree:
+        if not (path.tree or self.schema.calls_in(self.extractor.thoughts.split(written.text)[1])):
             return None
         # Most paths may yet turn out to be text. Among those, a call is a path with no answer.
         answerless = self.cut(self.extractor.with_cue(written.text), "no_answer", None)
         return replace(
-            answerless, written=written, tree=path.tree, sampled=written.draws, is_typed=True
+            answerless,
+            written=written,
+            tree=path.tree,
+            error=path.error,
+            sampled=written.draws,
+            is_typed=True,
         )
 
     @checking("paths")

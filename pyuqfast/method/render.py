@@ -20,6 +20,7 @@ from pyuqfast.method.chat import (
     with_system,
 )
 from pyuqfast.method.tools import Messages
+from pyuqfast.parsing.calls import CallFormat
 from pyuqfast.parsing.extract import Extractor
 from pyuqfast.parsing.schema import Schema
 
@@ -50,7 +51,7 @@ class Rendered:
     form: str = "text"  # or "messages": what the user gave
     asked: str = ""  # all that the user asked, with its context: a probe knows a question by this
     instructed: bool = True  # whether it may say what form the answer should take
-    call_opening: str = ""  # what the model writes before a call of a tool
+    call_format: CallFormat | None = None  # if there are tools, and the template has one
     variables: dict[str, Any] = field(default_factory=dict)  # that the question gave its template
 
 
@@ -84,8 +85,8 @@ class Prompter:
             )
         if schema and rendered.messages and begun_reply(rendered.messages):
             raise InputError("A reply under a schema cannot be begun: drop the last message.")
-        opening = prompter.chat.call_opening(self._tokenizer) if tools else None
-        return replace(rendered, call_opening=opening or "", variables=variables)
+        call_format = prompter.chat.call_format(self._tokenizer) if tools else None
+        return replace(rendered, call_format=call_format, variables=variables)
 
     def _ask_for(self, instruction: str) -> None:
         """In place of a short answer."""

@@ -1,37 +1,55 @@
 """Tools and their calls in a chat, for templates that know them and for those that do not."""
 
 import contextlib
+import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pyuqfast.errors import InputTypeError
+from pyuqfast.errors import InputError, InputTypeError
+from pyuqfast.parsing.calls import ARGUMENTS, NAME, CallFormat
+from pyuqfast.parsing.completions import text_of
 from pyuqfast.parsing.json_tree import dumps
 
 Messages = list[Mapping[str, Any]]
 
-_NAME = "Zq7tool"
-_BEFORE_A_CALL = re.compile(
-    rf'((?:<\|?\w*(?:tool|function)\w*\|?>|\[TOOL_CALLS\])\s*)?\[?\{{\s*"name": ?"{_NAME}"'
-)
+_ASKED = {"role": "user", "content": "Zq7question"}
+_ID_LENGTH = 9  # Mistral's templates refuse any other
+_THOUGHT = re.compile(r"^.*</think>\s*", re.S)
 _INSTRUCTION = (
     "You can call these tools:\n{}\n\nTo call one, reply only with JSON like "
     '{{"name": "the tool\'s name", "arguments": {{...}}}}.'
 )
 
 
-def call_opening(tokenizer: Any, variables: Mapping[str, Any]) -> str | None:
-    """The mark that the model's template puts before a call. None if it writes none as JSON."""
-    function = {"name": _NAME, "arguments": {"a": 1}}
-    call = {"type": "function", "id": "a" * 9, "function": function}
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": ""}]
-    with contextlib.suppress(Exception):  # a template is the model's code, and may raise anything
-        chat[1] = {**chat[1], "tool_calls": [call]}  # type: ignore[dict-item]
-        text = tokenizer.apply_chat_template(chat, tokenize=False, **variables)
-        if mark := _BEFORE_A_CALL.search(text):
-            return mark[1] or ""
-    return None
+def call_format(tokenizer: Any, variables: Mapping[str, Any]) -> CallFormat | None:
+    """As the model's template shows it. None if it writes no calls: then we ask for JSON."""
+    function = {"name": NAME, "arguments": ARGUMENTS}
+    call = {"type": "function", "id": "a" * _ID_LENGTH, "function": function}
+    said = {"role": "assistant", "content": "", "tool_calls": [call]}
+    try:
+        prompt, whole = (
+            tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=len(chat) == 1, **variables
+            ).partition(_ASKED["content"])[2]
+            for chat in ([_ASKED], [_ASKED, said])
+        )
+    except Exception:  # a template is the model's code, and may raise anything
+        return None
+    if NAME not in whole:
+        return None
+    shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
+    shared = re.sub(r"<[^>]*$", "", shared)  # they may part inside a mark
+    before, name, after = whole[len(shared) :].partition(NAME)
+    if found := CallFormat.shown_by(_THOUGHT.sub("", before) + name + after):
+        return found
+    raise InputError(
+        f"This model calls tools in a format that cannot be read: {before + name + after!r:.160}. "
+        "Ask for the arguments with a schema instead.",
+        "tools",
+    )
 
 
 def described(messages: Messages, tools: Sequence[Any]) -> Messages:
@@ -48,6 +66,8 @@ def for_template(messages: Messages, *, knows_calls: bool) -> Messages:
     for message in messages:
         calls = [_parsed(call) for call in message.get("tool_calls") or ()]
         role, content = message["role"], message.get("content") or ""
+        message = {name: x for name, x in message.items() if name != "tool_calls"}
+        message |= _short_id(message, "tool_call_id")
         if calls and knows_calls:
             message = {**message, "content": content, "tool_calls": calls}
         elif calls:
@@ -68,4 +88,19 @@ def _parsed(call: Any) -> dict[str, Any]:
     arguments: Any = function.get("arguments") or {}
     with contextlib.suppress(RecursionError, TypeError, ValueError):  # a model may write bad JSON
         arguments = json.loads(dumps(json.loads(arguments)))
-    return {**call, "function": {"name": function["name"], "arguments": arguments}}
+    function = {"name": function["name"], "arguments": arguments}
+    return {**call, **_short_id(call, "id"), "function": function}
+
+
+def _short_id(holder: Mapping[str, Any], name: str) -> dict[str, str]:
+    if len(given := str(holder.get(name) or "")) in (0, _ID_LENGTH):
+        return {}
+    return {name: hashlib.sha256(given.encode(errors="replace")).hexdigest()[:_ID_LENGTH]}
+
+
+def without_system(messages: Messages) -> Messages:
+    """For a template that has no such role: its text opens the first message."""
+    if len(messages) < 2 or messages[0]["role"] != "system":
+        return messages
+    text = "\n\n".join(text_of(message.get("content")) for message in messages[:2])
+    return [{**messages[1], "content": text}, *messages[2:]]

@@ -125,6 +125,10 @@ class Ballot:
             extractor.labels or dict.fromkeys(self.contenders + list(counts)[:LEADING_CANDIDATES])
         )
 
+    def also_score(self, spellings: Sequence[Spelling]) -> None:
+        self.spellings = [*dict.fromkeys([*self.spellings, *spellings])]
+        self.candidates = [*dict.fromkeys([*self.candidates, *(x.answer for x in spellings)])]
+
     def spelling_of(self, path: Reasoning) -> Spelling | None:
         if (found := path.found) is None:
             return None

@@ -8,6 +8,7 @@ from pyuqfast.config import Sampling
 from pyuqfast.method.read import PathReader, Written
 from pyuqfast.method.vocabulary import BROKEN, CLOSING_MARKS
 from pyuqfast.parsing import thoughts
+from pyuqfast.parsing.schema import Schema
 from pyuqfast.runtime.grammar import Grammar
 from pyuqfast.runtime.requests import Job, PathStart, Pause, Resume, SampleRequest, Tokens
 
@@ -63,7 +64,7 @@ class Writer:
         paths = [Unfinished(s, reader.tail, "", 0, may_be_empty, i) for i, s in enumerate(seeds)]
         if schema and not schema.is_optional:
             yield from self._think(paths)
-            yield from self._write_under(Grammar(schema, self._words.for_grammars), paths)
+            yield from self._write_under(schema, paths)
         else:
             yield from self._write_freely(paths, replace(self._request, stats_follow=stats_follow))
         return [*map(self._written, paths)]
@@ -144,11 +145,15 @@ class Writer:
             elif path.draws < self._limit:
                 self._rewrite(path, thoughts.closed(path.text, opened))
 
-    def _write_under(self, grammar: Grammar, paths: list[Unfinished]) -> Job[None]:
+    def _write_under(self, schema: Schema, paths: list[Unfinished]) -> Job[None]:
+        """A call that is not JSON is begun for the model, and checked when it is finished."""
+        own = schema.call_format
+        grammar = Grammar(schema, self._words.for_grammars) if own.is_json else None
+        opening = own.opening + ("" if own.is_json else schema.only_tool)
         paths = [path for path in paths if path.draws < self._limit]
         for path in paths:
             path.may_stop = True  # where the grammar says so
-            if opening := self._reader.prompt.call_opening:
+            if opening:
                 self._rewrite(path, path.text + opening)
         if paths:
             limit = self._limit - min(path.draws for path in paths)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pydantic.alias_generators import to_camel
+
 from pyuqfast.errors import InputError, InputTypeError
 
 _FINISHED = {None, "stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls"}
@@ -76,7 +78,7 @@ def _said(parts: Any) -> str:
     """A reply's text, without its tool calls and refusals."""
     if not isinstance(parts, list):
         return text_of(parts)
-    is_text = (not isinstance(p, Mapping) or p.keys() & {"text", "thinking"} for p in parts)
+    is_text = (not isinstance(p, Mapping) or p.get("text") or p.get("thinking") for p in parts)
     return text_of([part for part, wanted in zip(parts, is_text, strict=True) if wanted])
 
 
@@ -93,23 +95,29 @@ def _content(choice: Mapping[str, Any]) -> tuple[str, Any]:
         return text, logprobs
     if isinstance(output := choice.get("output"), list):  # the Responses API
         messages = [item for item in output if item.get("type", "message") == "message"]
+        messages = [item for item in messages if item.get("phase") != "commentary"] or messages
         parts = [part for item in messages for part in item.get("content") or ()]
         places = [place for part in parts for place in part.get("logprobs") or ()]
         return _said(parts), {"content": places} if places else None
     if isinstance(content, Mapping) or "finishReason" in choice:  # Gemini
-        return _said((content or {}).get("parts")), _from_gemini(choice.get("logprobsResult"))
+        return _said((content or {}).get("parts")), _from_gemini(_field(choice, "logprobs_result"))
     for said in choice.get("text"), content, choice.get("response"):
         if isinstance(said, (str, list)):
             return _said(said), logprobs
     raise InputTypeError("A choice has neither a `message` nor a `text`.")
 
 
+def _field(value: Any, name: str) -> Any:
+    """Gemini's API names its fields in camel case, and its client in snake case."""
+    return (value or {}).get(name) or (value or {}).get(to_camel(name))
+
+
 def _from_gemini(result: Any) -> Any:
     def entry(one: Any) -> dict[str, Any]:  # its JSON leaves out values that are 0 or empty
-        return {"token": one.get("token", ""), "logprob": one.get("logProbability", 0.0)}
+        return {"token": one.get("token") or "", "logprob": _field(one, "log_probability") or 0.0}
 
-    chosen, tops = ((result or {}).get(f"{kind}Candidates") or () for kind in ("chosen", "top"))
-    lists = [[*map(entry, top.get("candidates", ()))] for top in tops] or [[]] * len(chosen)
+    chosen, tops = (_field(result, f"{kind}_candidates") or () for kind in ("chosen", "top"))
+    lists = [[*map(entry, top.get("candidates") or ())] for top in tops] or [[]] * len(chosen)
     places = [entry(one) | {"top_logprobs": top} for one, top in zip(chosen, lists, strict=True)]
     return {"content": places} if places else None
 
@@ -118,15 +126,26 @@ def _calls(choice: Mapping[str, Any]) -> str:
     """Arguments keep their spelling, where the API gives them as text."""
     content, lines = choice.get("content"), []
     parts = content.get("parts") if isinstance(content, Mapping) else content
-    listed = (choice.get("message") or {}).get("tool_calls") or choice.get("output") or parts
+    message = choice.get("message") or {}
+    listed = message.get("tool_calls") or choice.get("output") or parts
+    listed = [message] if message.get("function_call") else listed
     for part in listed if isinstance(listed, list) else ():
         part = part if isinstance(part, Mapping) else {}
-        call = part.get("function") or part.get("functionCall") or part
+        call = part.get("function") or _field(part, "function_call") or part
         arguments = next((call[name] for name in _ARGUMENT_FIELDS if name in call), None)
         if call.get("name") and (call is not part or part.get("type") in _CALL_TYPES):
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
-            lines.append(f'{{"name": {json.dumps(call["name"])}, "arguments": {text or "{}"}}}')
+            lines.append(f'{{"name": {json.dumps(call["name"])}, "arguments": {_json(arguments)}}}')
     return "\n".join(lines)
+
+
+def _json(arguments: Any) -> str:
+    """Text that is no JSON becomes a string, so that its call is still there, and not valid."""
+    if not isinstance(arguments, str):
+        return json.dumps(arguments or {})
+    try:
+        return "{}" if json.loads(arguments.strip() or "null") is None else arguments
+    except (RecursionError, ValueError):
+        return json.dumps(arguments)
 
 
 def _choice(choice: Any) -> Completion:
@@ -222,7 +241,7 @@ def _choices_of(reply: Any, models: list[str], *, may_be_a_choice: bool) -> Sequ
         if error := reply.get("error"):
             reason = error.get("message", error) if isinstance(error, Mapping) else error
             raise InputError(f"The reply is an error: {reason!s:.300}")
-        if isinstance(name := reply.get("model") or reply.get("modelVersion"), str):
+        if isinstance(name := reply.get("model") or _field(reply, "model_version"), str):
             models.append(name)
         inner = (reply.get(key) for key in ("choices", "candidates", "response", "body", "result"))
         inner = [reply.get("message")] if reply.get("type") == "succeeded" else inner  # type: ignore[assignment]

@@ -3,6 +3,7 @@
 import json
 import re
 import unicodedata
+from collections.abc import Callable
 from typing import Any
 
 from pyuqfast.errors import InputError
@@ -10,7 +11,7 @@ from pyuqfast.estimate import Estimate
 from pyuqfast.parsing import equality
 from pyuqfast.parsing.extract import Extractor, Found
 from pyuqfast.parsing.json_tree import Node, tree_of
-from pyuqfast.parsing.leaves import key_of, leaves
+from pyuqfast.parsing.leaves import leaves
 from pyuqfast.parsing.qualifiers import agrees
 from pyuqfast.parsing.reading import MAX_LENGTH, Reading, without_article
 from pyuqfast.parsing.statement import as_statement
@@ -87,22 +88,31 @@ def gold_tree(gold: Any) -> Node:
         raise InputError("The gold object is not JSON, or is nested too deeply.", "gold") from None
 
 
-def gold_fields(own: Node, gold: Any) -> dict[str, str]:
+def gold_fields(
+    own: Node, gold: Any, typed: Callable[[Node], Node] = lambda x: x
+) -> dict[str, str]:
     """The right value of each field of `own`, as JSON text."""
-    return {leaf.name: key_of(leaf.others[0]) for leaf in leaves(own, [gold_tree(gold)])}
+    return {leaf.name: leaf.keys[1] for leaf in leaves(own, [typed(gold_tree(gold))])}
 
 
-def grade_fields(estimate: Estimate, gold: Any) -> dict[str, bool]:
-    """Values must be equal as JSON. A field of `gold` that the estimate lacks is wrong."""
-    right = gold_tree(gold)
+def grade_fields(
+    estimate: Estimate, gold: Any, typed: Callable[[Node], Node] = lambda x: x
+) -> dict[str, bool]:
+    """Values must be equal once `typed`. A field of `gold` that the estimate lacks is wrong."""
+    right = typed(gold_tree(gold))
     if estimate.answer is None:
         return {leaf.name: False for leaf in leaves(right)}
-    own = tree_of(json.loads(estimate.answer))
+    own = typed(tree_of(json.loads(estimate.answer)))
     grades = dict.fromkeys(estimate.fields, True)  # for a field that both rightly lack
-    grades |= {x.name: key_of(x.own) == key_of(x.others[0]) for x in leaves(own, [right])}
+    grades |= {x.name: x.keys[0] == x.keys[1] for x in leaves(own, [right])}
     for leaf in leaves(right, [own]):
         # An item that a list lacks has no field. Its place may be another item's in `own`.
-        if leaf.own and "[" in leaf.name and not any([*leaf.others, *leaf.parents]):
+        if (
+            leaf.own
+            and "[" in leaf.name
+            and not leaf.is_length
+            and not any([*leaf.others, *leaf.parents])
+        ):
             grades[f"{leaf.name} (left out)"] = False
     return grades
 

@@ -1,12 +1,13 @@
 """JSON in a reply, as a tree that knows where each value is written."""
 
+import decimal
 import functools
 import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 MAX_DEPTH = 32
@@ -14,6 +15,8 @@ _MOST_FAILURES = 32  # brackets that open no JSON. Each may cost a pass over the
 _SPACE = re.compile(r"[ \t\r\n]*")
 _OPENING = re.compile(r'\{\s*["}]|\[')
 _SCALARS = json.JSONDecoder()
+_BARE_NAME = re.compile(r"[^\s:,{}]+")
+_FLOAT_DIGITS = 15  # a float keeps so many
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,19 +28,34 @@ class Node:
     end: int
     members: "dict[str, Node] | list[Node] | None" = None
     label: tuple[int, int] = (0, 0)
+    meaning: str | None = None  # the key of a plain value, where `value` does not show it
+    defaults: Mapping[str, str] = field(default_factory=dict)  # keys of the fields that it lacks
+    options: tuple[str, ...] = ()  # the keys of its enum
+    is_set: bool = False
 
     @functools.cached_property
     def key(self) -> str:
         """JSON text that equal values share. ``1.0`` is ``1``, and ``"1"`` and ``true`` are not."""
+        if self.meaning:
+            return self.meaning
         if isinstance(self.members, dict):
-            pairs = sorted(self.members.items())
-            return "{" + ", ".join(f"{dumps(name)}: {node.key}" for name, node in pairs) + "}"
+            keys = {**self.defaults, **{name: node.key for name, node in self.members.items()}}
+            return "{" + ", ".join(f"{dumps(name)}: {keys[name]}" for name in sorted(keys)) + "}"
         if isinstance(self.members, list):
-            return "[" + ", ".join(node.key for node in self.members) + "]"
+            items = [node.key for node in self.members]
+            return "[" + ", ".join(sorted(items) if self.is_set else items) + "]"
         if isinstance(self.value, str):  # an accent may be stored apart from its letter
             return dumps(unicodedata.normalize("NFC", self.value))
         is_whole = isinstance(self.value, float) and self.value.is_integer()
         return dumps(int(self.value) if is_whole and abs(self.value) < 1e16 else self.value)
+
+
+def decimal_key(number: decimal.Decimal) -> str:
+    """As a float's key, unless it has more digits than a float keeps."""
+    number = number.normalize(decimal.Context(decimal.MAX_PREC))
+    near = float(number)
+    is_kept = math.isfinite(near) and decimal.Decimal(repr(near)) == number
+    return Node(near, 0, 0).key if is_kept else str(number)
 
 
 def dumps(value: Any) -> str:
@@ -81,11 +99,14 @@ def _after_balanced(text: str, start: int) -> int:
     return len(text)
 
 
-def parse(text: str, start: int, depth: int = 0) -> Node:
-    """The value that begins at `start`. Raises JSONDecodeError."""
+def parse(text: str, start: int, depth: int = 0, quote: str = '"') -> Node:
+    """The value that begins at `start`. Raises JSONDecodeError.
+
+    With another `quote`, as in Gemma's calls, strings have no escapes and names need no quotes.
+    """
     closer = {"{": "}", "[": "]"}.get(text[start : start + 1])
     if closer is None:
-        return _scalar(text, start)
+        return _scalar(text, start, quote)
     if depth == MAX_DEPTH:
         raise json.JSONDecodeError("Nested too deeply", text, start)
     named, items, at = dict[str, Node](), list[Node](), _skip(text, start + 1)
@@ -93,12 +114,19 @@ def parse(text: str, start: int, depth: int = 0) -> Node:
         if named or items:
             at = _skip(text, _after(",", text, at))
         if closer == "]":
-            items.append(node := parse(text, at, depth + 1))
+            items.append(node := parse(text, at, depth + 1, quote))
         else:
-            _after('"', text, at)
-            name = _scalar(text, at)
+            if (
+                quote != '"'
+                and not text.startswith(quote, at)
+                and (x := _BARE_NAME.match(text, at))
+            ):
+                name = Node(x[0], *x.span())
+            else:
+                _after(quote, text, at)
+                name = _scalar(text, at, quote)
             label = at, _after(":", text, _skip(text, name.end))
-            node = parse(text, _skip(text, label[1]), depth + 1)
+            node = parse(text, _skip(text, label[1]), depth + 1, quote)
             named.pop(name.value, None)  # the last one counts, and members stay in their order
             named[name.value] = replace(node, label=label)
         at = _skip(text, node.end)
@@ -107,7 +135,12 @@ def parse(text: str, start: int, depth: int = 0) -> Node:
     return Node({name: node.value for name, node in named.items()}, start, at + 1, named)
 
 
-def _scalar(text: str, start: int) -> Node:
+def _scalar(text: str, start: int, quote: str) -> Node:
+    if quote != '"' and text.startswith("None", start):
+        return Node(None, start, start + len("None"))
+    if quote != '"' and text.startswith(quote, start):
+        end = text.find(quote, start + len(quote))
+        return Node(text[start + len(quote) : end], start, _after(quote, text, max(end, start + 1)))
     try:
         value, end = _SCALARS.raw_decode(text, start)
         if isinstance(value, str):
@@ -116,7 +149,9 @@ def _scalar(text: str, start: int) -> Node:
         raise json.JSONDecodeError("No value", text, start) from None
     if isinstance(value, float) and not math.isfinite(value):
         raise json.JSONDecodeError("Not a finite number", text, start)
-    return Node(value, start, end)
+    is_long = isinstance(value, float) and end - start > _FLOAT_DIGITS and value
+    meaning = decimal_key(decimal.Decimal(text[start:end])) if is_long else None
+    return Node(value, start, end, meaning=meaning)
 
 
 def _skip(text: str, start: int) -> int:
@@ -126,4 +161,4 @@ def _skip(text: str, start: int) -> int:
 def _after(mark: str, text: str, at: int) -> int:
     if not text.startswith(mark, at):
         raise json.JSONDecodeError(f"Expected {mark}", text, at)
-    return at + 1
+    return at + len(mark)

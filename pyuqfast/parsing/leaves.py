@@ -1,4 +1,7 @@
-"""Lines up the fields of several JSON values. Objects match by name, and lists by content."""
+"""Lines up the fields of several JSON values.
+
+Objects match by name, lists of plain values by place, and sets and lists of objects by content.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -8,6 +11,7 @@ from typing import NamedTuple
 from pyuqfast.parsing.json_tree import Node, dumps
 
 MISSING = "missing"  # stands for a field that an object lacks. No JSON value has this text.
+_MOST_HOLDERS = 16  # a value that more items share does little to tell them apart
 _PLAIN_NAME = re.compile(r"[^.\[\]]+")
 _INDEX = re.compile(r'\[\d+\]|(\["(?:[^"\\]|\\.)*"\])')
 
@@ -21,6 +25,17 @@ class Leaf(NamedTuple):
     label: str | None = None  # its name in its object
     parent: Node | None = None  # that object
     parents: Sequence[Node | None] = ()  # the same, in each of the others that has it
+    absent: str = MISSING  # the key that it has where it is left out: that of its default
+    is_length: bool = False  # of a list
+
+    def key(self, node: Node | None, parent: Node | None) -> str:
+        return node.key if node else self.absent if parent else MISSING
+
+    @property
+    def keys(self) -> list[str]:
+        """Its own, and then the others'."""
+        parents = self.parents or [None] * len(self.others)
+        return [*map(self.key, [self.own, *self.others], [self.parent, *parents])]
 
 
 def key_of(node: Node | None) -> str:
@@ -37,9 +52,10 @@ def leaves(own: Node, others: Sequence[Node | None] = (), name: str = "") -> Ite
     if not own.members:
         yield Leaf(name, own, others)
     elif isinstance(own.members, list):
-        matches = [_matched(own.members, other) for other in others]
+        matches = [_matched(own, other) for other in others]
         for i, item in enumerate(own.members):
             yield from leaves(item, [some.get(i) for some in matches], f"{name}[{i}]")
+        yield Leaf(_joined(name, "length"), _length(own), [*map(_length, others)], is_length=True)
     else:
         members = [o.members if o and isinstance(o.members, dict) else None for o in others]
         parents = [None if m is None else o for o, m in zip(others, members, strict=True)]
@@ -50,7 +66,15 @@ def leaves(own: Node, others: Sequence[Node | None] = (), name: str = "") -> Ite
             if node and node.members:
                 yield from leaves(node, nodes, inner)
             else:
-                yield Leaf(inner, node, nodes, label, own, parents)
+                defaults = (x.defaults[label] for x in (own, *parents) if x and label in x.defaults)
+                yield Leaf(inner, node, nodes, label, own, parents, next(defaults, MISSING))
+
+
+def _length(node: Node | None) -> Node | None:
+    """It is written where the list closes."""
+    if node and isinstance(node.members, list):
+        return Node(len(node.members), node.end - 1, node.end)
+    return None
 
 
 def _joined(name: str, label: str) -> str:
@@ -60,14 +84,33 @@ def _joined(name: str, label: str) -> str:
 
 
 def content(node: Node) -> Counter[tuple[str, str]]:
-    """Its leaves' names and values, whatever the order of its lists."""
-    return Counter((general_name(leaf.name), key_of(leaf.own)) for leaf in leaves(node))
+    """Its leaves' names and values. An item's place counts only in a list that is in order."""
+    return Counter(_content(node, ""))
 
 
-def _matched(items: list[Node], other: Node | None) -> dict[int, Node]:
+def _content(node: Node, name: str) -> Iterator[tuple[str, str]]:
+    if not node.members:
+        yield name, node.key
+    elif isinstance(node.members, list):
+        is_in_order = _is_in_order(node)
+        for i, item in enumerate(node.members):
+            yield from _content(item, f"{name}[{i if is_in_order else ''}]")
+    else:
+        yield from ((_joined(name, label), key) for label, key in node.defaults.items())
+        for label, member in node.members.items():
+            yield from _content(member, _joined(name, label))
+
+
+def _is_in_order(node: Node) -> bool:
+    return not (node.is_set or any(isinstance(item, dict) for item in node.value))
+
+
+def _matched(own: Node, other: Node | None) -> dict[int, Node]:
     """For each item, the one of `other` that stands for it: an equal one, else the most alike."""
-    if not (other and isinstance(other.members, list)):
+    if not (other and isinstance(other.members, list) and isinstance(items := own.members, list)):
         return {}
+    if _is_in_order(own):
+        return dict(enumerate(other.members))
     free, equal, found = dict(enumerate(other.members)), defaultdict(list), dict[int, Node]()
     for j in reversed(free):
         equal[free[j].key].append(j)
@@ -79,7 +122,7 @@ def _matched(items: list[Node], other: Node | None) -> dict[int, Node]:
         for field in content(node):
             holders[field].append(j)
     for i in (i for i in range(len(items)) if i not in found):
-        shared.update((i, j) for field in content(items[i]) for j in holders[field])
+        shared.update((i, j) for field in content(items[i]) for j in holders[field][:_MOST_HOLDERS])
     for i, j in sorted(shared, key=lambda pair: (-shared[pair], pair)):
         if i not in found and j in free:
             found[i] = free.pop(j)

@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,13 +11,24 @@ from pydantic import BaseModel, PydanticUserError, ValidationError
 
 from pyuqfast.errors import InputError, InputTypeError
 from pyuqfast.parsing import json_tree
+from pyuqfast.parsing.calls import CallFormat, calls_among
 from pyuqfast.parsing.json_tree import MAX_DEPTH, Node
+from pyuqfast.parsing.meanings import alternatives, as_parsed, under_schema
 
 MAX_CHARACTERS = 100_000
 MAX_FIELDS = 1024
 # Most models write JSON so. With no choice of white space, the grammar forces every field's name.
 _GRAMMAR = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_GRAMMAR |= {"lenient": False, "coerce_one_of": False}
+# What the grammar cannot enforce is checked on the finished path.
+_GRAMMAR |= {"lenient": True, "coerce_one_of": True}
+_BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
+_LARGEST_BOUND = 2**53
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
+# JSON Schema's `date-time` must have an offset, and Python's datetime need not.
+_DATETIME = r"^\d{4}-[01]\d-[0-3]\dT[0-2]\d(:[0-5]\d){2}(\.\d{1,6})?(Z|[+-][01]\d:[0-5]\d)?$"
+_CITATION = re.compile(r"\[\d{1,3}(?:, ?\d{1,3})*\]")
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_loaded = functools.lru_cache(256)(json.loads)
 # The keywords that hold schemas: by name, and alone or in a list.
 _BY_NAME = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
 _COMBINED = "allOf", "anyOf", "oneOf"
@@ -37,6 +49,7 @@ class Schema:
     model: type[BaseModel] | None = None
     tools: str | None = None  # their definitions as JSON, if the reply is a call
     is_optional: bool = False  # whether the model may reply with text instead
+    call_format: CallFormat = CallFormat()  # noqa: RUF009
 
     @classmethod
     def of(cls, given: Any) -> "Schema":
@@ -65,7 +78,9 @@ class Schema:
                 raise InputError(f"Tool {i} is not a function with a name.", "tools")
             if choice in (None, function["name"]):
                 place = f"#/$defs/tool{i}"
-                own = function.get("parameters") or {"type": "object", "properties": {}}
+                own = function.get("parameters") or _NO_PARAMETERS
+                if isinstance(own, dict) and own.get("properties") == {}:
+                    own = {"additionalProperties": False} | own
                 for inner in _subschemas(own):
                     if str(inner.get("$ref")).startswith("#"):
                         inner["$ref"] = place + inner["$ref"][1:]
@@ -80,16 +95,50 @@ class Schema:
     def find(self, text: str, first: int = 0) -> tuple[Node | None, str | None]:
         """The last valid value in ``text[first:]``, or why there is none.
 
-        For tools, a list of all the valid calls.
+        For tools, the list of its calls, which must all be valid.
         """
-        values = json_tree.values_in(text, first)
-        if self.tools is None:
-            found = [*values][::-1]  # a log may hold the object as the arguments of a call
-            found += [inner for call in calls_among(found) for inner in _arguments(call)]
-            node = next((node for node in found if not self._fault(node)), None)
-            return node, None if node else self._fault(found[0]) if found else "It holds no JSON."
-        calls = [call for call in calls_among(values) if not self._fault(call)]
-        return (json_tree.list_of(calls), None) if calls else (None, "It holds no valid call.")
+        if self.tools is not None:
+            calls = self.calls_in(text, first)
+            fault = next(filter(None, map(self._fault, calls)), None)
+            if fault or not calls:
+                return None, fault or "It holds no call."
+            return json_tree.list_of([*map(self.typed, calls)]), None
+        found = [*json_tree.values_in(text, first)][::-1]
+        found.sort(key=lambda node: _is_a_citation(node, text))
+        # A log may hold the object as the arguments of a call.
+        found += [inner for call in calls_among(found, text) for inner in _arguments(call)]
+        if node := next((node for node in found if not self._fault(node)), None):
+            return self.typed(node), None
+        return None, self._fault(found[0]) if found else "It holds no JSON."
+
+    @property
+    def only_tool(self) -> str:
+        """Its name, if no other may be called."""
+        names = [call["properties"]["name"]["const"] for call in _loaded(self.text)["anyOf"]]
+        return names[0] if len(names) == 1 else ""
+
+    def calls_in(self, text: str, first: int = 0) -> list[Node]:
+        """Valid or not."""
+        return self.call_format.calls(text, first, self._takes_text)
+
+    def _takes_text(self, tool: str, parameter: str) -> bool:
+        root = _loaded(self.text)
+        calls = [call["properties"] for call in root.get("anyOf", ())]
+        own = [call["arguments"] for call in calls if call["name"]["const"] == tool]
+        some = [one.get("properties", {}).get(parameter) for one in alternatives(own, root)]
+        return any(
+            "string" in one.get("type", "") or str in map(type, one.get("enum", ()))
+            for one in alternatives(some, root)
+        )
+
+    def typed(self, node: Node) -> Node:
+        """With the same key as every value that means the same to the user's type."""
+        if '"enum"' in self.text or '"uniqueItems"' in self.text:
+            node = under_schema(node, [root := _loaded(self.text)], root)
+        try:
+            return as_parsed(node, self.instance(node.value)) if self.model else node
+        except ValidationError:  # a gold object
+            return node
 
     def _fault(self, node: Node) -> str | None:
         for error in _validator(self.text).iter_errors(node.value):
@@ -139,10 +188,25 @@ class Schema:
         if self.tools is None:
             own = {"name": "reply", "schema": self.enforced()}
             return {"response_format": {"type": "json_schema", "json_schema": own}}
-        names = [call["properties"]["name"]["const"] for call in json.loads(self.text)["anyOf"]]
-        one = {"type": "function", "function": {"name": names[0]}}
-        choice = "auto" if self.is_optional else one if len(names) == 1 else "required"
+        one = {"type": "function", "function": {"name": self.only_tool}}
+        choice = "auto" if self.is_optional else one if self.only_tool else "required"
         return {"tools": json.loads(self.tools), "tool_choice": choice}
+
+    def for_a_grammar(self) -> dict[str, Any]:
+        """`enforced`, less what llguidance refuses. The finished path is checked for all of it."""
+        for one in _subschemas(whole := self.enforced()):
+            if not str(one.get("$ref", "#")).startswith("#"):
+                return self.enforced()
+            one.pop("$id", None)
+            if _LOOKS_AROUND.search(str(one.get("pattern", ""))):
+                del one["pattern"]
+            for name in _BOUNDS:
+                if abs(one.get(name, 0)) >= _LARGEST_BOUND:
+                    del one[name]
+            if self.model and one.get("format") == "date-time":
+                del one["format"]
+                one.setdefault("pattern", _DATETIME.replace(r"\d", "[0-9]"))
+        return whole
 
     def grammar(self) -> str:
         """For llguidance. Raises InputError, which names a keyword that it cannot enforce."""
@@ -153,7 +217,8 @@ def _not_valid(place: Sequence[Any], cause: str) -> str:
     return f"It is not valid at {'.'.join(map(str, place)) or 'its top'}: {cause:.200}."
 
 
-ANY_CALL = Schema("{}", tools="[]", is_optional=True)  # for logs, which do not list their tools
+# For logs, which do not list their tools.
+ANY_CALL = Schema('{"properties": {"arguments": {"type": "object"}}}', tools="[]", is_optional=True)
 
 
 def without_nulls(schema: Any) -> Any:
@@ -166,16 +231,12 @@ def without_nulls(schema: Any) -> Any:
     return [*map(without_nulls, schema)] if is_array else schema
 
 
-def calls_among(values: Iterable[Node]) -> Iterator[Node]:
-    """Each has the fields `name` and `arguments`, which Llama's templates call `parameters`."""
-    for value in values:
-        for node in value.members if isinstance(value.members, list) else [value]:
-            members = node.members if isinstance(node.members, dict) else {}
-            name = members.get("name")
-            arguments = members.get("arguments") or members.get("parameters")
-            if name and arguments and isinstance(name.value, str):
-                call = {"name": name.value, "arguments": arguments.value}
-                yield replace(node, value=call, members={"name": name, "arguments": arguments})
+def _is_a_citation(node: Node, text: str) -> bool:
+    """As in "taken from the table [1]": small numbers in brackets, after a word on their line."""
+    before = text[max(node.start - 2, 0) : node.start].rstrip(" ")
+    return bool(
+        before.rstrip(".")[-1:].isalpha() and _CITATION.fullmatch(text, node.start, node.end)
+    )
 
 
 def _arguments(call: Node) -> list[Node]:
@@ -242,8 +303,11 @@ def _validator(text: str) -> Any:
     sizes = (len(x) for one in _subschemas(schema) if isinstance(x := one.get("properties"), dict))
     if max(sizes, default=0) > MAX_FIELDS:
         raise InputError(f"The schema has an object of over {MAX_FIELDS:,} fields.", "schema")
-    try:  # these patterns take linear time, whatever the text
-        patterns = jsonschema_rs.RegexOptions()
+    # These take linear time, whatever the text. Only a look-around needs the slower kind.
+    patterns: Any = jsonschema_rs.RegexOptions()
+    if any(_LOOKS_AROUND.search(str(one.get("pattern", ""))) for one in _subschemas(schema)):
+        patterns = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
+    try:
         return jsonschema_rs.validator_for(
             schema, pattern_options=patterns, retriever=_refuse_to_fetch
         )
@@ -258,7 +322,7 @@ def _grammar(schema: Schema) -> str:
     from llguidance import LLMatcher
 
     options: Any = _GRAMMAR
-    grammar = LLMatcher.grammar_from_json_schema(schema.enforced(), overrides=options)
+    grammar = LLMatcher.grammar_from_json_schema(schema.for_a_grammar(), overrides=options)
     if fault := LLMatcher.validate_grammar(grammar):
         fault = " ".join(fault.partition(". Enable")[0].split()).replace("regex", "`pattern`")
         raise InputError(f"The schema cannot be enforced: {fault:.300}.", "schema")

@@ -46,6 +46,7 @@ def _ends(line: str) -> Iterator[int]:
         end = closers.end() if (closers := _CLOSING_MARKUP.match(line, end)) else end
         citation = _CITATION.match(line, end)
         end = citation.end() if citation else end
-        if end > last and not (citation and line[end : end + 1].islower()):  # as after "et al."
+        is_cited = citation or line[end - 1] == "]"
+        if end > last and not (is_cited and line[end : end + 2].lstrip()[:1].islower()):  # "et al."
             yield (last := end)
     yield len(line)

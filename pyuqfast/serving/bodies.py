@@ -22,6 +22,8 @@ _Json = dict[str, Any] | Annotated[list[dict[str, Any]], Field(min_length=1)]
 class RefusalError(Exception):
     def __init__(self, status: int, detail: str, field: str | None = None) -> None:
         self.status, self.field = status, field
+        self.headers: dict[str, str] = {}  # these two are another server's, if it refused
+        self.passed_on: dict[str, Any] = {}
         self.detail = f"`{field}`: {detail}" if field else detail
 
 

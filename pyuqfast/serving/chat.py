@@ -30,7 +30,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     **{name: [False] for name in ("include_stop_str_in_output", "continue_final_message")},
 }
 _HARMLESS = {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction"}
-_HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "cache_prompt"}
+_HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"}
 # Under --check, these shape the check. Every other option shapes the reply alone.
 OF_THE_CHECK = "n_paths", "early_stop", "weighted", "measures"
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -125,4 +125,4 @@ def error(refusal: RefusalError) -> tuple[int, dict[str, Any]]:
     status = 400 if refusal.status == 422 else refusal.status
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     fields = {"message": refusal.detail, "type": kind, "param": refusal.field}
-    return status, {"error": fields | {"code": _ERROR_CODES.get(status)}}
+    return status, {"error": fields | {"code": _ERROR_CODES.get(status)} | refusal.passed_on}

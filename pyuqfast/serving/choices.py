@@ -7,7 +7,7 @@ from typing import Any
 from pyuqfast.method.read import PathReader, Written
 from pyuqfast.method.tokenised import Tokenised
 from pyuqfast.method.vocabulary import BROKEN
-from pyuqfast.parsing.json_tree import Node
+from pyuqfast.parsing.json_tree import Node, dumps, values_in
 from pyuqfast.runtime.requests import Job, TokenStatsRequest
 from pyuqfast.serving.chat import Chat
 
@@ -45,17 +45,9 @@ def _texts(reader: PathReader, text: str) -> dict[str, str]:
 def _message(reader: PathReader, text: str, may_be_several: bool) -> Json:
     message: Json = {"role": "assistant", **_texts(reader, text), "refusal": None}
     schema, content = reader.schema, message["content"]
-    if (
-        schema
-        and schema.tools
-        and (calls := schema.find(content)[0])
-        and isinstance(calls.members, list)
-    ):
-        before = (
-            content[: calls.start].rstrip("[ \n").removesuffix(reader.prompt.call_opening.strip())
-        )
-        before = before.removesuffix("```json").rstrip()
-        own = [_call(content, call) for call in calls.members[: None if may_be_several else 1]]
+    if schema and schema.tools and (calls := schema.calls_in(content)):
+        before = schema.call_format.before(content, calls[0])
+        own = [_call(content, call) for call in calls[: None if may_be_several else 1]]
         message |= {"content": before or None, "tool_calls": own}
     return message
 
@@ -63,7 +55,12 @@ def _message(reader: PathReader, text: str, may_be_several: bool) -> Json:
 def _call(text: str, call: Node) -> Json:
     assert isinstance(call.members, dict)
     name, arguments = call.members["name"].value, call.members["arguments"]
-    function = {"name": name, "arguments": text[arguments.start : arguments.end]}
+    written = text[arguments.start : arguments.end]
+    if isinstance(arguments.value, str):  # they cannot be read
+        written = arguments.value
+    elif not any(node.value == arguments.value for node in values_in(written)) or written[0] != "{":
+        written = dumps(arguments.value)
+    function = {"name": name, "arguments": written}
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
@@ -111,7 +108,7 @@ class Deltas:
         text = _before(text, [*self._stop, *(marks[1:] if marks and end is None else ())])
         texts = _texts(reader, text)
         if reader.schema and reader.schema.tools:
-            openings = "{", "[", "```", reader.prompt.call_opening.strip() or "{"
+            openings = "{", "[", "```", "<|", reader.schema.call_format.opening.strip() or "{"
             texts["content"] = _before(texts["content"], openings).rstrip()
         self._add(index, texts, {})
 

@@ -82,7 +82,11 @@ class Reply:
         ours = (*OF_THE_CHECK, "context")
         body = {n: x for n, x in request.items() if n not in ours} | {"model": upstream.model}
         heard = Heard(self._send, self._head["model"])
-        yield submit(upstream.connection.relay(upstream.path, body, heard.hear))
+        try:
+            yield submit(upstream.connection.relay(upstream.path, body, heard.hear))
+        except SamplerError:
+            if not heard.is_finished:
+                raise
         estimate = yield from self._check(call, heard.first_reply())
         for chunk in heard.held:
             self._send(_with_estimate(chunk, estimate))

@@ -37,7 +37,10 @@ class Heard:
         if is_whole or (self.held and not chunk["choices"]):
             self.held.append(chunk)
         elif is_end:  # its text need not wait for the check
-            if any(any((choice.get("delta") or {}).values()) for choice in chunk["choices"]):
+            if any(
+                choice.get("logprobs") or any((choice.get("delta") or {}).values())
+                for choice in chunk["choices"]
+            ):
                 texts = [choice | {"finish_reason": None} for choice in chunk["choices"]]
                 self._send({n: x for n, x in chunk.items() if n != "usage"} | {"choices": texts})
             ends = [choice | {"delta": {}, "logprobs": None} for choice in chunk["choices"]]
@@ -58,6 +61,10 @@ class Heard:
                 "message": self._message | {"tool_calls": calls},
                 "finish_reason": reason,
             }
+
+    @property
+    def is_finished(self) -> bool:
+        return self._first is not None
 
     def first_reply(self) -> Completion:
         if self._first is None:

@@ -186,6 +186,10 @@ class Service:
             seed = values["seed"] if type(values.get("seed")) is int else sampling.seed
             own = {name: options[name] for name in chat.OF_THE_CHECK if name in options}
             call = Call(pipeline, defaults | own | {"seed": abs(seed) + 1}, is_lenient=True)
+            if "max_new_tokens" not in values:  # the server's limit is for the check's paths
+                sampling = sampling.model_copy(
+                    update={"max_new_tokens": self._most_tokens // 2 // body.n}
+                )
             job = reply.checked(call, sampling)
             job = reply.relayed(call, pipeline.upstream, relayed) if relayed else job
         self.metrics.count((yield from job).to_dict())
@@ -300,7 +304,10 @@ def _result(done: asyncio.Future[Any], names: dict[str, str]) -> Any:
     if isinstance(error := done.exception(), InputError):
         raise RefusalError(422, str(error), names.get(error.field, error.field))
     if isinstance(error, ReplyError) and (error.is_refusal or error.status == 429):
-        raise RefusalError(error.status, str(error))
+        refusal = RefusalError(error.status, str(error))
+        refusal.passed_on = error.fields
+        refusal.headers = {n: error.headers[n] for n in ("Retry-After",) if n in error.headers}
+        raise refusal
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             raise RefusalError(status, str(error))
@@ -310,6 +317,8 @@ def _result(done: asyncio.Future[Any], names: dict[str, str]) -> Any:
     return done.result()
 
 
-def _json(content: dict[str, Any], status: int = 200) -> Response:
+def _json(
+    content: dict[str, Any], status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
     text = json.dumps(content, allow_nan=False)
-    return Response(text, status, _HEADERS.get(status), "application/json")
+    return Response(text, status, headers or _HEADERS.get(status), "application/json")

@@ -61,7 +61,7 @@ def test_estimates_are_those_without_drafts(seed, rows, room, runs_ahead, option
         found = [*scorer.ask_many(prompts, seed=seed, measures=EVERY_MEASURE, **options)]
         store = scorer._pipeline.executor.store
         assert len(store.tree) == len(store.cached)
-        assert not any(estimate.error for estimate in found)
+        assert not any(estimate.status == "error" for estimate in found)
         return [estimate.to_dict() for estimate in found]
 
     expected = estimates(0)

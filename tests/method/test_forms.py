@@ -42,7 +42,7 @@ def test_a_path_that_names_no_label_takes_its_likeliest(oracle):
     estimate = labelling(oracle, labels).score(PROMPT, [" Hard to say"])
     (path,) = estimate.paths
     assert (path.text, path.answer, path.status) == (f"{text} {best}", best, "forced")
-    assert (estimate.answer, estimate.vote_share) == (best, 1)
+    assert (estimate.answer, estimate.vote_share) == (best, 0)  # a guess casts no vote
 
 
 @pytest.mark.filterwarnings("ignore:.*gave no answer")

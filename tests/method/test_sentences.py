@@ -17,7 +17,7 @@ REPLY = "It opens at nine. Ha! Café 東京 is next door!\n- It never closes"
 def parts():
     tokenizer = tiny_tokenizer(chat=CHAT)
     model = tiny_writer(tokenizer)
-    return model, tokenizer, Scorer(model, tokenizer)
+    return model, tokenizer, Scorer(model, tokenizer, checker=None)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def plain_sums(model, tokenizer, question, sentences):
         yield sum(rows[i - 1, tokens[i]].item() for i in own) / len(own)
 
 
-def test_support_is_the_mean_gain_in_log_probability(parts):
+def test_gain_is_the_mean_rise_in_log_probability(parts):
     model, tokenizer, scorer = parts
     result = scorer.check_sentences("When?", REPLY, context=[CONTEXT])
     assert [REPLY[one.start : one.end] for one in result.sentences] == [
@@ -67,7 +67,7 @@ def test_support_is_the_mean_gain_in_log_probability(parts):
     judged = [first, *others]
     both = (plain_sums(model, tokenizer, q, judged) for q in (f"{CONTEXT}\n\nWhen?", "When?"))
     expected = [a - b for a, b in zip(*both, strict=True)]
-    assert [one.support for one in judged] == pytest.approx(expected, abs=1e-4)
+    assert [one.measures["gain"] for one in judged] == pytest.approx(expected, abs=1e-4)
     assert result.measures["support"] == min(s.support for s in result.sentences if s.support)
 
 
@@ -101,18 +101,17 @@ def test_a_thought_is_not_checked(parts):
 
 def test_replies_to_one_context_share_its_prefix():
     model = tiny_writer(tiny_tokenizer())
-    passes, scorer = count_tokens(model), Scorer(model, tiny_tokenizer(chat=CHAT))
+    passes, scorer = count_tokens(model), Scorer(model, tiny_tokenizer(chat=CHAT), checker=None)
     passes.clear()
     items = [("When?", f"{i} is the hour.", CONTEXT * 20) for i in range(6)]
     results = list(scorer.check_sentences_many(items))
     assert sum(passes) < 1.5 * results[0].usage.prompt_tokens
 
 
-def test_a_missing_context_or_one_that_does_not_fit_is_an_error(parts):
+def test_a_missing_context_or_a_reply_that_does_not_fit_is_an_error(parts):
     for context, message in (
         (None, "use check"),
         ([" "], "use check"),
-        ("x " * 3000, "context is 2,048"),
     ):
         with pytest.raises(ValueError, match=message):
             parts[2].check_sentences("When?", REPLY, context=context)
@@ -124,7 +123,7 @@ def test_a_missing_context_or_one_that_does_not_fit_is_an_error(parts):
 def test_a_server_gives_the_same_support_if_it_scores_given_tokens(parts, owner):
     model, tokenizer, local = parts
     with listening(Imitation(owner, model, tokenizer)) as server:
-        remote = Scorer.from_server(server.url, tokenizer=tokenizer)
+        remote = Scorer.from_server(server.url, tokenizer=tokenizer, checker=None)
         if owner == "llamacpp":
             with pytest.raises(ValueError, match="scores no given tokens"):
                 remote.check_sentences("When?", REPLY, context=CONTEXT)
@@ -137,14 +136,52 @@ def test_a_server_gives_the_same_support_if_it_scores_given_tokens(parts, owner)
     )
 
 
+@pytest.fixture(scope="module")
+def real():
+    return Scorer.from_pretrained(SMOL)
+
+
+SHOP = ["You may return goods within 30 days of delivery.", "The shop is run by Maria Olsen."]
+
+
 @pytest.mark.hub
-def test_a_real_model_finds_the_sentence_that_the_context_does_not_support():
-    context = "The Halden bridge opened in 1987. It is 412 metres long and carries a railway."
-    reply = (
-        "The Halden bridge is 412 metres long. Tourists love its painted towers. It opened in 1987."
-    )
-    result = Scorer.from_pretrained(SMOL).check_sentences(
-        "Describe the bridge.", reply, context=context
-    )
-    first, invented, last = (sentence.support for sentence in result.sentences)
-    assert invented + 0.5 < min(first, last)
+@pytest.mark.parametrize(
+    ("reply", "verdicts", "passage"),
+    [
+        ("You may return goods within 30 days.", {"supported"}, 0),
+        ("You may return goods within 60 days.", {"contradicted"}, 0),
+        ("You may not return goods within 30 days.", {"contradicted"}, 0),
+        ("The shop is run by Peter Brandt.", {"contradicted"}, 1),
+        ("The shop is run by Maria Olsen. [2]", {"supported"}, 1),
+        ("The shop is run by Maria Olsen. [1]", {"unsupported"}, 1),
+        ("Tourists love the painted towers of the shop.", {"unsupported", "contradicted"}, 1),
+    ],
+)
+def test_a_sentence_is_judged_by_its_evidence(real, reply, verdicts, passage):
+    (one,) = real.check_sentences("Tell me about the shop.", reply, context=SHOP).sentences
+    assert one.verdict in verdicts
+    assert (one.support >= 0.25) == (one.verdict == "supported")
+    found = one.evidence
+    assert (found.passage, SHOP[passage][found.start : found.end]) == (passage, found.text)
+
+
+@pytest.mark.hub
+def test_a_lead_in_does_not_lower_its_reply(real):
+    reply = "Sure, here is what I found:\n\nYou may return goods within 30 days."
+    result = real.check_sentences("Can I return goods?", reply, context=SHOP)
+    assert [one.verdict for one in result.sentences] == ["no_claim", "supported"]
+    assert result.measures["support"] == result.sentences[1].support
+
+
+@pytest.mark.hub
+def test_a_context_longer_than_the_models_is_searched(real):
+    context = " ".join(f"Shelf {i} holds boxes of tea." for i in range(2000)) + f" {SHOP[1]}"
+    (one,) = real.check_sentences("Who runs it?", SHOP[1], context=context).sentences
+    assert (one.verdict, one.evidence.end) == ("supported", len(context))
+
+
+@pytest.mark.hub
+def test_a_language_that_the_checker_does_not_know_is_refused(real):
+    text = "Die Ware kann innerhalb von dreißig Tagen nach der Lieferung zurückgegeben werden."
+    with pytest.raises(ValueError, match="knows only English"):
+        real.check_sentences("Wann?", text, context=text)

@@ -134,13 +134,9 @@ def test_choices_and_text_have_their_own_endings(oracle):
     assert text.mean == pytest.approx(expected, rel=5e-4)
 
 
-def test_a_token_that_spans_the_join_is_scored(oracle):
+def test_a_cue_does_not_end_inside_a_word(oracle):
     scorer = Scorer(oracle.model, oracle.tokenizer, template=None, cue="is foot")
-    context, whole = (oracle.tokenizer.encode(f"{PROMPT} It is {s}") for s in ("foot", "football"))
-    assert whole[: len(context)] != context
-    estimate = scorer.score(PROMPT, [" It is football"])
-    expected = oracle.probability(" It is foot", "ball", TEXT_END)
-    assert (estimate.answer, estimate.mean) == ("ball", pytest.approx(expected, rel=5e-4))
+    assert scorer.score(PROMPT, [" It is football", " It is foot ball"]).paths[0].status != "ok"
 
 
 def test_an_answerless_path_gets_the_cue_and_no_vote(oracle):
@@ -155,20 +151,15 @@ def test_an_answerless_path_gets_the_cue_and_no_vote(oracle):
     assert math.exp(path.logprob) == close_to(oracle.probability(path.text, " 4"))
 
 
-def test_an_uncued_number_is_cut_off_its_path(oracle):
+def test_the_model_picks_a_number_and_the_path_is_cut_there(oracle):
     scorer = Scorer(oracle.model, oracle.tokenizer, template=None, answer_type="number")
-    estimate = scorer.score(PROMPT, [" She had 9. She keeps 4 in all."])
-    assert (estimate.answer, estimate.paths[0].status) == ("4", "uncued")
-    assert estimate.mean == close_to(oracle.probability(" She had 9. She keeps", " 4"))
-
-
-def test_the_model_picks_among_the_numbers_of_a_last_sentence(oracle):
-    scorer = Scorer(oracle.model, oracle.tokenizer, template=None, answer_type="number")
-    text = " She pays 18 within 3 days."
-    cued = f"{text}\nThe answer is"
-    best = max(["18", "3"], key=lambda number: oracle.probability(cued, f" {number}"))
-    (path,) = scorer.score(PROMPT, [text]).paths
-    assert (path.text, path.answer, path.status) == (f"{cued} {best}", best, "forced")
+    text, before = " She pays 18 within 3 days.", {"18": " She pays", "3": " She pays 18 within"}
+    best = max(
+        before, key=lambda number: oracle.probability(f"{text}\nThe answer is", f" {number}")
+    )
+    estimate = scorer.score(PROMPT, [text])
+    assert (estimate.answer, estimate.paths[0].status) == (best, "uncued")
+    assert estimate.mean == close_to(oracle.probability(before[best], f" {best}"))
 
 
 def test_several_sentences_are_no_answer_to_score(oracle):

@@ -230,8 +230,11 @@ def test_a_policy_compares_the_new_options_whether_or_not_it_used_them(name, fit
     assert bool(settings[name]) == fitted_with
     policy = Policy(0.1, 0.5, 1.0, settings, Regression({}, 0.0))
     assert ask(fitted_with, policy).abstain is not None
-    with pytest.raises(ValueError, match=f"fitted with {name}="):
-        ask(not fitted_with, policy)
+    if fitted_with:  # an option that is left out is the policy's
+        assert ask(False, policy).settings == settings
+    else:
+        with pytest.raises(ValueError, match=f"fitted with {name}="):
+            ask(True, policy)
 
 
 def test_top_k_draws_only_the_likeliest():

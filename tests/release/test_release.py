@@ -31,7 +31,7 @@ def assert_same_draws(found, stored, place):
     for new, old in zip(found["paths"], stored["paths"], strict=False):
         drawn = new["text"].partition("The answer is")[0].rstrip()
         assert old["text"].startswith(drawn), place
-        if "<pad>" not in old["text"]:  # which now ends a reply
+        if "<pad>" not in old["text"] and "\ufffd" not in (old["answer"] or ""):  # no words
             is_cut_off = new.get("finish_reason") == "length"
             assert new["answer"] == (None if is_cut_off else old["answer"])
 
@@ -88,7 +88,10 @@ def assert_resumes_as_it_ran(cli, stored, kind, name, *fitted):
     output.write_text(output.read_text().splitlines(True)[0])
     options = ["-o", output.name, *fitted, *cases.OPTIONS[kind]]
     assert "Resumed after 1. 2 in" in cli("run", f"{kind}graded.jsonl", *options)[2]
-    assert_holds(lines(output), lines(stored / output))
+    expected = [*map(migration.result, lines(stored / output))]
+    for line in expected if kind == "fields." else ():  # these were the weakest field's
+        line.pop("confidence", None), line.pop("abstain", None)
+    assert_holds(lines(output), expected)
 
 
 WITH_PROBES = [("bb8fd4c", ""), *(("eb3f300", kind) for kind in cases.OPTIONS)]

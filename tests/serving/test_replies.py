@@ -93,7 +93,8 @@ def scripted(messages, text, checks, **options):
         ),
     ],
 )
-def test_the_content_is_one_whole_path(checks, question, text, answer):
+def test_the_content_is_one_whole_path(checks, question, text, answer, monkeypatch):
+    monkeypatch.setattr("pyuqfast.method.stated._NAMES_A_FORMAT", -1e9)  # the weights are random
     template = "auto" if question.startswith("Hi") else "instruction"
     message, reason, whole = scripted(user(question), text, checks, template=template)(
         user(question)

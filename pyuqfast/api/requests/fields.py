@@ -103,7 +103,7 @@ class FieldsRequest(PathsRequest):
         gold = self.schema.without_padding(truth)
         if not (self.schema.tools or self.schema.is_valid(gold)):
             warnings.warn(_INVALID_GOLD, stacklevel=1)
-        grades = grade_fields(estimate if estimate.fields else Estimate(), gold)
+        grades = grade_fields(estimate if estimate.fields else Estimate(), gold, self.schema.typed)
         return all(grades.values()), grades
 
     def examples(self, setup: Setup, truth: Any) -> Job[list[Example]]:
@@ -112,7 +112,7 @@ class FieldsRequest(PathsRequest):
         if not (best := splitter.best()):
             return []
         assert best[0].tree
-        right = gold_fields(splitter.root(best[0].tree), truth)
+        right = gold_fields(splitter.root(best[0].tree), truth, self.schema.typed)
 
         def example(name: str, part: Part) -> Job[Example]:
             estimate = yield from setup.pipeline.method.estimate(part, setup.sampling)

@@ -38,6 +38,10 @@ class ReplyError(SamplerError):
     def __init__(self, message: str, reply: httpx2.Response) -> None:
         super().__init__(message)
         self.status, self.headers = reply.status_code, reply.headers
+        self.fields: dict[str, Any] = {}  # of an error in OpenAI's format
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            error = reply.json()["error"]
+            self.fields = {n: error[n] for n in ("code", "param") if isinstance(error[n], str)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SamplerError, self.args
@@ -45,6 +49,11 @@ class ReplyError(SamplerError):
     @property
     def is_refusal(self) -> bool:
         return self.status in _REFUSED
+
+
+def _loads(text: str) -> Any:
+    """A log-probability of -Infinity is not JSON. OpenAI's API writes -9999 for it."""
+    return json.loads(text, parse_constant=lambda _: -9999.0)
 
 
 @functools.cache
@@ -160,16 +169,14 @@ class Connection:
         try:
             async with client.stream("POST", url, json=body, timeout=self._timeout) as reply:
                 if reply.is_success and body.get("stream"):
-                    async for line in reply.aiter_lines():
-                        if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
-                            hear(
-                                json.loads(self._redacted(data) if '"error"' in data[:16] else data)
-                            )
+                    async for event in httpx2.EventSource(reply):
+                        if (data := event.data.strip()) not in ("", "[DONE]"):
+                            hear(_loads(self._redacted(data) if '"error"' in data[:16] else data))
                     return
                 await reply.aread()
                 if not reply.is_success:
                     raise self._failure(reply)
-                hear(reply.json())
+                hear(_loads(reply.text))
         except (httpx2.HTTPError, ValueError) as error:
             reason = self._redacted(str(error) or type(error).__name__)
             raise SamplerError(f"{self.name} gave no whole reply: {reason}") from None

@@ -1,0 +1,98 @@
+"""What a schema and the user's own type say about a JSON value: which spellings are one value."""
+
+import datetime
+import decimal
+import enum
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel, RootModel
+from pydantic_core import to_jsonable_python
+
+from pyuqfast.parsing.json_tree import Node, decimal_key, tree_of
+
+_PLAIN = str, int, float, type(None), enum.Enum, uuid.UUID, datetime.date, datetime.timedelta
+_Schema = dict[str, Any]
+
+
+def alternatives(schemas: Sequence[Any], root: _Schema) -> list[_Schema]:
+    """Those schemas, and all that they refer to or combine."""
+    found, due = dict[int, _Schema](), [*schemas]
+    while due:
+        if isinstance(one := due.pop(0), dict) and id(one) not in found:
+            found[id(one)] = one
+            due += [x for name in ("allOf", "anyOf", "oneOf") for x in one.get(name, ())]
+            if str(one.get("$ref")).startswith("#"):
+                target: Any = root
+                for step in one["$ref"].split("/")[1:]:
+                    target = target.get(step) if isinstance(target, dict) else None
+                due.append(target)
+    return [*found.values()]
+
+
+def _fitting(node: Node, schemas: list[_Schema]) -> Iterator[_Schema]:
+    """Of an object's alternatives, those whose constants it has, such as a tool's name."""
+    for one in schemas:
+        constants = {
+            name: x["const"]
+            for name, x in one.get("properties", {}).items()
+            if isinstance(x, dict) and "const" in x
+        }
+        if all(node.value.get(name, x) == x for name, x in constants.items()):
+            yield one
+
+
+def under_schema(node: Node, schemas: Sequence[Any], root: _Schema) -> Node:
+    """Marks the lists that are sets, and the values that are one of an enum's."""
+    own = alternatives(schemas, root)
+    if isinstance(node.members, dict):
+        fields = [one.get("properties", {}) for one in _fitting(node, own)]
+        named = {
+            name: under_schema(x, [some.get(name) for some in fields], root)
+            for name, x in node.members.items()
+        }
+        return replace(node, members=named)
+    if isinstance(node.members, list):
+        items = [under_schema(x, [one.get("items") for one in own], root) for x in node.members]
+        return replace(node, members=items, is_set=any(one.get("uniqueItems") for one in own))
+    options = tuple(tree_of(x).key for one in own for x in one.get("enum", ()))
+    return replace(node, options=options) if options else node
+
+
+def as_parsed(node: Node, parsed: Any) -> Node:
+    """`parsed` is what pydantic made of the value."""
+    parsed = parsed.root if isinstance(parsed, RootModel) else parsed
+    if isinstance(node.members, dict):
+        values, defaults = parsed if isinstance(parsed, dict) else {}, {}
+        for name, field in (
+            type(parsed).model_fields.items() if isinstance(parsed, BaseModel) else ()
+        ):
+            label = field.validation_alias if isinstance(field.validation_alias, str) else name
+            values[label] = value = getattr(parsed, name)
+            is_fixed = field.default_factory in (None, list, dict, set)  # and not a clock, say
+            if label not in node.members and is_fixed and (key := _key(value)):
+                defaults[label] = key
+        named = {n: as_parsed(x, values[n]) if n in values else x for n, x in node.members.items()}
+        return replace(node, members=named, defaults=defaults)
+    if isinstance(node.members, list):
+        is_aligned = isinstance(parsed, (list, tuple)) and len(parsed) == len(node.members)
+        return (
+            replace(node, members=[*map(as_parsed, node.members, parsed)]) if is_aligned else node
+        )
+    return replace(node, meaning=node.meaning or _key(parsed))
+
+
+def _key(value: Any) -> str | None:
+    """None for a type whose JSON may hide a difference, as a secret's does."""
+    if isinstance(value, decimal.Decimal):
+        return decimal_key(value) if value.is_finite() else None
+    if isinstance(value, datetime.datetime) and value.tzinfo:
+        value = value.astimezone(datetime.UTC)
+    if isinstance(value, _PLAIN) or (isinstance(value, (list, dict, set)) and not value):
+        try:
+            return tree_of(to_jsonable_python(value)).key
+        except ValueError:  # not a finite number
+            return None
+    return None
