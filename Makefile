@@ -101,6 +101,10 @@ test-families: $(VENV)/.dev  ## A tiny model of every causal type in transformer
 test-servers: $(VENV)/.dev build/servers/model.gguf
 	PYUQFAST_SERVERS=build/servers $(BIN)/pytest tests/remote/test_real_servers.py $(ARGS)
 
+# Tool calls under real chat templates. TEMPLATES is the folder models/templates of llama.cpp.
+test-templates: $(VENV)/.dev
+	PYUQFAST_TEMPLATES=$(TEMPLATES) $(BIN)/pytest tests/method/test_calls.py $(ARGS)
+
 build/servers/model.gguf: | $(VENV)/.dev
 	.ci/servers install build/servers $(BIN)/python
 

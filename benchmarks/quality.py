@@ -20,6 +20,7 @@ from pyuqfast import Scorer
 from pyuqfast.api.columns import Columns
 from pyuqfast.api.pipeline import Pipeline
 from pyuqfast.api.records import Record
+from pyuqfast.api.requests.base import question_of
 from pyuqfast.api.scorer import pipeline_of
 from pyuqfast.config import Sampling
 from pyuqfast.io import files
@@ -37,7 +38,7 @@ SAMPLING = Sampling(
 
 def study(pipeline: Pipeline, record: Record) -> Job[dict[str, Any]]:
     """Every size is scored while the paths' keys and values are still at hand."""
-    (group,) = yield from pipeline.method.sample(record.question, SAMPLING)
+    (group,) = yield from pipeline.method.sample(question_of(record), SAMPLING)
     gold, lines = Gold(record.gold, pipeline.extractor), {}
     for size in SIZES:
         part = Part([ModelPaths.of(group.reader, group.paths[:size])])

@@ -17,21 +17,22 @@ PATTERNS = {
 }
 THINGS = ["lamp", "kettle", "laptop", "bicycle", "printer", "watch", "camera", "heater", "phone"]
 THINGS += ["blender", "radio", "drill", "toaster", "tablet", "scooter", "fan", "clock", "speaker"]
-OPTIONS = {"n_paths": 3, "max_new_tokens": 24, "seed": 0}
+QUESTIONS = {
+    "team": {"type": "choice", "instructions": "Which team handles this?", "criteria": [*PATTERNS]}
+}
 
 model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-360M-Instruct"
-scorer = Scorer.from_pretrained(model, labels=list(PATTERNS))
+scorer = Scorer.from_pretrained(model)
 graded = [
     (pattern.format(thing), team)
     for team, patterns in PATTERNS.items()
     for pattern, thing in itertools.product(patterns, THINGS)
 ]
-estimates = list(scorer.ask_many((ticket for ticket, _ in graded), **OPTIONS))
-correct = [estimate.answer == team for estimate, (_, team) in zip(estimates, graded, strict=True)]
-policy = Policy.fit(estimates, correct, risk=0.3)
-print(f"Accuracy {sum(correct) / len(correct):.0%}; the policy answers {policy.coverage:.0%}.")
+estimates = list(scorer.decide_many((ticket for ticket, _ in graded), QUESTIONS))
+policy = Policy.fit(estimates, [{"team": team} for _, team in graded], risk=0.3)
+print(f"On {len(graded)} graded tickets, the policy answers {policy.coverage:.0%}.")
 
 new = ["My sofa was never delivered.", "Why was my card billed twice?", "Hello, is anyone there?"]
-decided = [policy.apply(estimate) for estimate in scorer.ask_many(new, **OPTIONS)]
-for ticket, estimate in zip(new, decided, strict=True):
-    print(f"{ticket:<32}{'a person' if estimate.abstain else estimate.answer:<10}{estimate}")
+for ticket, estimate in zip(new, scorer.decide_many(new, QUESTIONS), strict=True):
+    team = policy.apply(estimate).decisions["team"]
+    print(f"{ticket:<32}{'a person' if team.abstain else team.value:<10}{team.confidence:.2f}")

@@ -84,9 +84,11 @@ def example(name, monkeypatch):
 
 def test_route_tickets(monkeypatch):
     found = example("route_tickets", monkeypatch)
-    assert all(set(e.candidates) == set(found["PATTERNS"]) for e in found["estimates"])
-    assert sum(found["correct"]) > len(found["correct"]) / 2  # chance is a third
-    assert all(e.abstain == (e.confidence < found["policy"].threshold) for e in found["decided"])
+    teams = [estimate.decisions["team"] for estimate in found["estimates"]]
+    assert all(set(team.probabilities) == set(found["PATTERNS"]) for team in teams)
+    right = [team.value == gold for team, (_, gold) in zip(teams, found["graded"], strict=True)]
+    assert sum(right) > len(right) / 2  # chance is a third
+    assert found["team"].abstain == (found["team"].confidence < found["policy"].threshold)
 
 
 def test_answer_from_context(monkeypatch):

@@ -234,3 +234,34 @@ def test_the_guarantee_holds_where_all_the_parts_of_a_group_are_wrong_together(k
         broken, fitted = broken + (wrong[given].mean() > 0.2), fitted + 1
     assert broken <= 0.1 * DRAWS
     assert fitted >= 0.6 * DRAWS
+
+
+@pytest.mark.parametrize("is_independent", [True, False])
+@pytest.mark.parametrize("size", [2, 20])
+@pytest.mark.filterwarnings("ignore:At a risk of")
+def test_the_guarantee_holds_for_whole_records_over_draws(size, is_independent):
+    """$PYUQFAST_DRAWS sets their number. One in ten may exceed the risk."""
+    rng, draws = np.random.default_rng(size), int(os.environ.get("PYUQFAST_DRAWS", "3"))
+
+    def records(count):
+        logits = rng.normal(np.log(size) + 2, 1.5, (count, 1)) + rng.normal(0, 1, (count, size))
+        means = 1 / (1 + np.exp(-logits))
+        right = rng.random((count, size if is_independent else 1)) < means
+        fields = [
+            {f"a[{i}]": Field(value=1, mean=x, vote_share=1.0) for i, x in enumerate(row)}
+            for row in means.tolist()
+        ]
+        estimates = [Estimate(answer="{}", fields=x, mean=x["a[0]"].mean) for x in fields]
+        return estimates, [dict(zip(fields[0], row, strict=True)) for row in right.tolist()]
+
+    (new, grades), over, passed = records(1000), 0, 0
+    for _ in range(draws):
+        policy = Policy.fit(*records(400), risk=0.1)
+        given = [
+            all(x.values()) for e, x in zip(new, grades, strict=True) if not policy.apply(e).abstain
+        ]
+        over += bool(given) and np.mean(given) < 0.9
+        passed += len(given)
+    print(f"{over} of {draws} draws are over the risk; {passed / draws / 1000:.2f} of records pass")
+    assert passed
+    assert over <= 0.1 * draws + 1

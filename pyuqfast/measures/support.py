@@ -8,8 +8,8 @@ from pyuqfast.measures.statistics import sigmoid
 MISCITED = -8.0  # the log-probability of entailment, for a fact that its cited passage lacks
 _SLOPE = 3.0
 _GAIN_AT_THE_LIMIT = 0.25  # nats. With no checker, a sentence is doubtful under this.
-_NATS_FOR_ONE = 8.0  # of entailment's log-probability, that weigh as one nat of gain
-_GAIN_UNKNOWN = 0.75  # what stands for the gain where there is none
+_GAIN_UNKNOWN = 1.5  # what stands for the gain where there is none
+_SHIFT = 1.275  # so that two thirds of RAGTruth's unsupported sentences of answers are doubtful
 
 
 def of_gain(gain: float) -> float:
@@ -17,5 +17,13 @@ def of_gain(gain: float) -> float:
 
 
 def joined(gain: float | None, entailment: float, contradiction: float) -> float:
-    """The last two are the checker's log-probabilities. docs/sentences.md has the formula."""
-    return of_gain((_GAIN_UNKNOWN if gain is None else min(gain, 1.0)) + entailment / _NATS_FOR_ONE)
+    """The last two are the checker's log-probabilities.
+
+    A high gain says that the sentence copies the context. The checker is surest of those, and
+    the gain cannot see a changed word in them. So there the checker counts for up to twice as much.
+    """
+    gain = _GAIN_UNKNOWN if gain is None else gain
+    read = (
+        entailment * min(max(gain, 1), 2) / 4 - math.exp(contradiction) * min(max(gain, 0), 1) / 2
+    )
+    return of_gain(min(gain, 0.5) + read + _SHIFT)

@@ -68,7 +68,9 @@ class FieldPaths(ModelPaths):
             left_out[:, [*self.choices]] = shares[..., 1]
         if self.absent in ballot.candidates:  # a default may also be spelled out
             column = table[:, :, ballot.candidates.index(self.absent)]
-            column[:] = left_out if self.absent == MISSING else np.logaddexp(column, left_out)
+            column[:] = (
+                left_out if self.absent == MISSING else np.logaddexp(column, left_out).clip(max=0)
+            )
         return table
 
 

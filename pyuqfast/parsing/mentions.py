@@ -53,6 +53,9 @@ def first_mention(text: str, answer: Reading, spelling: str) -> Reading | None:
     return next((Reading(answer.answer, kind, *place) for place in places), None)
 
 
+_OPERATORS = " * ", " x ", " × ", " + ", " - ", " / "  # a number after one is a step, and no result
+
+
 def reopens(rest: str, answer: Reading, labels: Labels | None) -> bool:
     """Whether the text after an answer may take it back: it doubts it, or states another value."""
     rest = f"{rest[: 2 * MAX_LENGTH]} {rest[2 * MAX_LENGTH :][-2 * MAX_LENGTH :]}".rstrip()
@@ -61,7 +64,8 @@ def reopens(rest: str, answer: Reading, labels: Labels | None) -> bool:
     if labels:
         ends = [one.end for one in labels.mentions(rest) if one.answer != answer.answer]
     elif answer.kind == "number":
-        ends = [one.end for one in numbers(rest) if one.answer != answer.answer]
+        stated = (x for x in numbers(rest) if not rest[: x.start].endswith(_OPERATORS))
+        ends = [one.end for one in stated if one.answer != answer.answer]
     elif pattern := _OTHERS.get(answer.kind):
         own = str(answer.answer).casefold()
         others = (x for x in pattern.finditer(rest) if x[0].strip("(*_").casefold() not in own)

@@ -118,8 +118,13 @@ class Schema:
         return names[0] if len(names) == 1 else ""
 
     def calls_in(self, text: str, first: int = 0) -> list[Node]:
-        """Valid or not."""
-        return self.call_format.calls(text, first, self._takes_text)
+        """Valid or not. Where nothing marks them as calls, one at least must be valid."""
+        calls, mark = (
+            self.call_format.calls(text, first, self._takes_text),
+            self.call_format.opening,
+        )
+        is_marked = mark.strip() and mark.strip() in text
+        return calls if is_marked or not all(map(self._fault, calls)) else []
 
     def _takes_text(self, tool: str, parameter: str) -> bool:
         root = _loaded(self.text)

@@ -87,12 +87,18 @@ class Log:
             raise InputError("A token has no log-probability, which the token measures need.")
         return [TokenReading(logprob, math.nan, -1) for logprob in logprobs]
 
-    def find(self, text: bytes) -> tuple[int, int] | None:
-        """The token in which `text` last begins, and the bytes of that token before it."""
+    def find(self, text: bytes, later: int = 0) -> tuple[int, int] | None:
+        """The token in which `text` begins, and the bytes of that token before it.
+
+        It comes `later` more times after that.
+        """
         tail, count = b"", len(self)
         for i in reversed(range(count)):
             tail = (token := self.token(i)) + tail
-            if (start := tail.rfind(text, 0, len(token) + len(text) - 1)) >= 0:
+            reach = len(token) + len(text) - 1
+            while (start := tail.rfind(text, 0, reach)) >= 0 and later:
+                reach, later = start + len(text) - 1, later - 1
+            if start >= 0:
                 # The first bytes of a character may be logged as an empty token.
                 while not start and not text.lstrip()[:1].isascii() and i and not self.token(i - 1):
                     i -= 1
@@ -145,7 +151,8 @@ class Follower:
         spelling = text[start:end].lstrip()
         if not (place := log.find(rest := text[start:].rstrip().encode())):
             log.mend_spaces(text.encode())
-            place = log.find(rest) or log.find(text[start:end].encode())
+            later = sum(text.startswith(text[start:end], i) for i in range(start + 1, len(text)))
+            place = log.find(rest) or log.find(text[start:end].encode(), later)
         if not place:
             if spelling.isascii():  # a server may garble the parts of other characters
                 raise InputError("A choice's `logprobs` do not spell its text.")

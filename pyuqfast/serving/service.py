@@ -90,7 +90,7 @@ class Service:
             self.metrics.seconds.labels(route).observe(time.perf_counter() - started)
         except RefusalError as refusal:
             status, content = _ERRORS.get(route, _own_error)(refusal)
-            response = _json(content, status)
+            response = _json(content, status, refusal.headers)
         self.metrics.requests.labels(route, response.status_code).inc()
         return response
 

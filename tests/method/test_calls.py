@@ -107,8 +107,7 @@ def test_two_turns_of_a_tool_loop(name):
     )
     opening = tools.call_format(tokenizer, {}).opening or '{"name"'
     reply = "</think>" * prompt.rstrip().endswith("<think>") + whole[whole.rindex(opening) :]
-    scorer = Scorer(model := tiny_writer(tokenizer), tokenizer)
-    model.config.max_position_embeddings = 8192
+    scorer = Scorer(model := tiny_writer(tokenizer, max_position_embeddings=8192), tokenizer)
     recite(
         model,
         [

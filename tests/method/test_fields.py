@@ -123,9 +123,9 @@ def test_the_items_of_a_list_are_matched_by_content(scorer):
     estimate = scorer.score("?", paths_of(*({"items": x} for x in lists)), schema=ANY)
     shares = {name: field.vote_share for name, field in estimate.fields.items()}
     assert estimate.parsed == {"items": [pen, ink]}
-    assert shares == dict.fromkeys(["items[0].name", "items[0].price", "items[1].price"], 0.75) | {
-        "items[1].name": 1.0
-    }
+    assert shares == dict.fromkeys(
+        ["items[0].name", "items[0].price", "items[1].price", "items.length"], 0.75
+    ) | {"items[1].name": 1.0}
 
 
 def test_the_object_is_one_that_a_path_wrote_even_where_the_votes_would_mix_them(scorer):
@@ -391,7 +391,7 @@ def test_fields_are_graded_by_content(scorer):
         "items[1].n",
         "items[1].p",
     ]
-    assert len(grades) == 8
+    assert len(grades) == 9
 
 
 @pytest.mark.hub

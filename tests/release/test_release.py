@@ -91,7 +91,7 @@ def assert_resumes_as_it_ran(cli, stored, kind, name, *fitted):
     expected = [*map(migration.result, lines(stored / output))]
     for line in expected if kind == "fields." else ():  # these were the weakest field's
         line.pop("confidence", None), line.pop("abstain", None)
-    assert_holds(lines(output), expected)
+    assert_holds([*map(migration.result, lines(output))], expected)
 
 
 WITH_PROBES = [("bb8fd4c", ""), *(("eb3f300", kind) for kind in cases.OPTIONS)]
