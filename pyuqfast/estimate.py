@@ -190,7 +190,8 @@ class Estimate:
             return f"{len(self.sentences)} sentences; the least support is {least:.2f}: {text}"
         if self.decisions:
             return "; ".join(
-                f"{name}: {one.value} ({one.probabilities[one.value]:.2f}{', abstain' * bool(one.abstain)})"
+                f"{name}: {one.value} ({one.probabilities[one.value]:.2f}"
+                f"{', abstain' * bool(one.abstain)})"
                 for name, one in self.decisions.items()
             )
         if self.answer is None and self.reply is not None:

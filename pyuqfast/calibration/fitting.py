@@ -147,7 +147,8 @@ def with_options_learnt(
                     decision.type != "noul" and isinstance(gold, bool)
                 ):
                     raise ValueError(
-                        f"For decisions, correct holds right values, and {gold!r:.80} is none of `{name}`."
+                        f"For decisions, correct holds right values, and {gold!r:.80} is none "
+                        f"of `{name}`."
                     )
                 cases[decision.question_digest].append(
                     (h, i, name, [*decision.probabilities].index(gold))
@@ -240,11 +241,11 @@ def _rule(both: list[list[Any]], regression: Regression, risk: float, answer_rat
     if (rule := at(risk)).threshold is not None:
         return rule
     right = np.concatenate([split.correct for split in splits])
-    held_out = f"{len({group for *_, group in both[1]}):,} held-out {'ones' if are_independent else 'records or contexts'}"
-    found = f"of {len(right):,}, {1 - right.mean():.0%} are wrong, and the {held_out} prove no threshold safe."
+    kind = "ones" if are_independent else "records or contexts"
+    found = f"of {len(right):,}, {1 - right.mean():.0%} are wrong, and the "
+    found += f"{len({group for *_, group in both[1]}):,} held-out {kind} prove no threshold safe."
+    no_advice = "They support no higher risk either: give more graded results."
     met = [(x, share) for x in _RISKS if x > risk and (share := at(x).coverage)]
     lines = "".join(f"\n  risk {x:g}: {share:.0%} answered" for x, share in met)
     advice = f"Give more graded results, or accept one of these risks:{lines}"
-    return rule._replace(
-        other_risks=f"{found} {advice if met else 'They support no higher risk either: give more graded results.'}"
-    )
+    return rule._replace(other_risks=f"{found} {advice if met else no_advice}")

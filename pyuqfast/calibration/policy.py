@@ -75,8 +75,9 @@ class Policy:
         """Fit the confidence on one half of the estimates, and set the threshold on the other.
 
         `correct` has True or False for each estimate. For one with fields it has a dict of those by
-        name, and for one with sentences a list. For decisions it has the right values by name. If the data cannot support `risk`, the ValueError
-        lists the risks that they can. Needs the `eval` extra.
+        name, and for one with sentences a list. For decisions it has the right values by name.
+        If the data cannot support `risk`, the ValueError lists the risks that they can.
+        Needs the `eval` extra.
         """
         _checks.installed("eval", "sklearn")
         from pyuqfast.calibration import fitting

@@ -46,8 +46,9 @@ class Regression:
 
         if len(set(correct)) == 1:
             raise InputError(
-                f"These data cannot support a policy: the {len(correct):,} answers that it would be "
-                f"fitted on are all {'right' if correct[0] else 'wrong'}. Give results of both kinds."
+                f"These data cannot support a policy: the {len(correct):,} answers that it would "
+                f"be fitted on are all {'right' if correct[0] else 'wrong'}. "
+                "Give results of both kinds."
             )
         seen = Counter(name for row in rows for name in row if name.startswith(TERMS))
         terms = [

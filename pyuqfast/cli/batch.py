@@ -88,7 +88,7 @@ def on_ray(
 
 
 def _agreed(shared: Shared, sidecar: Sidecar) -> Shared:
-    """A resumed run keeps its seed, its limit on tokens, its checker and its date, unless they are given."""
+    """A resumed run keeps its seed, limit on tokens, checker and date, unless they are given."""
     earlier = {name: sidecar.get(name) for name in ("seed", "max_new_tokens")}
     shared = shared.with_defaults(**{name: x for name, x in earlier.items() if x is not None})
     if "checker" in sidecar.settings:

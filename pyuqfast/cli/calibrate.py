@@ -59,7 +59,8 @@ def calibrate(
     )
     if policy.record_threshold is not None:
         print(
-            f"Pass a whole record when its confidence is at least {policy.record_threshold:.3f}: that "
+            f"Pass a whole record when its confidence is at least {policy.record_threshold:.3f}: "
+            "that "
             f"is {policy.record_coverage:.0%} of the held-out ones, with the same guarantee."
         )
     if not policy.settings:

@@ -106,7 +106,8 @@ def _show_by_question(questions: dict[str, Any]) -> None:
 
     for name, figures in questions.items():
         print(
-            f"\n{options.printable(name)}: {figures['n']:,} graded, accuracy {figures['accuracy']:.3f}"
+            f"\n{options.printable(name)}: {figures['n']:,} graded, "
+            f"accuracy {figures['accuracy']:.3f}"
         )
         console = Console()
         console.width = max(console.width, 60 + 6 * len(figures["options"]))

@@ -35,6 +35,7 @@ class ChatOptions:
     variables: dict[str, Any] = field(default_factory=dict)
     date: datetime | None = None
     tools: list[Any] | None = None  # of one request, in OpenAI's format
+    schema_text: str = ""  # of one request, for the system message
 
     @classmethod
     def checked(cls, given: Mapping[str, Any] | None) -> Self:
@@ -70,13 +71,16 @@ class ChatOptions:
             variables = self.variables | {"tools": self.tools}
             return replace(self, variables=variables, tools=None).text(tokenizer, messages)
         messages = tools.described(messages, self.tools) if self.tools else messages
+        messages = (
+            tools.with_system_text(messages, self.schema_text) if self.schema_text else messages
+        )
         # Some templates read only a list of parts, and drop or choke on plain text.
         in_parts = [
             {**m, "content": [{"type": "text", "text": m["content"]}]} if m.get("content") else m
             for m in messages
         ]
         faults = []
-        merged = [tools.without_system(messages)] if self.tools else []
+        merged = [tools.without_system(messages)] if self.tools or self.schema_text else []
         for form in messages, in_parts, *merged:
             try:
                 text = self._rendered(tokenizer, form)

@@ -4,13 +4,15 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_FUNCTION = """a about after all also am an and any are as at be been being but by can could d did do
+_FUNCTION = """a about after all also am an and any are as at be been being but by can could d did
+do
 does for from had has have he her here him his how however i if in into is it its just let ll m may
 me might more my no not of on or other our please re s she should so some such t than that the their
 them then there therefore these they this those to too us ve very was we were what when where which
 who why will with would yes you your don doesn didn isn aren cannot"""
 # Words for the conversation and its sources, as opposed to the world.
-_TALK = """according additional answer answers anything apologize article ask assist assistance based
+_TALK = """according additional answer answers anything apologize article ask assist assistance
+based
 below brief briefly certainly context course details document documents else feel follow following
 follows free further given glad good great happy hello help helpful helps hi hope information know
 luck mentioned need overview passage passages provide provided question questions response sorry
@@ -38,12 +40,14 @@ _AUXILIARIES = frozenset(
     ]
 )
 _SOURCE = r"(?:passages?|context|documents?|sources?|text|article|information)"
-_SAYS = r"(?:say|mention|state|specif|provid|contain|giv|answer|address|cover|discuss|determin|find|offer)"
+_SAYS = r"(?:say|mention|state|specif|provid|contain|giv|answer|address"
+_SAYS += r"|cover|discuss|determin|find|offer)"
 _NOT_IN_THE_SOURCE = re.compile(
     rf"\b{_SOURCE}(?: \w+){{0,3}} (?:do|does|did)(?: not|n't) (?:\w+ly )?(?:{_SAYS}|includ)"
     rf"|\b(?:none|neither) of the (?:\w+ ){{0,2}}{_SOURCE}|\bno (?:\w+ )?(?:information|mention)\b"
     rf"|\bnot (?:\w+ly )?{_SAYS}\w* (?:in|by) (?:\w+ ){{0,4}}{_SOURCE}"
-    rf"|(?:^\W*|\bI(?: am|'m)? )(?:unable to|cannot|can't|could not|do not|don't) (?:{_SAYS}|know|have)",
+    rf"|(?:^\W*|\bI(?: am|'m)? )(?:unable to|cannot|can't|could not|do not|don't) "
+    rf"(?:{_SAYS}|know|have)",
     re.I,
 )
 _CITATION = re.compile(

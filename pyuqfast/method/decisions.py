@@ -29,6 +29,7 @@ _MARKER = "Zq7marker"
 _LEAST_LOGPROB = -1e4
 _TOLERANCE = 1e-3  # of an option's ending, where a server gives bounds
 _CUE = "Answer:"
+_REASON = 'Reason step by step, then end with "The answer is ...."'
 _WHAT = "The input with a question"
 
 
@@ -114,7 +115,7 @@ class Decider:
     def _paths(self, question: TypedQuestion, sampling: Sampling) -> Job[tuple[list[_Row], int]]:
         """The model's reasoning, each up to where its answer begins; and the tokens drawn."""
         before, after = _around_the_input(question, question.options)
-        asked = f'{before}{self._text}{after}\n\nReason step by step, then end with "The answer is ...."'
+        asked = f"{before}{self._text}{after}\n\n{_REASON}"
         reader = PathReader(self._member, self._member.prompter.as_it_is(asked, self._system))
         written = yield from Writer(reader, sampling, False).write(
             sampling.path_seeds(reader.prompt.tokens)

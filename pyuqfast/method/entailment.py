@@ -20,7 +20,7 @@ class Checker(Protocol):
     knows_only_english: bool
 
     def read(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
-        """For each premise and hypothesis: the log-probabilities of entailment and contradiction."""
+        """Each premise and hypothesis gets log-probabilities of entailment and contradiction."""
 
 
 class Finding(NamedTuple):
@@ -96,7 +96,8 @@ def check_language(checker: Checker, what: str, text: str) -> None:
         language, probability = _languages().classify(text[:4000])
         if language not in ("en", "la") and probability > 0.999:
             raise InputError(
-                f"The {what} seems to be in the language {language!r}, and the checker {checker.name} "
-                "knows only English. Give a multilingual `checker`, or none.",
+                f"The {what} seems to be in the language {language!r}, and the checker "
+                f"{checker.name} knows only English. "
+                "Give a multilingual `checker`, or none.",
                 what,
             )

@@ -71,7 +71,7 @@ class Index:
         for text, share in (claim.statement, 1.0), (claim.topic, 0.3):
             for term in sorted(_terms(text) & self._weights.keys()):
                 for i in self._holders[term]:
-                    scores[i] += share * self._weights[term] / self._lengths[i]  # type: ignore[assignment]
+                    scores[i] += share * self._weights[term] / self._lengths[i]
         places = (
             [i for i, x in enumerate(self._numbers) if x in claim.cited]
             if among_cited

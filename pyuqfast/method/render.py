@@ -78,6 +78,12 @@ class Prompter:
         if schema or question.has_own_format:
             is_asked = schema and not (schema.tools or question.has_own_format)
             prompter._ask_for(f"{_JSON_INSTRUCTION} {schema.text}" if schema and is_asked else "")  # noqa: SLF001
+        is_shown = not question.has_own_format and (
+            isinstance(question.prompt, str) or self._template == "instruction"
+        )
+        if schema and not (tools or is_shown) and '"description": "' in schema.text:
+            text = f"{_JSON_INSTRUCTION} {schema.text}"  # a grammar cannot enforce a description
+            prompter.chat = replace(prompter.chat, schema_text=text)
         rendered = prompter._rendered(*question[:3])  # noqa: SLF001
         if tools and not rendered.messages:
             raise InputError(

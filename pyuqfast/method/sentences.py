@@ -1,4 +1,4 @@
-"""A long reply. Each sentence is a part, with a gain from the model and a reading by the checker."""
+"""A long reply. Each sentence gets a gain from the model, and a reading by the checker."""
 
 import math
 from collections.abc import Sequence
@@ -67,7 +67,7 @@ class LongReply:
     def _fitting_passes(
         self, member: Member, question: Question, index: Index, said: list[Claim]
     ) -> gain.Passes:
-        """A context that does not fit the model is replaced by the evidence that was found in it."""
+        """A context that does not fit the model is replaced by the evidence found in it."""
         counts = [None, *_EVIDENCE_FOR_THE_GAIN] if self._checker else [None]
         for count in counts:
             if count:
@@ -117,7 +117,7 @@ class LongReply:
             Sentence(
                 text=self._reply[start:end],
                 start=start,
-                end=end,  # type: ignore[arg-type]
+                end=end,
                 **self._judgement(
                     claimed.get(i), measures.get(i, {}), found.get(i), index, end - start
                 ),

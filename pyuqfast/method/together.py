@@ -19,7 +19,7 @@ def in_a_thread(work: Callable[[], _T]) -> Job[_T]:
 
 
 def together(jobs: Sequence[Job[_T]]) -> Job[list[_T]]:
-    """Requests of one kind, which must have one prefix, are joined, and each job gets its share of the reply."""
+    """Requests of one kind must have one prefix. They are joined, and each job gets its share."""
     if len(jobs) == 1:
         return [(yield from jobs[0])]
     results: list[Any] = [None] * len(jobs)

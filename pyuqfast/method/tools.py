@@ -54,7 +54,11 @@ def call_format(tokenizer: Any, variables: Mapping[str, Any]) -> CallFormat | No
 
 def described(messages: Messages, tools: Sequence[Any]) -> Messages:
     """With the tools in the system message."""
-    text = _INSTRUCTION.format("\n".join(dumps(tool["function"]) for tool in tools))
+    listed = "\n".join(dumps(tool["function"]) for tool in tools)
+    return with_system_text(messages, _INSTRUCTION.format(listed))
+
+
+def with_system_text(messages: Messages, text: str) -> Messages:
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]

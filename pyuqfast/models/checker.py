@@ -1,4 +1,4 @@
-"""The NLI model that checks sentences. It loads at its first use, and runs for one job at a time."""
+"""The NLI model that checks sentences. It loads at first use, and serves one job at a time."""
 
 import threading
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from pyuqfast import config
 
 
 class LazyChecker:
-    """`model` is the scorer's, whose device it shares. With none, it takes a GPU if there is one."""
+    """`model` is the scorer's, whose device it shares. With none, it takes any GPU."""
 
     def __init__(self, name: str, model: Any = None) -> None:
         self.name, self._model, self._lock = name, model, threading.Lock()

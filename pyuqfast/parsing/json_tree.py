@@ -10,7 +10,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pyuqfast.errors import InputError
+
 MAX_DEPTH = 32
+_MOST_MEMBERS = 16_384
 _MOST_FAILURES = 32  # brackets that open no JSON. Each may cost a pass over the text.
 _SPACE = re.compile(r"[ \t\r\n]*")
 _OPENING = re.compile(r'\{\s*["}]|\[')
@@ -111,6 +114,8 @@ def parse(text: str, start: int, depth: int = 0, quote: str = '"') -> Node:
         raise json.JSONDecodeError("Nested too deeply", text, start)
     named, items, at = dict[str, Node](), list[Node](), _skip(text, start + 1)
     while not text.startswith(closer, at):
+        if len(named) + len(items) > _MOST_MEMBERS:
+            raise InputError(f"The reply has a list or an object of over {_MOST_MEMBERS:,} fields.")
         if named or items:
             at = _skip(text, _after(",", text, at))
         if closer == "]":

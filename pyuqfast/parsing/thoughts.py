@@ -56,7 +56,7 @@ def _pattern(families: tuple[Marks, ...]) -> re.Pattern[str]:
 
 
 def _is_quoted(text: str, start: int, at: int) -> bool:
-    """Whether a reply that begins at `start` is JSON, and this place is inside one of its strings."""
+    """Whether a reply that begins at `start` is JSON, and this place is in one of its strings."""
     reply = text[start:at].lstrip().removeprefix("```json").lstrip()
     quotes = reply.replace("\\\\", "").replace('\\"', "").count('"')
     return reply.startswith(("{", "[")) and quotes % 2 == 1

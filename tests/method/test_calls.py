@@ -82,7 +82,8 @@ def test_a_format_is_learnt_from_one_call(kind):
 def test_a_format_that_cannot_be_read_is_an_error():
     template = (
         "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}"
-        "{{ c.function.name }}({{ c.function.arguments.values() | join(', ') }}){% endfor %}{% endfor %}"
+        "{{ c.function.name }}({{ c.function.arguments.values() | join(', ') }})"
+        "{% endfor %}{% endfor %}"
     )
     with pytest.raises(ValueError, match="format that cannot be read"):
         tools.call_format(tiny_tokenizer(chat=template), {})

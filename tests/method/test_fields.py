@@ -284,11 +284,6 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"not": {"type": "null"}, "x-guidance": {"lenient": True}}, '"not"'),
-        ({"oneOf": [{"type": "string"}, {"type": "string", "minLength": 2}]}, "oneOf"),
-        ({"type": "string", "format": "colour"}, "format"),
-        ({"type": "string", "pattern": "(?=a)b"}, "pattern"),
         ({"type": "strin"}, "not valid at type"),
         ({"$ref": "file:///nowhere.json"}, "inside the schema"),
         ({"vendor": "text"}, "not an example"),
@@ -307,6 +302,43 @@ def test_a_schema_that_cannot_be_enforced_is_refused_before_any_work(schema, mes
         with pytest.raises(ValueError, match=message):
             call("?" if call == scorer.ask else ["?"], schema=schema)
     assert not passes
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "array", "uniqueItems": True}, [1, 2], [1, 1]),
+        ({"not": {"type": "null"}}, 1, None),
+        ({"oneOf": [{"type": "string"}, {"type": "string", "minLength": 2}]}, "a", "ab"),
+        ({"type": "string", "format": "uuid4"}, "a", 1),
+        ({"type": "string", "pattern": "^(?!b)"}, "a", "b"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 5, 2**63),
+        ({"type": "object", "properties": {f"a{i}": {"type": "null"} for i in range(510)}}, {}, 1),
+    ],
+)
+def test_what_the_grammar_cannot_enforce_is_checked_afterwards(scorer, schema, valid, invalid):
+    schema = {"$id": "https://example.org/a", "type": "object", "properties": {"a": schema}}
+    assert scorer.ask("?", schema=schema, n_paths=1, max_new_tokens=3).status != "error"
+    estimate = scorer.score("?", paths_of({"a": valid}, {"a": invalid}), schema=schema)
+    assert [path.status for path in estimate.paths] == ["ok", "no_answer"]
+
+
+def test_an_enum_has_all_its_values_as_candidates(scorer):
+    schema = {"type": "object", "properties": {"a": {"enum": ["x", "y", 3]}}}
+    found = scorer.score("?", paths_of({"a": "x"}), schema=schema).fields["a"].candidates
+    other = scorer.score("?", paths_of({"a": "y"}), schema=schema).fields["a"].mean
+    assert (set(found), found['"y"']) == ({'"x"', '"y"', "3"}, pytest.approx(other, rel=1e-3))
+
+
+def test_a_list_that_lacks_an_item_is_doubted_and_order_is_graded(scorer):
+    estimate = scorer.score("?", paths_of(*[{"a": [4, 7]}] * 3, {"a": [4]}), schema=ANY)
+    assert estimate.fields["a.length"].mean == pytest.approx(0.75)
+    assert grade_fields(estimate, {"a": [7, 4]}) == {"a[0]": False, "a[1]": False, "a.length": True}
+
+
+def test_numbers_that_a_float_cannot_tell_apart_are_two_votes():
+    replies = [f'{{"a": 1234567890123456.0{digit}}}' for digit in "12"]
+    assert score_completion(replies, schema=ANY).vote_share == 0.5
 
 
 def test_options_that_a_schema_would_ignore_are_refused(scorer):

@@ -31,6 +31,8 @@ def listening(reply):
             elif isinstance(content, tuple):
                 status, content, headers = content
             content = json.dumps(content).encode() if isinstance(content, (dict, list)) else content
+            if not isinstance(content, bytes) and body.get("stream"):
+                headers = headers | {"Content-Type": "text/event-stream"}
             self.send_response(status)
             for header in headers.items():
                 self.send_header(*header)

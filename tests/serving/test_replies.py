@@ -208,7 +208,7 @@ def test_with_tool_choice_auto_the_model_may_call_or_reply(checks, text, content
     recite(model, prompt["input_ids"] + tokenizer.encode(f"{text}</s>")[1:])
     message, _, whole = Chat(scorer, checks)(user("Why?"), tools=tools)
     assert (message["content"], len(message.get("tool_calls", ()))) == (content, count)
-    assert len(whole["estimate"]["fields"]) == 2 * count
+    assert len(whole["estimate"]["fields"]) == 2 * count + (count > 1)  # and their number
 
 
 def test_under_check_a_request_goes_upstream_as_it_came():
