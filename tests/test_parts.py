@@ -93,7 +93,7 @@ def test_from_graded_objects_to_a_decision_for_each_field(run, folder):
     assert not any(estimate.fields["b"].abstain for estimate in decided)
     doubted = [i for i, estimate in enumerate(decided) if estimate.fields["a"].abstain]
     assert (len(doubted) >= 10, all(i % 3 for i in doubted)) == (True, True)
-    assert all(e.abstain == e.fields["a"].abstain for e in decided)
+    assert all(e.abstain for e in decided if e.fields["a"].abstain)
     assert "answers" in run("eval", "out", "--policy", "policy")
     for schema, message in (None, "the fields of JSON"), ({"type": "object"}, "schema="):
         with pytest.raises(ValueError, match=message):

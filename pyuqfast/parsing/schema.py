@@ -326,8 +326,11 @@ def _validator(text: str) -> Any:
 def _grammar(schema: Schema) -> str:
     from llguidance import LLMatcher
 
-    options: Any = _GRAMMAR
-    grammar = LLMatcher.grammar_from_json_schema(schema.for_a_grammar(), overrides=options)
+    own = json.dumps(schema.for_a_grammar() | {"x-guidance": _GRAMMAR})
+    # Where a call ends its line, the quote, the braces and the line's end may be one token.
+    # If that were ruled out, the model could not close its last string.
+    ending = r" /\n/?" if schema.call_format.opening.endswith("\n") else ""
+    grammar = LLMatcher.grammar_from_lark(f"start: value{ending}\nvalue: %json {own}")
     if fault := LLMatcher.validate_grammar(grammar):
         fault = " ".join(fault.partition(". Enable")[0].split()).replace("regex", "`pattern`")
         raise InputError(f"The schema cannot be enforced: {fault:.300}.", "schema")

@@ -5,9 +5,13 @@ With $PYUQFAST_TEMPLATES set to llama.cpp's `models/templates`, the real chat te
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from llguidance import LLMatcher
+from llguidance.hf import from_tokenizer
+from transformers import AutoTokenizer
 
 from pyuqfast import Scorer
 from pyuqfast.method import tools
@@ -129,3 +133,13 @@ def test_two_turns_of_a_tool_loop(name):
     result = {"role": "tool", "tool_call_id": made["id"], "content": "Sunny."}
     second = chat.post(messages=[*asked, message, result], tools=TOOLS, max_tokens=2)
     assert second.status_code == 200, second.text
+
+
+@pytest.mark.hub
+def test_a_call_may_end_in_a_token_that_ends_its_line():
+    tokenizer = AutoTokenizer.from_pretrained("ibm-granite/granite-4.0-350m")
+    schema = Schema.of_tools(TOOLS, None, is_optional=False)
+    grammar = replace(schema, call_format=tools.call_format(tokenizer, {})).grammar()
+    tokens = tokenizer.encode('{"name": "weather", "arguments": {"city": "Oslo"}}\n')
+    assert tokenizer.decode(tokens[-1]) == '"}}\n'
+    assert LLMatcher(from_tokenizer(tokenizer), grammar).consume_tokens(tokens)

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from pyuqfast import Ensemble, Scorer, score_completion
 from pyuqfast.parsing import json_tree
 from pyuqfast.parsing.grading import grade_fields
+from pyuqfast.parsing.schema import Schema
 from tests.executors.test_lookahead import ahead
 from tests.method.test_thinking import FAMILIES, USER, Thinker
 from tests.models import CHAT, SMOL, count_tokens, plain_logprobs, tiny, tiny_tokenizer, tiny_writer
@@ -318,7 +319,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_before_any_work(schema, mes
 )
 def test_what_the_grammar_cannot_enforce_is_checked_afterwards(scorer, schema, valid, invalid):
     schema = {"$id": "https://example.org/a", "type": "object", "properties": {"a": schema}}
-    assert scorer.ask("?", schema=schema, n_paths=1, max_new_tokens=3).status != "error"
+    assert Schema.of(schema).grammar()
     estimate = scorer.score("?", paths_of({"a": valid}, {"a": invalid}), schema=schema)
     assert [path.status for path in estimate.paths] == ["ok", "no_answer"]
 

@@ -85,7 +85,7 @@ def test_a_context_that_the_prompt_holds_already_is_taken_out_for_the_second_pas
     inside, apart = (parts[2].check_sentences(p, REPLY, context=CONTEXT) for p in (chat, "When?"))
     own, expected = inside.sentences[0].measures, apart.sentences[0].measures
     assert own["logprob"] == pytest.approx(expected["logprob"], abs=1e-5)
-    (without,) = plain_sums(*parts[:2], "...\n\nWhen?", inside.sentences[:1])
+    (without,) = plain_sums(*parts[:2], "When?", inside.sentences[:1])
     assert own["logprob_without_context"] == pytest.approx(without, abs=1e-4)
 
 

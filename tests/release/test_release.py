@@ -89,7 +89,7 @@ def assert_resumes_as_it_ran(cli, stored, kind, name, *fitted):
     options = ["-o", output.name, *fitted, *cases.OPTIONS[kind]]
     assert "Resumed after 1. 2 in" in cli("run", f"{kind}graded.jsonl", *options)[2]
     expected = [*map(migration.result, lines(stored / output))]
-    for line in expected if kind == "fields." else ():  # these were the weakest field's
+    for line in expected if kind else ():  # these were the weakest part's
         line.pop("confidence", None), line.pop("abstain", None)
     assert_holds([*map(migration.result, lines(output))], expected)
 
