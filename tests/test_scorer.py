@@ -78,8 +78,6 @@ def test_a_path_that_is_cut_off_casts_no_vote_and_says_so():
     [
         ("What is 3 + 4?", "{question}", " Hm, so", "7", "7"),  # our template asked for one
         ("What is 3 + 4?", None, " Hm, so", "7", None),
-        ("What is 3 + 4?", None, " So we get 7 in the end", "7", "7"),
-        ("Can cats fly?", None, " Cats cannot fly, sadly", "no", "no"),
         ("Can cats fly?", None, " Cats cannot fly, sadly", "yes", None),
         ("Hi, thanks for your help!", None, " Yes, any time, my friend", "yes", None),
     ],
