@@ -84,7 +84,7 @@ def example(name, monkeypatch):
 
 def test_route_tickets(monkeypatch):
     found = example("route_tickets", monkeypatch)
-    teams = [estimate.decisions["team"] for estimate in found["estimates"]]
+    teams = [found["policy"].apply(estimate).decisions["team"] for estimate in found["estimates"]]
     assert all(set(team.probabilities) == set(found["PATTERNS"]) for team in teams)
     right = [team.value == gold for team, (_, gold) in zip(teams, found["graded"], strict=True)]
     assert sum(right) > len(right) / 2  # chance is a third
