@@ -104,7 +104,10 @@ def test_six_replies_against_plain_passes(in_turns, loaded, pytestconfig):
 
 
 def test_ten_times_the_sentences(in_turns, loaded):
-    scorer, texts = Scorer(*loaded, prefix_cache_tokens=0), [q for q, _ in problems(64)]
+    scorer, texts = (
+        Scorer(*loaded, prefix_cache_tokens=0, checker=None),
+        [q for q, _ in problems(64)],
+    )
 
     def check(count):
         reply = " ".join(f"Box {i} holds {i % 7} red pens." for i in range(count))
