@@ -22,6 +22,7 @@ OPEN_ENDED = "The prompt asks for no short answer."
 _NOT_STATED = "It states no short answer."
 # In nats. Refusing a question costs more than answering small talk, and a small model is unsure.
 _OPEN, _OPEN_EVEN_IF_AGREED, _NAMES_A_FORMAT = 1.15, 1.6, 0.6
+_IS_AN_OPINION = -7.0  # a model that finds both values less likely has not followed the examples
 _ANSWER_TOKENS, _MOST_WORDS = 16, 8
 _REQUEST_REACH, _REPLY_REACH = 200, 400  # characters at each end that the model is shown
 _VERDICTS = "yes", "no", "true", "false"  # a reply may give these without saying the word
@@ -58,7 +59,7 @@ def _lean(member: Member, task: str, request: str) -> Job[float]:
     first, second = yield from score.logprobs_of(
         member, tokens, [f" {x}" for x in _tasks()[task]["values"]]
     )
-    return second - first
+    return second - first if max(first, second) > _IS_AN_OPINION else 0.0
 
 
 def names_a_format(member: Member, request: str) -> Job[bool]:

@@ -320,7 +320,9 @@ def test_a_schema_that_cannot_be_enforced_is_refused_before_any_work(schema, mes
 def test_what_the_grammar_cannot_enforce_is_checked_afterwards(scorer, schema, valid, invalid):
     schema = {"$id": "https://example.org/a", "type": "object", "properties": {"a": schema}}
     assert Schema.of(schema).grammar()
-    estimate = scorer.score("?", paths_of({"a": valid}, {"a": invalid}), schema=schema)
+    estimate = scorer.score(
+        [{"role": "user", "content": "?"}], paths_of({"a": valid}, {"a": invalid}), schema=schema
+    )
     assert [path.status for path in estimate.paths] == ["ok", "no_answer"]
 
 
