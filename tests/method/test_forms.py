@@ -148,7 +148,9 @@ def test_a_field_that_cannot_be_used_is_an_error(prompt, options, message):
         rendered(prompt, **options)
 
 
-def test_mostly_forced_paths_are_reported_once_with_their_cure():
+def test_mostly_forced_paths_are_reported_once_with_their_cure(monkeypatch):
+    for limit in "_OPEN", "_OPEN_EVEN_IF_AGREED":  # so that a stray word is no answer
+        monkeypatch.setattr(f"pyuqfast.method.stated.{limit}", -1.0)
     tokenizer = tiny_tokenizer(chat=CHAT)
     scorer = Scorer(brief_writer(tokenizer), tokenizer)
     with pytest.warns(UserWarning, match="raise max_new_tokens"):
