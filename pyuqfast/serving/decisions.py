@@ -154,7 +154,8 @@ class SystemOne(bodies.Common):
                 )
             if decision.type == "score":
                 answer["legend"] = {
-                    str(i): x for i, x in enumerate(self.questions[name]["criteria"])
+                    str(i): str(i) if x is None else x
+                    for i, x in enumerate(self.questions[name]["criteria"])
                 }
             answers[name] = answer
         return {"model": model, "answers": answers, "usage": _usage(estimate.usage)} | _ours(

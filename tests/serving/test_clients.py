@@ -1,6 +1,10 @@
 """The common clients get the reply and reach the estimate, from a real server and a real model."""
 
 import math
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import openai
 import pydantic
@@ -85,3 +89,22 @@ def test_instructors_default_mode(client):
     messages = [{"role": "user", "content": "Maria is 31 years old."}]
     person, reply = create(model="judge", messages=messages, response_model=Person, temperature=0)
     assert (person.age, reply.estimate["fields"]["arguments.age"]["value"]) == (31, 31)
+
+
+def test_the_official_client_gets_a_decision(client):
+    question = {"type": "predicate", "name": "a", "instructions": "Is it about money?"}
+    reply = client.decisions.create(
+        model="judge", input="I was billed twice.", questions=[question]
+    )
+    (answer,) = reply.answers
+    assert (answer.name, max(answer.probability, 1 - answer.probability)) == (
+        "a",
+        pytest.approx(answer.x_mean),
+    )
+
+
+@pytest.mark.long
+def test_typesafes_client_and_its_required_checks(url):
+    command = [Path(sys.executable).with_name("jevcompat"), "test", url.removesuffix("/v1")]
+    report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    assert re.search(r"MUST (\d+)/\1\b", report), report
