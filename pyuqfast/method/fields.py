@@ -101,9 +101,8 @@ class Splitter:
 
     def __init__(self, whole: Group, schema: Schema) -> None:
         self._whole, self._is_call = whole, schema.tools is not None
-        self._is_json = (
-            not isinstance(whole, ModelPaths) or (whole.reader.schema or schema).call_format.is_json
-        )
+        is_native = self._is_call and isinstance(whole, ModelPaths)
+        self._is_json = not is_native or (whole.reader.schema or schema).call_format.is_json
         self._tokenised = functools.cache(self._tokenise)
 
     def _tokenise(self, i: int) -> Tokenised:

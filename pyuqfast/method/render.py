@@ -84,6 +84,9 @@ class Prompter:
         if schema and not (tools or is_shown) and '"description": "' in schema.text:
             text = f"{_JSON_INSTRUCTION} {schema.text}"  # a grammar cannot enforce a description
             prompter.chat = replace(prompter.chat, schema_text=text)
+        if schema and schema.otherwise:
+            text = f"Unless you call a tool: {_JSON_INSTRUCTION} {schema.otherwise.text}"
+            prompter.chat = replace(prompter.chat, schema_text=text)
         rendered = prompter._rendered(*question[:3])  # noqa: SLF001
         if tools and not rendered.messages:
             raise InputError(

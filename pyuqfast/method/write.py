@@ -65,6 +65,9 @@ class Writer:
         if schema and not schema.is_optional:
             yield from self._think(paths)
             yield from self._write_under(schema, paths)
+        elif schema and schema.otherwise:
+            yield from self._think(paths)
+            yield from self._call_or_write_under(schema, schema.otherwise, paths)
         else:
             yield from self._write_freely(paths, replace(self._request, stats_follow=stats_follow))
         return [*map(self._written, paths)]
@@ -144,6 +147,26 @@ class Writer:
                 self._rewrite(path, path.text[:end] + opened.to_reply.partition(opened.closing)[2])
             elif path.draws < self._limit:
                 self._rewrite(path, thoughts.closed(path.text, opened))
+
+    def _call_or_write_under(
+        self, tools: Schema, form: Schema, paths: list[Unfinished]
+    ) -> Job[None]:
+        """The model writes freely. A reply that neither calls nor has the form is written again."""
+        paths, again = [path for path in paths if path.draws < self._limit], []
+        thought = [(path.text, path.draws) for path in paths]
+        if paths:
+            yield from self._draw(paths, self._request, self._is_over, self._limit, is_heard=False)
+        for path, (text, draws) in zip(paths, thought, strict=True):
+            reply = path.text[len(text) :].strip()
+            tree = form.find(reply)[0]
+            is_begun = (mark := tools.call_format.opening.strip()) and mark in reply
+            if not (
+                is_begun or tools.calls_in(reply) or (tree and tree.end - tree.start == len(reply))
+            ):
+                self._rewrite(path, text)
+                path.seed, path.draws = f"{path.seed} again", draws
+                again.append(path)
+        yield from self._write_under(form, again)
 
     def _write_under(self, schema: Schema, paths: list[Unfinished]) -> Job[None]:
         """A call that is not JSON is begun for the model, and checked when it is finished."""

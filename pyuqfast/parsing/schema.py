@@ -21,7 +21,7 @@ MAX_FIELDS = 1024
 _GRAMMAR = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 # What the grammar cannot enforce is checked on the finished path.
 _GRAMMAR |= {"lenient": True, "coerce_one_of": True}
-_BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
+BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 _LARGEST_BOUND = 2**53
 _LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 # JSON Schema's `date-time` must have an offset, and Python's datetime need not.
@@ -49,6 +49,7 @@ class Schema:
     model: type[BaseModel] | None = None
     tools: str | None = None  # their definitions as JSON, if the reply is a call
     is_optional: bool = False  # whether the model may reply with text instead
+    otherwise: "Schema | None" = None  # the form of that text, if it has one
     call_format: CallFormat = CallFormat()  # noqa: RUF009
 
     @classmethod
@@ -81,7 +82,7 @@ class Schema:
                 own = function.get("parameters") or _NO_PARAMETERS
                 if isinstance(own, dict) and own.get("properties") == {}:
                     own = {"additionalProperties": False} | own
-                for inner in _subschemas(own):
+                for inner in subschemas(own):
                     if str(inner.get("$ref")).startswith("#"):
                         inner["$ref"] = place + inner["$ref"][1:]
                 fields = {"name": {"const": function["name"]}, "arguments": {"$ref": place}}
@@ -163,7 +164,7 @@ class Schema:
     def without_padding(self, gold: Any) -> Any:
         """In a table, an object also has the fields of every other row, each as null."""
         declared = {
-            name for one in _subschemas(json.loads(self.text)) for name in one.get("properties", ())
+            name for one in subschemas(json.loads(self.text)) for name in one.get("properties", ())
         }
 
         def pruned(value: Any) -> Any:
@@ -175,7 +176,7 @@ class Schema:
 
     def enforced(self) -> dict[str, Any]:
         """What sampling is held to. An object gets no field that its schema does not name."""
-        schemas = list(_subschemas(whole := json.loads(self.text)))
+        schemas = list(subschemas(whole := json.loads(self.text)))
         # Where an object's fields are declared in several places, each place knows only some.
         if not any(
             len(one.get("allOf", ())) > 1
@@ -195,17 +196,18 @@ class Schema:
             return {"response_format": {"type": "json_schema", "json_schema": own}}
         one = {"type": "function", "function": {"name": self.only_tool}}
         choice = "auto" if self.is_optional else one if self.only_tool else "required"
-        return {"tools": json.loads(self.tools), "tool_choice": choice}
+        of_text = self.otherwise.for_an_api() if self.otherwise else {}
+        return of_text | {"tools": json.loads(self.tools), "tool_choice": choice}
 
     def for_a_grammar(self) -> dict[str, Any]:
         """`enforced`, less what llguidance refuses. The finished path is checked for all of it."""
-        for one in _subschemas(whole := self.enforced()):
+        for one in subschemas(whole := self.enforced()):
             if not str(one.get("$ref", "#")).startswith("#"):
                 return self.enforced()
             one.pop("$id", None)
             if _LOOKS_AROUND.search(str(one.get("pattern", ""))):
                 del one["pattern"]
-            for name in _BOUNDS:
+            for name in BOUNDS:
                 if abs(one.get(name, 0)) >= _LARGEST_BOUND:
                     del one[name]
             if self.model and one.get("format") == "date-time":
@@ -279,17 +281,17 @@ def _checked_text(schema: Any) -> str:
     return text
 
 
-def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
     if isinstance(schema, list):
         for one in schema:
-            yield from _subschemas(one)
+            yield from subschemas(one)
     elif isinstance(schema, dict):
         yield schema
         for keyword, inner in schema.items():
             if keyword in _BY_NAME and isinstance(inner, dict):
-                yield from _subschemas([*inner.values()])
+                yield from subschemas([*inner.values()])
             elif keyword in _INNER:
-                yield from _subschemas(inner)
+                yield from subschemas(inner)
 
 
 def _refuse_to_fetch(uri: str) -> Any:
@@ -305,12 +307,12 @@ def _validator(text: str) -> Any:
     if schema and not schema.keys() & {"type", "$ref", "enum", "const", *_BY_NAME, *_INNER}:
         cause = "The schema has no `type` or `properties`: give a JSON Schema, and not an example."
         raise InputError(cause, "schema")
-    sizes = (len(x) for one in _subschemas(schema) if isinstance(x := one.get("properties"), dict))
+    sizes = (len(x) for one in subschemas(schema) if isinstance(x := one.get("properties"), dict))
     if max(sizes, default=0) > MAX_FIELDS:
         raise InputError(f"The schema has an object of over {MAX_FIELDS:,} fields.", "schema")
     # These take linear time, whatever the text. Only a look-around needs the slower kind.
     patterns: Any = jsonschema_rs.RegexOptions()
-    if any(_LOOKS_AROUND.search(str(one.get("pattern", ""))) for one in _subschemas(schema)):
+    if any(_LOOKS_AROUND.search(str(one.get("pattern", ""))) for one in subschemas(schema)):
         patterns = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
     try:
         return jsonschema_rs.validator_for(

@@ -1,5 +1,6 @@
 """A request to OpenAI's chat completions, and what it asks of the method."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -63,7 +64,8 @@ class Chat(bodies.Common):
 
     def question(self) -> Question:
         """Raises InputError."""
-        schema = self._of_tools() or self._of_format()
+        calls, form = self._of_tools(), self._of_format()
+        schema = replace(calls, otherwise=form) if calls and calls.is_optional else calls or form
         return Question(self.messages, None, None, schema, bool(schema), self.reasoning_effort)
 
     @checking("prompt")
@@ -85,8 +87,6 @@ class Chat(bodies.Common):
             )
             if not isinstance(name, str):
                 raise InputError("tool_choice must be none, auto, required, or name a function.")
-        if choice == "auto" and self._of_format():
-            raise InputError("With a response_format, tool_choice must not be auto.")
         return Schema.of_tools(self.tools, name, is_optional=choice == "auto")
 
     @checking("schema")

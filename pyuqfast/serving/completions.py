@@ -22,7 +22,8 @@ from pyuqfast.method.write import Writer
 from pyuqfast.parsing import completions
 from pyuqfast.parsing.completions import Completion
 from pyuqfast.runtime.requests import Job
-from pyuqfast.runtime.server.connection import Upstream, submit
+from pyuqfast.runtime.server.connection import submit
+from pyuqfast.runtime.server.upstream import Upstream
 from pyuqfast.serving.chat import OF_THE_CHECK, Chat
 from pyuqfast.serving.choices import Deltas, Json, Send, choices
 from pyuqfast.serving.relay import Heard
@@ -31,8 +32,8 @@ from pyuqfast.serving.relay import Heard
 class Reply:
     """One request's reply. Each of its jobs returns the estimate."""
 
-    def __init__(self, chat: Chat, model: str, send: Send) -> None:
-        self._chat, self._send = chat, send
+    def __init__(self, chat: Chat, model: str, send: Send, *, is_for_a_framework: bool) -> None:
+        self._chat, self._send, self._is_for_a_framework = chat, send, is_for_a_framework
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
         self._head |= {"model": model, "object": "chat.completion" + ".chunk" * bool(chat.stream)}
 
@@ -83,13 +84,13 @@ class Reply:
         body = {n: x for n, x in request.items() if n not in ours} | {"model": upstream.model}
         heard = Heard(self._send, self._head["model"])
         try:
-            yield submit(upstream.connection.relay(upstream.path, body, heard.hear))
+            yield submit(upstream.relay(body, heard.hear))
         except SamplerError:
             if not heard.is_finished:
                 raise
         estimate = yield from self._check(call, heard.first_reply())
         for chunk in heard.held:
-            self._send(_with_estimate(chunk, estimate))
+            self._send(self._with_estimate(chunk, estimate))
         return estimate
 
     def _request(self, call: Call) -> Job[PathsRequest]:
@@ -156,13 +157,22 @@ class Reply:
                 {"choices": [end | {"delta": {}, "logprobs": None}]} for end in ends
             ] + with_usage
         for chunk in last:
-            self._send(_with_estimate(self._head | chunk, estimate))
+            self._send(self._with_estimate(self._head | chunk, estimate))
 
+    def _with_estimate(self, chunk: Json, estimate: Estimate) -> Json:
+        """Some clients drop unknown fields, so the first choice has a copy with no paths.
 
-def _with_estimate(chunk: Json, estimate: Estimate) -> Json:
-    """LangChain drops unknown fields but passes `usage` on, so that has it too, less its paths."""
-    whole, usage = estimate.to_dict(), chunk.get("usage")
-    more: Json = (
-        {"usage": usage | {"estimate": whole | {"paths": []}}} if isinstance(usage, dict) else {}
-    )
-    return chunk | {"estimate": whole} | more
+        OpenAI's stream helper keeps what is in a delta, and LangChain what is in `logprobs`.
+        It would add up anything in `usage`.
+        """
+        whole = estimate.to_dict()
+        copy = {"estimate": whole | {"paths": []}}
+
+        def with_copy(choice: Json) -> Json:
+            if "delta" in choice:
+                return choice | {"delta": choice["delta"] | copy}
+            logprobs = choice.get("logprobs") or {"content": None}
+            return choice | {"logprobs": logprobs | copy} if self._is_for_a_framework else choice
+
+        found = [one if one.get("index") else with_copy(one) for one in chunk["choices"]]
+        return chunk | {"choices": found, "estimate": whole}

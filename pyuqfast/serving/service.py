@@ -157,7 +157,11 @@ class Service:
         names["schema"] = "tools" if body.tools else "response_format"
         chunks, loop = asyncio.Queue[Any](), asyncio.get_running_loop()
         reply = Reply(
-            body, self._names[0], lambda x: loop.call_soon_threadsafe(chunks.put_nowait, x)
+            body,
+            self._names[0],
+            lambda x: loop.call_soon_threadsafe(chunks.put_nowait, x),
+            # Frameworks ask OpenAI's client for the raw response, and build a reply of their own.
+            is_for_a_framework="x-stainless-raw-response" in request.headers,
         )
         done = self._submit(self._chat_job(reply, body, values, raw if is_relayed else None))
         done.add_done_callback(lambda _: chunks.put_nowait(None))

@@ -4,6 +4,7 @@ import math
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import openai
@@ -61,13 +62,20 @@ def test_the_official_client(client):
     assert_says_paris(
         "".join(x.choices[0].delta.content or "" for x in chunks), chunks[-1].estimate
     )
+    with client.chat.completions.stream(model="judge", messages=QUESTION, **HOW) as stream:
+        message = stream.get_final_completion().choices[0].message
+    assert_says_paris(message.content, message.estimate)
 
 
 def test_langchain(url):
+    from langchain_core.messages import HumanMessage
     from langchain_openai import ChatOpenAI
 
-    reply = ChatOpenAI(base_url=url, api_key="none", model="judge", **HOW).invoke(QUESTION)
-    assert_says_paris(reply.content, reply.response_metadata["token_usage"]["estimate"])
+    model = ChatOpenAI(base_url=url, api_key="none", model="judge", **HOW)
+    with warnings.catch_warnings(action="error"):
+        several = model.generate([[HumanMessage(QUESTION[0]["content"])]] * 2)
+    for reply in model.invoke(QUESTION), *(one.message for (one,) in several.generations):
+        assert_says_paris(reply.content, reply.response_metadata["logprobs"]["estimate"])
 
 
 def test_litellm(url, monkeypatch):

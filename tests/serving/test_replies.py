@@ -211,6 +211,46 @@ def test_with_tool_choice_auto_the_model_may_call_or_reply(checks, text, content
     assert len(whole["estimate"]["fields"]) == 2 * count + (count > 1)  # and their number
 
 
+@pytest.mark.parametrize(
+    "text", ['<tool_call>\n{"name": "wait", "arguments": {}}</tool_call>', "No call, and no JSON."]
+)
+def test_with_tools_and_a_format_a_reply_is_a_call_or_has_that_format(checks, text):
+    tokenizer, tools = tiny_tokenizer(chat=NATIVE), TOOLS[1:]
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    shown = (
+        f"Unless you call a tool: Reply only with JSON that fits this schema: {json.dumps(schema)}"
+    )
+    messages = [{"role": "system", "content": shown}, *user("Why?")]
+    prompt = tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True)
+    scorer = Scorer(model := tiny_writer(tokenizer), tokenizer)
+    recite(model, prompt["input_ids"] + tokenizer.encode(f"{text}</s>")[1:])
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    message, reason, whole = Chat(scorer, checks)(user("Why?"), tools=tools, response_format=form)
+    if "wait" in text:
+        assert (reason, whole["estimate"]["fields"]["name"]["value"]) == ("tool_calls", "wait")
+    else:
+        assert json.loads(message["content"]) == {"ok": whole["estimate"]["fields"]["ok"]["value"]}
+
+
+def test_a_schemas_descriptions_are_shown_to_the_model(checks):
+    chat = Chat(Scorer(tiny_writer(TOKENIZER), TOKENIZER), checks)
+
+    def prompt_tokens(**more):
+        schema = {"type": "object", "properties": {"ok": {"type": "boolean", **more}}}
+        form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+        return chat(user("Why?"), response_format=form)[2]["usage"]["prompt_tokens"]
+
+    assert prompt_tokens() == len(tokens_of(user("Why?")))
+    assert prompt_tokens(description="a " * 30) > prompt_tokens(description="a") > prompt_tokens()
+
+
+def test_under_check_only_the_checks_paths_have_the_servers_limit():
+    text = "So " * 150 + "the answer is 18."
+    message, reason, whole = scripted(user("Why?"), text, True)(user("Why?"))
+    assert (message["content"], reason) == (text, "stop")
+    assert {path["finish_reason"] for path in whole["estimate"]["paths"]} == {"length"}
+
+
 def test_under_check_a_request_goes_upstream_as_it_came():
     own = Imitation("vllm", tiny_writer(TOKENIZER), TOKENIZER)
     deltas = [{"role": "assistant", "content": ""}, {"content": "Answer:"}, {"content": " 18"}]

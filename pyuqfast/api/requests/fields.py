@@ -15,6 +15,7 @@ from pyuqfast.estimate import Estimate
 from pyuqfast.method import fields
 from pyuqfast.method.groups import Group
 from pyuqfast.method.jobs import Part
+from pyuqfast.method.read import Reasoning, Written, typed_path
 from pyuqfast.method.together import together
 from pyuqfast.parsing.grading import gold_fields, gold_tree, grade_fields
 from pyuqfast.parsing.leaves import MISSING
@@ -27,9 +28,18 @@ _INVALID_GOLD = (
 )
 
 
+def _settings(schema: Schema) -> dict[str, str]:
+    return {"parts": "fields", "schema": config.digest(schema.text)}
+
+
+def _under(schema: Schema, paths: Sequence[Reasoning], group: Group) -> list[Reasoning]:
+    every = (path.written or Written(path.said, path.is_cut_off) for path in paths)
+    return [typed_path(written, schema, group.extractor) for written in every]
+
+
 @dataclass(frozen=True)
 class FieldsRequest(PathsRequest):
-    """Where a call is optional and most replies make none, they are read for a short answer."""
+    """Where a call is optional and most replies make none, they are read as other replies are."""
 
     @property
     def schema(self) -> Schema:
@@ -51,11 +61,9 @@ class FieldsRequest(PathsRequest):
             raise InputError("The reply calls a tool: give the `tools` too.", "tools")
         if self.paths is None and not schema.is_optional:
             schema.grammar()
-        return super().input_settings(setup) | ({} if schema.is_optional else self._settings)
-
-    @property
-    def _settings(self) -> dict[str, str]:
-        return {"parts": "fields", "schema": config.digest(self.schema.text)}
+        if schema.otherwise:
+            schema.otherwise.grammar()
+        return super().input_settings(setup) | ({} if schema.is_optional else _settings(schema))
 
     @property
     def _as_text(self) -> AnswerRequest:
@@ -78,14 +86,19 @@ class FieldsRequest(PathsRequest):
         with checking("reply"):
             checked = groups[0].reader.given([self.reply]) if self.reply else []
         calls = [path.is_typed for path in checked or groups[0].paths]
-        if self.schema.is_optional and 2 * sum(calls) < len(calls):
-            estimate = yield from self._as_text.estimate(setup, groups)
-            return replace(estimate, settings={"parts": "answer"})
+        group, schema = groups[0], self.schema
+        if schema.is_optional and 2 * sum(calls) < len(calls):
+            if schema.otherwise is None:
+                estimate = yield from self._as_text.estimate(setup, groups)
+                return replace(estimate, settings={"parts": "answer"})
+            schema = schema.otherwise
+            paths, checked = (_under(schema, some, group) for some in (group.paths, checked))
+            group = replace(group, paths=paths)
         options = setup.sampling.model_copy(update={"weighted": False})
         estimate = yield from fields.estimate(
-            setup.pipeline.method, groups[0], self.schema, options, checked
+            setup.pipeline.method, group, schema, options, checked
         )
-        return replace(estimate, settings=self._settings if self.schema.is_optional else {})
+        return replace(estimate, settings=_settings(schema) if self.schema.is_optional else {})
 
     def _is_of_text(self, truth: Any) -> bool:
         golds = truth if isinstance(truth, list) else [truth]

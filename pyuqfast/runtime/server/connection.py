@@ -12,7 +12,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 import httpx2
@@ -251,14 +251,6 @@ def _retry_after(headers: Mapping[str, str], default: float) -> float:
         with contextlib.suppress(KeyError, ValueError):
             return min(max(0.0, read()), _LONGEST_RETRY_AFTER)
     return default
-
-
-class Upstream(NamedTuple):
-    """Where a server takes OpenAI's chat requests."""
-
-    connection: Connection
-    path: str
-    model: str
 
 
 def numeric_seed(seed: str) -> int:

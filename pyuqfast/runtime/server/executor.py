@@ -9,10 +9,11 @@ from weakref import WeakSet
 from pyuqfast.runtime import requests
 from pyuqfast.runtime.loop import Batch, Executor, RunningJob, Take, Wake
 from pyuqfast.runtime.server import sampling, scoring
-from pyuqfast.runtime.server.connection import Upstream, submit
+from pyuqfast.runtime.server.connection import submit
 from pyuqfast.runtime.server.dialects import Dialect
 from pyuqfast.runtime.server.discovery import Served
 from pyuqfast.runtime.server.knowledge import Node
+from pyuqfast.runtime.server.upstream import Upstream
 from pyuqfast.runtime.server.waiting import Waiting
 
 API_KEY_VARIABLE = "PYUQFAST_SERVER_API_KEY"
@@ -25,15 +26,12 @@ class ServerExecutor(Executor):
 
     def __init__(self, served: Served) -> None:
         self.served, self._dialect = served, served.dialect
+        dialect = served.dialect
+        self.upstream = Upstream(dialect.connection, f"{dialect.root}/v1", dialect.model)
 
     def describe(self, *, is_relied_on: bool = False) -> dict[str, Any]:
         weights = f"{self.served.origin} on {self._dialect.name}"
         return {"model": self._dialect.model, "source": "server", "dtype": None, "weights": weights}
-
-    @property
-    def upstream(self) -> Upstream:
-        dialect = self._dialect
-        return Upstream(dialect.connection, f"{dialect.root}/v1/chat/completions", dialect.model)
 
     def check_alive(self) -> None:
         submit(self._dialect.connection.check_alive(f"{self._dialect.root}/health")).result()

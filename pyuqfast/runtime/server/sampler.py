@@ -1,7 +1,6 @@
 """Draws paths from an OpenAI-compatible server, for a model in this process to score."""
 
 import asyncio
-import contextlib
 import functools
 import warnings
 from collections.abc import Sequence
@@ -16,12 +15,12 @@ from pyuqfast.runtime.requests import CompletionRequest
 from pyuqfast.runtime.server.connection import (
     Connection,
     ReplyError,
-    Upstream,
     numeric_seed,
     submit,
     with_cause,
 )
 from pyuqfast.runtime.server.dialects import NEUTRAL, llama_options, options_of
+from pyuqfast.runtime.server.upstream import Upstream
 
 API_KEY_VARIABLE = "PYUQFAST_SAMPLER_API_KEY"
 
@@ -59,6 +58,7 @@ class OpenAISampler:
         if not isinstance(model, str) or not model:
             raise ValueError("Give the name that the sampler's server has for its model.")
         self.model = model
+        self._upstream = Upstream(self._connection, self._connection.url.path, model)
         # What the server has shown of itself so far.
         self._optional, self._limit_name = _OPTIONAL, "max_tokens"
         self._is_ollama = False
@@ -71,11 +71,6 @@ class OpenAISampler:
         paths = functools.partial(self._paths, request, request.seeds)
         trial = functools.partial(self._choices, simple, request.seeds[:1])
         return submit(with_cause(paths, trial))
-
-    @property
-    def _upstream(self) -> Upstream:
-        path = f"{self._connection.url.path}/chat/completions"
-        return Upstream(self._connection, path, self.model)
 
     def check_alive(self) -> None:
         """Raises ConnectionError unless the server answers within a few seconds."""
@@ -106,13 +101,7 @@ class OpenAISampler:
     async def _is_sglang(self) -> bool:
         """It gives all the choices of a request one seed."""
         if self._shares_seeds is None:
-            owners = []
-            with contextlib.suppress(SamplerError):
-                path = f"{self._connection.url.path}/models"
-                owners = await self._connection.request(
-                    path, None, lambda reply: [card["owned_by"] for card in reply["data"]], 0
-                )
-            self._shares_seeds = "sglang" in owners
+            self._shares_seeds = await self._upstream.is_owned_by("sglang")
         return self._shares_seeds
 
     async def _choices(self, request: CompletionRequest, seeds: Sequence[str]) -> list[Completion]:
@@ -200,4 +189,5 @@ class OpenAISampler:
             return found[: len(seeds)]
 
         route = "/chat/completions" if is_chat else "/completions"
+        body = await self._upstream.with_choice_enforced(body)
         return await self._connection.request(self._connection.url.path + route, body, read)
