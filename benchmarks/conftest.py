@@ -1,6 +1,7 @@
 """Options, the fixture that times a contender, and the closing table."""
 
 import os
+from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--count", type=int, help="of the questions to take, for drafts")
     add("--typed", type=Path, help="JSON Lines of `messages` and `schema`, such as SNIPS")
     add("--replies", type=Path, help="JSON Lines of `question`, `context` and `reply`")
+    add("--intents", type=Path, help="JSON Lines of `input` and `questions`, such as NLU++")
     add("--aqua", help="AQuA-RAT as JSON Lines of `question` and `gold`, for lm-eval")
     add("--report", type=Path, help="also write the table to this Markdown file")
     add("--chart", type=Path, help="draw the times into this image")
@@ -105,6 +107,27 @@ def timed(benchmark, rows, device):
         rows.append(report.Row(work, contender, min(seconds), floor, added))
 
     return enter
+
+
+@pytest.fixture
+def in_turns(benchmark, rows, device):
+    """Enters each contender's total time over the items. The first item warms them up."""
+
+    def run(work, contenders, items):
+        totals, peaks = defaultdict(float), defaultdict(int)
+
+        def take_turns():
+            for number, item in enumerate(items):
+                for name, contender in contenders.items():
+                    with measure.peak_memory(device) as peak:
+                        seconds = measure.seconds(lambda: contender(item), device)  # noqa: B023
+                    totals[name] += seconds / (len(items) - 1) if number else 0
+                    peaks[name] = max(peaks[name], peak.bytes or 0) if number else 0
+
+        benchmark.pedantic(take_turns)
+        rows.extend(report.Row(work, name, totals[name], None, peaks[name]) for name in contenders)
+
+    return run
 
 
 def pytest_runtest_teardown(item: pytest.Item) -> None:

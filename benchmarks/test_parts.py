@@ -4,13 +4,11 @@ import asyncio
 import functools
 import itertools
 import json
-from collections import defaultdict
 
 import pytest
 import torch
 
-from benchmarks import measure
-from benchmarks.report import OURS, Row
+from benchmarks.report import OURS
 from benchmarks.workloads import problems
 from pyuqfast import Engine, Scorer
 
@@ -21,27 +19,6 @@ def records_in(path):
     if not path:
         pytest.skip("needs --typed or --replies")
     return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-@pytest.fixture
-def in_turns(benchmark, rows, device):
-    """Enters each contender's total time over the items. The first item warms them up."""
-
-    def run(work, contenders, items):
-        totals, peaks = defaultdict(float), defaultdict(int)
-
-        def take_turns():
-            for number, item in enumerate(items):
-                for name, contender in contenders.items():
-                    with measure.peak_memory(device) as peak:
-                        seconds = measure.seconds(lambda: contender(item), device)  # noqa: B023
-                    totals[name] += seconds / (len(items) - 1) if number else 0
-                    peaks[name] = max(peaks[name], peak.bytes or 0) if number else 0
-
-        benchmark.pedantic(take_turns)
-        rows.extend(Row(work, name, totals[name], None, peaks[name]) for name in contenders)
-
-    return run
 
 
 def test_all_fields_against_sampling_alone(in_turns, loaded, pytestconfig):
@@ -99,7 +76,9 @@ def test_six_replies_against_plain_passes(in_turns, loaded, pytestconfig):
             logprobs(f"{one['context']}\n\n{one['question']}", one["reply"])
             logprobs(one["question"], one["reply"])
 
+    alone = Scorer(*loaded, checker=None)
     contenders = {OURS: lambda some: [*scorer.check_sentences_many(some)]}
+    contenders["with no checker"] = lambda some: [*alone.check_sentences_many(some)]
     in_turns("Six replies to one context", contenders | {"transformers": plain}, groups)
 
 

@@ -1,5 +1,6 @@
 """This checkout against an installed release, in turns. Memory is the whole process's peak."""
 
+import subprocess
 import sys
 from contextlib import ExitStack
 
@@ -35,3 +36,15 @@ def test_against_a_release(benchmark, rows, pytestconfig, dtype, work, rounds):
     for name, timings in results.items():
         seconds, peak = min(timings).seconds, timings[-1].peak_bytes
         rows.append(Row(f"In turns: {work}, {dtype}", name, seconds, peak_bytes=peak))
+
+
+def test_from_the_start_of_a_command_to_its_answer(in_turns, pytestconfig):
+    if not (release := pytestconfig.option.release_python):
+        pytest.skip("give --release-python")
+
+    def ask(python):
+        command = [python, "-P", "-m", "pyuqfast", "ask", "--model", pytestconfig.option.model]
+        return lambda text: subprocess.run([*command, text], check=True, capture_output=True)
+
+    contenders = {OURS: ask(sys.executable), "the release": ask(release)}
+    in_turns("`pyuqfast ask`", contenders, ["What is 12 times 7?"] * 4)

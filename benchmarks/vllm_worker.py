@@ -47,7 +47,7 @@ class Worker:
             speculative_config=dict(NGRAM) if mode == "ngram" else None,
             enable_prefix_caching=True,
             block_size=32,
-            max_model_len=1024,
+            max_model_len=2048,
             max_num_batched_tokens=4096,
             max_num_seqs=256 if mode == "batch" else FULL.paths * FULL.answer_tokens,
         )
@@ -78,6 +78,12 @@ class Worker:
         many = [settings | {"n": paths}] if temperature else [settings] * paths
         replies = self._generate([prompt] * len(many), many)
         return [list(output.token_ids) for reply in replies for output in reply.outputs]
+
+    def first_tokens(self, chats: list[Any]) -> None:
+        """The first goes alone, so that the others find what they share in the prefix cache."""
+        settings = self._settings(max_tokens=1, temperature=0, logprobs=5)
+        for some in chats[:1], chats[1:]:
+            self._llm.chat(some, settings, use_tqdm=False)
 
     def chat(self, chats: list[Any], paths: int, tokens: int, temperature: float) -> None:
         settings = self._settings(n=paths, max_tokens=tokens, temperature=temperature)

@@ -2,18 +2,19 @@
 
 import datetime
 import decimal
-import enum
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, RootModel
-from pydantic_core import to_jsonable_python
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from pyuqfast.parsing.json_tree import Node, decimal_key, tree_of
 
-_PLAIN = str, int, float, type(None), enum.Enum, uuid.UUID, datetime.date, datetime.timedelta
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]{1,6})?)?"
+_OFFSET = "(Z|[+-][01][0-9]:[0-5][0-9])"
 _Schema = dict[str, Any]
 
 
@@ -90,9 +91,25 @@ def _key(value: Any) -> str | None:
         return decimal_key(value) if value.is_finite() else None
     if isinstance(value, datetime.datetime) and value.tzinfo:
         value = value.astimezone(datetime.UTC)
-    if isinstance(value, _PLAIN) or (isinstance(value, (list, dict, set)) and not value):
-        try:
-            return tree_of(to_jsonable_python(value)).key
-        except ValueError:  # not a finite number
-            return None
-    return None
+    is_compound = isinstance(value, (BaseModel, list, tuple, dict, set, frozenset)) and value
+    if is_compound or hasattr(value, "get_secret_value"):
+        return None
+    try:
+        return tree_of(to_jsonable_python(value)).key
+    except (PydanticSerializationError, ValueError):
+        return None
+
+
+class WithPythonsTimes(GenerateJsonSchema):
+    """JSON Schema's times must have an offset from UTC. Python's have one if the type says so."""
+
+    def datetime_schema(self, schema: Any) -> _Schema:
+        return _timed(f"{_DATE}T", schema)
+
+    def time_schema(self, schema: Any) -> _Schema:
+        return _timed("", schema)
+
+
+def _timed(lead: str, schema: Mapping[str, Any]) -> _Schema:
+    offset = {None: f"{_OFFSET}?", "naive": ""}.get(schema.get("tz_constraint"), _OFFSET)
+    return {"type": "string", "pattern": f"^{lead}{_TIME}{offset}$"}

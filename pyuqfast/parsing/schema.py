@@ -13,7 +13,7 @@ from pyuqfast.errors import InputError, InputTypeError
 from pyuqfast.parsing import json_tree
 from pyuqfast.parsing.calls import CallFormat, calls_among
 from pyuqfast.parsing.json_tree import MAX_DEPTH, Node
-from pyuqfast.parsing.meanings import alternatives, as_parsed, under_schema
+from pyuqfast.parsing.meanings import WithPythonsTimes, alternatives, as_parsed, under_schema
 
 MAX_CHARACTERS = 100_000
 MAX_FIELDS = 1024
@@ -24,8 +24,6 @@ _GRAMMAR |= {"lenient": True, "coerce_one_of": True}
 BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 _LARGEST_BOUND = 2**53
 _LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
-# JSON Schema's `date-time` must have an offset, and Python's datetime need not.
-_DATETIME = r"^\d{4}-[01]\d-[0-3]\dT[0-2]\d(:[0-5]\d){2}(\.\d{1,6})?(Z|[+-][01]\d:[0-5]\d)?$"
 _CITATION = re.compile(r"\[\d{1,3}(?:, ?\d{1,3})*\]")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _loaded = functools.lru_cache(256)(json.loads)
@@ -176,7 +174,7 @@ class Schema:
 
     def enforced(self) -> dict[str, Any]:
         """What sampling is held to. An object gets no field that its schema does not name."""
-        schemas = list(subschemas(whole := json.loads(self.text)))
+        schemas = list(subschemas(whole := json.loads(_to_write(self.model) or self.text)))
         # Where an object's fields are declared in several places, each place knows only some.
         if not any(
             len(one.get("allOf", ())) > 1
@@ -210,9 +208,6 @@ class Schema:
             for name in BOUNDS:
                 if abs(one.get(name, 0)) >= _LARGEST_BOUND:
                     del one[name]
-            if self.model and one.get("format") == "date-time":
-                del one["format"]
-                one.setdefault("pattern", _DATETIME.replace(r"\d", "[0-9]"))
         return whole
 
     def grammar(self) -> str:
@@ -258,6 +253,11 @@ def _of_model(model: type[BaseModel]) -> Schema:
         raise InputError(
             f"{model.__name__} has no JSON Schema: {error.message}", "schema"
         ) from None
+
+
+@functools.lru_cache(256)
+def _to_write(model: type[BaseModel] | None) -> str | None:
+    return model and json.dumps(model.model_json_schema(schema_generator=WithPythonsTimes))
 
 
 def _checked_text(schema: Any) -> str:
