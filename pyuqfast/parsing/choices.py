@@ -119,7 +119,7 @@ class Labels:
         match = self._pattern.match(statement) or self._pattern.match(
             statement, after_openers(statement)
         )
-        if match is None:
+        if match is None or statement.startswith("?", match.end()):
             return None
         label, rest = self._label(match), first_clause(statement[match.end() :])
         other = next((one for one in self.mentions(rest) if one.answer != label), None)

@@ -40,6 +40,8 @@ _ITS_OWN_CLAUSE = re.compile(
     r"[\s*_]*(?:(?:the|my|our) )?[*_]*(?:(?:final|correct|right|best) )*[*_]*\Z",
     re.I,
 )
+_OWN = "the", "my", "our", "final", "correct", "right", "best"  # before "answer:"
+_ANOTHERS = "your", "their", "'s", "wrong", "incorrect"
 _PLACEHOLDER = re.compile(
     r"\W*(?:\\text\{)?(?:(?:your |the |final )*(?:answer|letter|number)(?: here)?|[._?]{2,}|…"
     r"|\\[lc]?dots)\W*|[\[<][A-Z_a-z ]{2,}[\]>]\W*|\$[A-Z]{3,}\W*",
@@ -53,6 +55,7 @@ _BETWEEN_BOXES = re.compile(_AFTER_BOX + _JOINT + _IN_ONE_SENTENCE, re.S | re.I)
 _BOX_MAY_FOLLOW = re.compile(
     rf"(?!.*\n){_AFTER_BOX}(?:an?|o|t|\\[a-z]*|{_JOINT}{_IN_ONE_SENTENCE})?", re.I
 )
+_TURN = re.compile(r"\b(?:but|however|(?:al)?though|which is|not really)\b|\((?=[a-z]+\))")
 _OPEN_STRING = re.compile(r""""\s?:\s?"(?:[^"\\]|\\.)*\Z""", re.S)
 _STRING_REACH = 2000  # characters that are searched for the start of a JSON string
 _SHORT_TEXT_WORDS, _SHORT_PROSE_WORDS = 8, 3
@@ -128,6 +131,8 @@ class CuedStatement:
         before = self._text[max(start - _STRING_REACH, self._cue.pos) : start]
         if '"' in before and _OPEN_STRING.search(before):  # another field of a JSON reply
             return False
+        if self._style == "label":
+            return not self._label_word().endswith(_ANOTHERS)
         is_own = _ITS_OWN_CLAUSE.search(before, max(len(before) - 60, 0))
         return self._style != "sentence" or bool(is_own and self._lead()[:1] != ["If"])
 
@@ -136,8 +141,13 @@ class CuedStatement:
         before = self._text[max(self._cue.start() - MAX_LENGTH, self._cue.pos) : self._cue.start()]
         return before.replace(". ", "\n").replace("? ", "\n").rpartition("\n")[2].split()
 
+    def _label_word(self) -> str:
+        return "".join(self._lead()[-1:]).strip("*_#").lower()
+
     def is_aside(self) -> bool:
         """Whether it may be a what-if, as in "Without friction, the answer would be C"."""
+        if self._style == "label":  # or a label such as "Student answer:"
+            return self._label_word().isalpha() and self._label_word() not in _OWN
         lead = self._lead()
         after_a_clause = any(word.endswith(",") for word in lead[1:][-2:])
         return self._style == "sentence" and (after_a_clause or "would" in self._cue[0])
@@ -149,10 +159,12 @@ class CuedStatement:
         return self._style in _IN_A_SENTENCE and self._line[:1].islower() and is_wordy and is_long
 
     def rest(self, reading: Reading) -> str:
-        """What follows the answer's sentence."""
+        """What follows the answer's sentence, or a turn inside it."""
         end = self._at + reading.end
         line = self._text[end : end + MAX_LENGTH].partition("\n")[0]
-        return self._text[end + (sentence_end(line) or (len(line),))[0] :]
+        stop = (sentence_end(line) or (len(line),))[0]
+        turn = _TURN.search(line, 0, stop)
+        return self._text[end + (turn.start() if turn else stop) :]
 
     def _heads_reasoning(self, reading: Reading) -> bool:
         """Whether a reply opens with "Answer:" as a heading, and then begins to work it out."""

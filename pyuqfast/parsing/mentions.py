@@ -13,7 +13,8 @@ _DENIAL = re.compile(r"(?:\b(?:not|never|nor|non|than)\b|n['’]t)(?:\W\w+){0,2}
 _CLAUSE_END = re.compile(r"""(?: [a-z]+)?[*_`"'”)\]}$% ]*(?:[.,;!?](?!\d)|\n|\Z)""")
 # Taking an answer back without giving another. It can only leave a reply unread.
 _SECOND_THOUGHT = re.compile(
-    r"(?:^|[.!?(\n])\W{0,4}(?:but )?(?:wait|no[,.!]|actually|sorry|oops|hm+|correction|hold on)"
+    r"(?:^|[.!?(\n])\W{0,4}(?:but )?(?:wait|no[,.!]|actually|sorry|oops|hm+|correction|hold on"
+    r"|not really|(?:wrong|incorrect)\)|on second thought|I (?:retract|take .{2,4} back))"
     r"|\b(?:that|this|which)(?: is|'s| was) (?:wrong|incorrect|not (?:right|correct))"
     r"|\b(?:my|made an?) (?:mistake|error)",
     re.I,
