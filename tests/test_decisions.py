@@ -11,10 +11,11 @@ import pytest
 from fastapi.testclient import TestClient
 
 from pyuqfast import Policy, Scorer
-from pyuqfast.measures.decisions import unfitted, with_probabilities
+from pyuqfast.measures.decisions import normalised, unfitted, with_probabilities
 from pyuqfast.serving.app import create_app
 from pyuqfast.serving.service import Config
 from tests.models import CHAT, plain_logprobs, tiny_tokenizer, tiny_writer
+from tests.remote.stand_in import Imitation, listening
 
 TEXT = "My card was charged twice."
 QUESTIONS = {
@@ -33,10 +34,9 @@ def parts():
 def test_yes_or_no_is_that_of_a_plain_pass(parts):
     model, tokenizer, scorer = parts
 
-    def share(order):
-        chat = [
-            {"role": "user", "content": f"Input: {TEXT}\n\nIs the writer angry?\nAnswer {order}."}
-        ]
+    def share(options):
+        asked = f"Input: {TEXT}\n\nQuestion: Is the writer angry?{options}"
+        chat = [{"role": "user", "content": asked}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         both = []
         for word in "Yes", "No":
@@ -46,7 +46,7 @@ def test_yes_or_no_is_that_of_a_plain_pass(parts):
         return 1 / (1 + math.exp(both[1] - both[0]))
 
     found = scorer.decide(TEXT, QUESTIONS).decisions["angry"].probabilities[True]
-    assert found == pytest.approx((share("Yes or No") + share("No or Yes")) / 2, rel=2e-3)
+    assert found == pytest.approx((share("") + share(" (No/Yes)")) / 2, rel=2e-3)
 
 
 def test_questions_never_see_each_other(parts):
@@ -78,6 +78,55 @@ def test_a_policy_learns_that_the_model_favours_an_option(parts, tmp_path):
     policy, new = Policy.load(tmp_path / "p.json"), [draw() for _ in range(200)]
     assert np.mean([e.decisions["team"].value == gold["team"] for e, gold in new]) < 0.65
     assert np.mean([policy.apply(e).decisions["team"].value == x["team"] for e, x in new]) > 0.95
+
+
+def simulated(scorer, rng, count, shares, table_of):
+    """Estimates of one choice, with their golds. `table_of(gold)` gives each order's logits."""
+    names = [f"team {i}" for i in range(len(shares))]
+    own = scorer.decide(TEXT, {"q": {"type": "choice", "instructions": "?", "criteria": names}})
+    for gold in rng.choice(len(shares), count, p=shares):
+        one = replace(own.decisions["q"], logprobs=normalised(table_of(gold)).tolist())
+        one = with_probabilities(one, unfitted(one))
+        yield replace(own, decisions={"q": one}, mean=one.mean), {"q": names[gold]}
+
+
+def accuracy(pairs, policy=None):
+    found = ((policy.apply(e) if policy else e).decisions["q"].value == x["q"] for e, x in pairs)
+    return np.mean([*found])
+
+
+@pytest.mark.parametrize(("count", "shares"), [(30, [0.25] * 4), (200, [0.95, 0.03, 0.01, 0.01])])
+def test_a_policy_does_no_harm_with_few_records_or_one_common_option(parts, count, shares):
+    rng = np.random.default_rng(count)
+
+    def table_of(gold):  # by Bayes' rule, so that nothing can be gained
+        return [2.5 * rng.normal(2.5 * np.eye(4)[gold]) + np.log(shares)] * 3
+
+    new, found = [*simulated(parts[2], rng, 300, shares, table_of)], []
+    for _ in range(4):
+        pairs = simulated(parts[2], rng, count, shares, table_of)
+        found.append(accuracy(new, Policy.fit(*zip(*pairs, strict=True), risk=0.5)))
+    assert min(found) >= accuracy(new) - 0.02
+
+
+def test_a_policy_learns_which_order_to_trust(parts):
+    rng = np.random.default_rng(0)
+
+    def table_of(gold):
+        return rng.normal([4 * np.eye(3)[gold], np.zeros(3), np.zeros(3)], [[1], [6], [6]])
+
+    pairs = [*simulated(parts[2], rng, 400, [1 / 3] * 3, table_of)]
+    policy = Policy.fit(*zip(*pairs[:200], strict=True))
+    assert accuracy(pairs[200:]) < 0.7 < 0.9 < accuracy(pairs[200:], policy)
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang"])
+def test_a_server_gives_the_same_probabilities(parts, owner):
+    model, tokenizer, scorer = parts
+    with listening(Imitation(owner, model, tokenizer)) as server:
+        remote = Scorer.from_server(server.url, tokenizer=tokenizer).decide(TEXT, QUESTIONS)
+    for name, one in scorer.decide(TEXT, QUESTIONS).decisions.items():
+        assert remote.decisions[name].probabilities == pytest.approx(one.probabilities, abs=5e-3)
 
 
 def test_from_a_table_to_a_report(cli, folder):

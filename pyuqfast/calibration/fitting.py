@@ -154,15 +154,17 @@ def with_options_learnt(
                     (h, i, name, [*decision.probabilities].index(gold))
                 )
     parts = [[dict[str, Any]() for _ in half] for half in both]
-    models = {}
+    models, by_order = {}, not both[0][0].estimate.settings.get("n_paths")
     for digest, some in cases.items():
         decisions, golds = (
             [both[h][i].estimate.decisions[n] for h, i, n, _ in some],
             [x[3] for x in some],
         )
         count = max(sum(h == 0 for h, *_ in some), 1)
-        tested, held_out = OptionModel.fit(decisions[:count], golds[:count])
-        models[digest] = QuestionModels(tested, OptionModel.fit(decisions, golds)[0])
+        tested, held_out = OptionModel.fit(decisions[:count], golds[:count], by_order=by_order)
+        models[digest] = QuestionModels(
+            tested, OptionModel.fit(decisions, golds, by_order=by_order)[0]
+        )
         mended = [*held_out, *map(tested.probabilities, decisions[count:])]
         for (h, i, name, _), decision, shares in zip(some, decisions, mended, strict=True):
             parts[h][i][name] = with_probabilities(decision, shares)

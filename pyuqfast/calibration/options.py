@@ -11,17 +11,22 @@ from pyuqfast.measures.decisions import Array, normalised, unfitted
 
 _FLOOR = -30.0  # of a log-probability, so that one extreme value cannot decide a fit
 _FOLDS = 5
+_MOST_READINGS = 1024  # orders times options, beyond which the orders are averaged
 # From simple to rich: the penalties on an offset for each option, and on a weight for each pair.
 # None leaves those out. The first form changes no answer, and only how sure it is.
 _FORMS = (None, None), (0.3, None), (0.1, 30.0), (0.1, 3.0), (0.1, 0.3)
 _STANDARD_ERRORS = 1.5  # by which a richer form must beat the first on held-out records
 
 
-def _inputs(decisions: Sequence[Decision]) -> tuple[Array, Array]:
-    """[decisions, options]: the logs of the mean probabilities, and the means of their logs."""
-    means = np.array([np.maximum(normalised(one.logprobs), _FLOOR).mean(0) for one in decisions])
+def _inputs(decisions: Sequence[Decision], by_order: bool) -> tuple[Array, Array]:
+    """The logs of the options' mean probabilities, and what a weight for each pair reads.
+
+    Each order errs in its own way, so it is read apart. Paths have no such place, and are averaged.
+    """
+    table = np.maximum(normalised([one.logprobs for one in decisions]), _FLOOR)
+    table -= table.mean(2, keepdims=True)
     logs = np.log(np.maximum([*map(unfitted, decisions)], np.exp(_FLOOR)))
-    return logs, means - means.mean(1, keepdims=True)
+    return logs, table.reshape(len(table), -1) if by_order else table.mean(1)
 
 
 @dataclass(frozen=True)
@@ -33,24 +38,28 @@ class OptionModel:
     weights: list[list[float]]  # or empty
 
     def probabilities(self, decision: Decision) -> Array:
-        return np.exp(self.logprobs_of(*_inputs([decision]))[0])
+        by_order = len(self.weights) > len(self.offsets)
+        return np.exp(self.logprobs_of(*_inputs([decision], by_order))[0])
 
-    def logprobs_of(self, logs: Array, means: Array) -> Array:
+    def logprobs_of(self, logs: Array, readings: Array) -> Array:
         logits = self.scale * logs + self.offsets
-        return normalised(logits + means @ np.array(self.weights) if self.weights else logits)
+        return normalised(logits + readings @ np.array(self.weights) if self.weights else logits)
 
     @classmethod
-    def fit(cls, decisions: Sequence[Decision], golds: Sequence[int]) -> tuple[Self, Array]:
+    def fit(
+        cls, decisions: Sequence[Decision], golds: Sequence[int], *, by_order: bool
+    ) -> tuple[Self, Array]:
         """And each decision's probabilities from a fit that did not see it."""
-        (logs, means), right = _inputs(decisions), np.array(golds)
+        by_order = by_order and np.size(decisions[0].logprobs) <= _MOST_READINGS
+        (logs, readings), right = _inputs(decisions, by_order), np.array(golds)
         rows = np.arange(len(right))
         folds, held_out = rows % _FOLDS, []
         for form in _FORMS if len(right) >= 2 * _FOLDS else _FORMS[:1]:
             held_out.append(found := np.empty_like(logs))
             for fold in np.unique(folds):
                 rest = folds != fold
-                fitted = cls._fit(logs[rest], means[rest], right[rest], *form)
-                found[~rest] = fitted.logprobs_of(logs[~rest], means[~rest])
+                fitted = cls._fit(logs[rest], readings[rest], right[rest], *form)
+                found[~rest] = fitted.logprobs_of(logs[~rest], readings[~rest])
 
         def gain(found: Array) -> float:
             gains = (found - held_out[0])[rows, right]
@@ -59,13 +68,13 @@ class OptionModel:
             return float(gains.mean()) if is_clear and not harms else 0.0
 
         best = int(np.argmax([*map(gain, held_out)]))
-        return cls._fit(logs, means, right, *_FORMS[best]), np.exp(held_out[best])
+        return cls._fit(logs, readings, right, *_FORMS[best]), np.exp(held_out[best])
 
     @classmethod
     def _fit(
         cls,
         logs: Array,
-        means: Array,
+        readings: Array,
         right: Any,
         on_offsets: float | None,
         on_weights: float | None,
@@ -75,9 +84,9 @@ class OptionModel:
         size = logs.shape[1]
         if not len(right):
             return cls(1.0, [0.0] * size, [])
-        centre, spread, wanted = means.mean(0), means.std(0) + 0.1, np.eye(size)[right]
-        table = np.c_[np.ones(len(right)), (means - centre) / spread]
-        penalties = np.array([x for x in (on_offsets, *[on_weights] * size) if x])[:, None]
+        centre, spread, wanted = readings.mean(0), readings.std(0) + 0.1, np.eye(size)[right]
+        table = np.c_[np.ones(len(right)), (readings - centre) / spread]
+        penalties = np.array([x for x in (on_offsets, *[on_weights] * len(centre)) if x])[:, None]
         table = table[:, : len(penalties)]
 
         def loss(values: Array) -> tuple[float, Array]:

@@ -28,7 +28,7 @@ _QUESTION_FIRST = 5
 _MARKER = "Zq7marker"
 _LEAST_LOGPROB = -1e4
 _TOLERANCE = 1e-3  # of an option's ending, where a server gives bounds
-_CUE = "Answer:"
+_CUES = {"choice": "Option:", "score": "Option:", "noul": "Answer:"}
 _REASON = 'Reason step by step, then end with "The answer is ...."'
 _WHAT = "The input with a question"
 
@@ -56,11 +56,12 @@ def _is_question_first(question: TypedQuestion) -> bool:
 
 
 def _asked(question: TypedQuestion, order: Sequence[Option]) -> str:
-    if question.type == "noul":  # the orders part as late as they can
+    if question.type == "noul":
         about = [f"{x.name} means: {x.description}" for x in question.options if x.description]
-        return "\n".join(
-            [question.instructions, *about, f"Answer {order[0].name} or {order[1].name}."]
-        ).strip()
+        asked = "\n".join([f"Question: {question.instructions}", *about])
+        # Small models do best with the bare question, so that stands for the first order.
+        is_bare = order[0].value and asked.endswith("?")
+        return asked if is_bare else f"{asked} ({order[0].name}/{order[1].name})"
     lines = [f"- {x.name}: {x.description}" if x.description else f"- {x.name}" for x in order]
     return "\n".join([question.instructions, "Answer with one of these options:", *lines]).strip()
 
@@ -86,9 +87,7 @@ class Decider:
         self._opening, _, closing = frame.text.rpartition(_MARKER)
         self._is_chat = bool(frame.messages)
         thoughts = member.extractor.thoughts
-        self._closing = (
-            closing + thoughts.skipped(frame.text) + _CUE if self._is_chat else "\nAnswer:"
-        )
+        self._closing = closing + thoughts.skipped(frame.text) if self._is_chat else "\n"
         self._input_first: list[int] | None = None
 
     def _tokens(self, text: str) -> list[int]:
@@ -107,10 +106,8 @@ class Decider:
             head = self._input_first = self._input_first or self._tokens(before + self._text)
             rest = after
         self._member.prompter.refuse_far_too_long(_WHAT, rest)
-        keep, more = self._words.join(head[-TAIL:], rest + self._closing)
-        return _Row(
-            head[:-TAIL], head[-TAIL:][:keep] + more, " " if self._closing.endswith(":") else ""
-        )
+        keep, more = self._words.join(head[-TAIL:], rest + self._closing + _CUES[question.type])
+        return _Row(head[:-TAIL], head[-TAIL:][:keep] + more)
 
     def _paths(self, question: TypedQuestion, sampling: Sampling) -> Job[tuple[list[_Row], int]]:
         """The model's reasoning, each up to where its answer begins; and the tokens drawn."""
