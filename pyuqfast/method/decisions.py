@@ -27,7 +27,7 @@ from pyuqfast.runtime.requests import Job, Query, ScoreRequest
 _QUESTION_FIRST = 5
 _MARKER = "Zq7marker"
 _LEAST_LOGPROB = -1e4
-_TOLERANCE = 1e-3  # of an option's ending, where a server gives bounds
+_TOLERANCE = 0.01  # on a server. It is relative, since a policy also reads the unlikely options.
 _CUES = {"choice": "Option:", "score": "Option:", "noul": "Answer:"}
 _REASON = 'Reason step by step, then end with "The answer is ...."'
 _WHAT = "The input with a question"
@@ -174,7 +174,7 @@ class Decider:
                 fork = common_length([tail, *(sequence[:-1] for sequence in sequences)])
                 by_end[key] = (
                     len(tail) - fork,
-                    [Query(x[fork:], ending, _TOLERANCE) for x in sequences],
+                    [Query(x[fork:], ending, relative_tolerance=_TOLERANCE) for x in sequences],
                 )
             dropped, queries = by_end[key]
             longest = len(prefix) + len(stem) + max(len(query.tokens) for query in queries)

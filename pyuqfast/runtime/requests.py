@@ -75,6 +75,7 @@ class Query(NamedTuple):
     tokens: Tokens
     then: TokenSet | None = None
     tolerance: float = 0.0  # `Bounds` whose probabilities differ by no more than this will do
+    relative_tolerance: float = 0.0  # or by no more than this share of the higher one
 
 
 class Bounds(NamedTuple):

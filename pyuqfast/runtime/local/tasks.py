@@ -125,13 +125,13 @@ class ScoreTask(_GivenTokensTask):
         self._queries = request.queries
 
     def _ask(self, i: int, readout: Readout) -> list[int]:
-        for tokens, then, _ in self._queries[i]:
+        for tokens, then, *_ in self._queries[i]:
             # A node is forwarded only if it is read, so the last token is often free.
             *nodes, end = self._lease.walk(self._tips[i], tokens)
             readout.add(Pick(), nodes, tokens, end)
             if then is not None:
                 readout.add(Mass(then), [end], [0])
-        return [len(tokens) + (then is not None) for tokens, then, _ in self._queries[i]]
+        return [len(tokens) + (then is not None) for tokens, then, *_ in self._queries[i]]
 
     def _reply(self, asked: list[int], rows: Iterator[list[float]]) -> list[float]:
         return [sum(row[LOGPROB] for row in itertools.islice(rows, count)) for count in asked]

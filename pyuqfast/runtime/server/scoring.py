@@ -36,7 +36,7 @@ class _Asked:
         self._prompt, self._query, self._nodes = prompt, query, tip.walk(query.tokens)
 
     def _steps(self) -> list[tuple[float, float]]:
-        tokens, then, _ = self._query
+        tokens, then, *_ = self._query
         steps = [node.pick(token) for node, token in zip(self._nodes, tokens, strict=False)]
         return steps if then is None else [*steps, self._nodes[-1].mass(then)]
 
@@ -46,10 +46,10 @@ class _Asked:
 
     def want(self, wanted: dict[Node, _Wanted], dialect: Dialect, reach: int) -> bool:
         """Add its first `reach` open steps, and return whether it has any worth asking for."""
-        (tokens, then, tolerance), steps = self._query, self._steps()
+        (tokens, then, tolerance, relative), steps = self._query, self._steps()
         least, most = (math.exp(sum(step[side] for step in steps)) for side in (0, 1))
         gap = most - least
-        if tolerance and gap <= tolerance:
+        if (tolerance or relative) and gap <= max(tolerance, relative * most):
             return False
         is_open, unknown = False, (i for i, (low, high) in enumerate(steps) if low < high)
         for i in itertools.islice(unknown, reach if tolerance else None):
