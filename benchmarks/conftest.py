@@ -72,7 +72,7 @@ def loaded(pytestconfig, device):
 
 @pytest.fixture(scope="session")
 def dtype(pytestconfig, device):
-    return pytestconfig.option.dtype or str(loading._fastest_dtype(device)).removeprefix("torch.")
+    return pytestconfig.option.dtype or str(loading.fastest_dtype(device)).removeprefix("torch.")
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,8 @@
 """How well `support` finds sentences that their context does not bear out. See docs/quality.md.
 
-python -m benchmarks.sentences_study PLANTED.jsonl RAGTRUTH.jsonl [--every N]
+python -m benchmarks.sentences_study PLANTED.jsonl RAGTRUTH.jsonl [--skip N] [--limit N]
+
+Both count the replies of each task.
 """
 
 import json
@@ -16,8 +18,8 @@ from pyuqfast.estimate import LOW_SUPPORT
 from pyuqfast.parsing.grading import grade_sentences
 
 
-def read(source, every):
-    return [json.loads(line) for line in source.read_text().splitlines()][::every]
+def read(source):
+    return [json.loads(line) for line in source.read_text().splitlines()]
 
 
 def checked(scorer, records):
@@ -29,16 +31,17 @@ def main(
     planted: Path,
     ragtruth: Path,
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
-    every: int = 1,
+    skip: int = 120,  # the constants of `support` were chosen on those
+    limit: int = 180,
 ) -> None:
-    scorer, changes = Scorer.from_pretrained(model), read(planted, 1)
+    scorer, changes = Scorer.from_pretrained(model), read(planted)
     for name, label in ("false", "changed sentences"), ("true", "their originals"):
         found = checked(scorer, [x | {"reply": x[name]} for x in changes])
         doubted = np.mean([x.measures["support"] < LOW_SUPPORT for x in found])
         print(f"{label}: {doubted:.3f} of {len(found)} are doubted", flush=True)
-    records = read(ragtruth, every)
+    records = read(ragtruth)
     for task in sorted({x["task"] for x in records}):
-        some, began = [x for x in records if x["task"] == task], time.perf_counter()
+        some, began = [x for x in records if x["task"] == task][skip:][:limit], time.perf_counter()
         rows = [
             (sentence.support, grade)
             for x, estimate in zip(some, checked(scorer, some), strict=True)

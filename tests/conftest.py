@@ -43,10 +43,10 @@ def default_dtype(pytestconfig):
     from pyuqfast.models import loading
 
     if name == "the-other":
-        is_float32 = loading._fastest_dtype(torch.device("cpu")) == torch.float32
+        is_float32 = loading.fastest_dtype(torch.device("cpu")) == torch.float32
         name = "bfloat16" if is_float32 else "float32"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "_fastest_dtype", lambda device: getattr(torch, name))
+        patch.setattr(loading, "fastest_dtype", lambda device: getattr(torch, name))
         yield ["--dtype", name]
 
 

@@ -168,11 +168,13 @@ def choose_numbers(reader: PathReader, paths: Sequence[Reasoning]) -> Job[list[F
     return chosen
 
 
-def logprobs_of(member: Member, prompt: list[int], texts: Sequence[str]) -> Job[list[float]]:
-    """That each of the texts comes next."""
-    queries = [Query(member.vocabulary.join(prompt, text)[1], None, _ROUGH) for text in texts]
-    (row,) = yield ScoreRequest(prompt[:-1], [prompt[-1:]], [queries])
-    return [bounds_of(reply).low for reply in row]
+def logprobs_of(member: Member, prompts: Sequence[list[int]], texts: Sequence[str]) -> Job[_Array]:
+    """[prompts, texts]: that the text comes next. The prompts end alike."""
+    queries = [Query(member.vocabulary.join(prompts[0], text)[1]) for text in texts]
+    fork = common_length([prompt[:-1] for prompt in prompts])
+    stems = [prompt[fork:] for prompt in prompts]
+    rows = yield ScoreRequest(prompts[0][:fork], stems, [queries] * len(stems))
+    return np.array([[bounds_of(reply).high for reply in row] for row in rows])
 
 
 def token_readings(reader: PathReader, paths: Sequence[Reasoning]) -> Job[list[list[TokenReading]]]:

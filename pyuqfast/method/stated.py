@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from pyuqfast.config import Draws
@@ -20,8 +21,9 @@ from pyuqfast.runtime.requests import Job, PathStart, Pause, Resume, SampleReque
 
 OPEN_ENDED = "The prompt asks for no short answer."
 _NOT_STATED = "It states no short answer."
-# In nats. Refusing a question costs more than answering small talk, and a small model is unsure.
-_OPEN, _OPEN_EVEN_IF_AGREED, _NAMES_A_FORMAT = 1.15, 1.6, 0.6
+# On a scale from the typical question of fact, 0, to the typical open request, 1.
+_OPEN, _OPEN_EVEN_IF_AGREED = 0.4, 0.55
+_NAMES_A_FORMAT, _LEAST_SCALE = 0.6, 0.5  # in nats
 _IS_AN_OPINION = -7.0  # a model that finds both values less likely has not followed the examples
 _ANSWER_TOKENS, _MOST_WORDS = 16, 8
 _REQUEST_REACH, _REPLY_REACH = 200, 400  # characters at each end that the model is shown
@@ -49,27 +51,36 @@ def _with_examples(member: Member, task: str, blocks: list[str], last: str, room
     return []
 
 
-def _lean(member: Member, task: str, request: str) -> Job[float]:
+def _leans(member: Member, task: str, requests: Sequence[str]) -> Job[list[float]]:
     """By how many nats the model prefers the task's second value. 0 if the task does not fit."""
     field, examples = _tasks()[task]["field"], _tasks()[task]["examples"]
     blocks = [f"Request: {example}\n{field}: {value}" for example, value in examples]
-    last = f"Request: {_ends(request, _REQUEST_REACH)}\n{field}:"
-    if not (tokens := _with_examples(member, task, blocks, last, _ANSWER_TOKENS)):
-        return 0.0
-    first, second = yield from score.logprobs_of(
-        member, tokens, [f" {x}" for x in _tasks()[task]["values"]]
+    lasts = (f"Request: {_ends(request, _REQUEST_REACH)}\n{field}:" for request in requests)
+    prompts = [_with_examples(member, task, blocks, last, _ANSWER_TOKENS) for last in lasts]
+    if not all(prompts):
+        return [0.0] * len(requests)
+    table = yield from score.logprobs_of(
+        member, prompts, [f" {x}" for x in _tasks()[task]["values"]]
     )
-    return second - first if max(first, second) > _IS_AN_OPINION else 0.0
+    return [b - a if max(a, b) > _IS_AN_OPINION else 0.0 for a, b in table.clip(min=-30).tolist()]
 
 
 def names_a_format(member: Member, request: str) -> Job[bool]:
-    return (yield from _lean(member, "form", request)) > _NAMES_A_FORMAT
+    return (yield from _leans(member, "form", [request]))[0] > _NAMES_A_FORMAT
 
 
 def _openness(reader: PathReader) -> Job[float]:
-    """How far the prompt seems to be small talk, or to ask for advice, code or a text."""
+    """How far the prompt seems to be small talk, or to ask for advice, code or a text.
+
+    Each model has its own bias, so it also judges a few requests whose kind is known.
+    """
     if reader.openness is None and not reader.expects_short_answer:
-        reader.openness = yield from _lean(reader.member, "request", reader.prompt.question)
+        facts, others = _tasks()["request"]["typical"]
+        own, *known = yield from _leans(
+            reader.member, "request", [reader.prompt.question, *facts, *others]
+        )
+        low, high = fmean(known[: len(facts)]), fmean(known[len(facts) :])
+        reader.openness = (own - low) / (high - low) if high - low > _LEAST_SCALE else 0.0
     return reader.openness or 0.0
 
 
@@ -89,7 +100,8 @@ def read(
     # To small talk, a reply of one word such as "Hello!" is no answer.
     kinds = (path.found.kind if path.found and not path.found.cued else None for path in paths)
     bare = [i for i, kind in enumerate(kinds) if kind == "text" and reader.prompt.messages]
-    openness = (yield from _openness(reader)) if 2 * len(unread + bare) > len(paths) else 0.0
+    cued = sum(path.found is not None for path in paths) - len(bare)
+    openness = (yield from _openness(reader)) if len(unread + bare) > cued else 0.0
     answers: Sequence[Found | None] = [None] * len(unread)
     if is_number or extractor.answer_type == "number":
         answers = yield from score.choose_numbers(reader, [paths[i] for i in unread])

@@ -26,11 +26,7 @@ class LazyChecker:
             return self._nli.logprobs(pairs, truncation="only_first")
 
     def _load(self) -> Any:
-        from pyuqfast.models import linear, loading
-        from pyuqfast.parsing.nli import Nli
+        from pyuqfast.models import loading
+        from pyuqfast.models.checker_model import CheckerModel
 
-        device = loading.checked_device(self._model and self._model.device)
-        nli = Nli(self.name, device, loading._fastest_dtype(device))  # noqa: SLF001
-        if device.type == "cpu":
-            linear.use_native_kernel(nli.model.modules())
-        return nli
+        return CheckerModel(self.name, loading.checked_device(self._model and self._model.device))

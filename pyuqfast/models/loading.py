@@ -69,7 +69,7 @@ def load(
     device = checked_device(device)
     if dtype is not None and dtype not in _DTYPES.values():
         _checks.one_of("dtype", dtype, _DTYPES)
-    options.setdefault("dtype", options.pop("torch_dtype", dtype or _fastest_dtype(device)))
+    options.setdefault("dtype", options.pop("torch_dtype", dtype or fastest_dtype(device)))
     options.setdefault("revision", revision)
     source = {key: options[key] for key in _OF_THE_SOURCE if key in options}
     others = options.keys() - {"dtype", *_OF_THE_SOURCE}
@@ -239,13 +239,13 @@ def checked_device(device: str | torch.device | None) -> torch.device:
 def _as_dtype(dtype: Any, device: torch.device) -> torch.dtype:
     """A quantised file has no dtype of its own to compute in."""
     if dtype == "auto":
-        return _fastest_dtype(device)
+        return fastest_dtype(device)
     if dtype not in _DTYPES.values():
         _checks.one_of("dtype", dtype, _DTYPES)
     return _DTYPES.get(dtype, dtype)
 
 
-def _fastest_dtype(device: torch.device) -> torch.dtype:
+def fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
     fast = device.type == "cpu" and build_info()["cpu_bf16_dot"]

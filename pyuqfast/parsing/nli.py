@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from pyuqfast.errors import InputError
 
 MAX_TEXTS = 128  # every ordered pair is a forward pass
-_BATCH, _LEAST_FILLED = 16, 0.6
+_BATCH, _LEAST_FILLED = 16, 0.75
 _NEVER = -10.0  # the log-probability of a label that the model lacks
 _QUESTION_CHARACTERS = 400  # of a longer prompt, the end holds the question
 
@@ -42,6 +42,9 @@ class Nli:
         self._contradiction = labels.get("contradiction")
         positions = getattr(model.config, "max_position_embeddings", None) or 512
         self._longest = min(positions, self._tokenizer.model_max_length)
+
+    def before_a_batch(self, length: int) -> None:
+        """For a subclass that can save work on short texts."""
 
     @torch.inference_mode()
     def logprobs(
@@ -73,6 +76,7 @@ class Nli:
                 {name: [x[i] for i in rows] for name, x in tokens.items()},
             )
             batch = self._tokenizer.pad(some, return_tensors="pt").to(self.model.device)
+            self.before_a_batch(lengths[rows[0]])
             for i, row in zip(
                 rows, self.model(**batch).logits.float().log_softmax(-1).tolist(), strict=True
             ):

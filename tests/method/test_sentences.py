@@ -1,10 +1,15 @@
 """The support of each sentence of a long reply. Expected values are from plain forward passes."""
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pyuqfast import Scorer
+from pyuqfast.config import DEFAULT_CHECKER
+from pyuqfast.models.checker import LazyChecker
+from pyuqfast.parsing.nli import Nli
 from pyuqfast.parsing.segments import sentence_spans
 from tests.models import CHAT, SMOL, count_tokens, plain_logprobs, tiny_tokenizer, tiny_writer
 from tests.remote.stand_in import Imitation, listening
@@ -185,3 +190,13 @@ def test_a_language_that_the_checker_does_not_know_is_refused(real):
     text = "Die Ware kann innerhalb von dreißig Tagen nach der Lieferung zurückgegeben werden."
     with pytest.raises(ValueError, match="knows only English"):
         real.check_sentences("Wann?", text, context=text)
+
+
+@pytest.mark.hub
+def test_the_checkers_shortcuts_change_no_probability(monkeypatch):
+    monkeypatch.setattr("pyuqfast.models.loading.fastest_dtype", lambda _: torch.float32)
+    pairs = [
+        ("The hall opens at nine. " * n + "It is shut in May.", "It may open.") for n in (1, 50)
+    ]
+    plain = Nli(DEFAULT_CHECKER, "cpu").logprobs(pairs)
+    assert np.allclose(LazyChecker(DEFAULT_CHECKER).read(pairs), plain, atol=1e-3)
