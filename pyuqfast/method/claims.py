@@ -5,40 +5,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _FUNCTION = """a about after all also am an and any are as at be been being but by can could d did
-do
-does for from had has have he her here him his how however i if in into is it its just let ll m may
+do does for from had has have he her here him his how however i if in into is it its just let ll m may
 me might more my no not of on or other our please re s she should so some such t than that the their
 them then there therefore these they this those to too us ve very was we were what when where which
 who why will with would yes you your don doesn didn isn aren cannot"""
 # Words for the conversation and its sources, as opposed to the world.
 _TALK = """according additional answer answers anything apologize article ask assist assistance
-based
-below brief briefly certainly context course details document documents else feel follow following
+based below brief briefly certainly context course details document documents else feel follow following
 follows free further given glad good great happy hello help helpful helps hi hope information know
 luck mentioned need overview passage passages provide provided question questions response sorry
 source sources summary sure text thank thanks unable unfortunately useful welcome words"""
 FUNCTION_WORDS, _TALK_WORDS = frozenset(_FUNCTION.split()), frozenset(_TALK.split())
-_AUXILIARIES = frozenset(
-    [
-        "is",
-        "are",
-        "was",
-        "were",
-        "has",
-        "have",
-        "had",
-        "can",
-        "could",
-        "will",
-        "would",
-        "should",
-        "may",
-        "must",
-        "do",
-        "does",
-        "did",
-    ]
-)
+_VERBS = "is are was were has have had can could will would should may must do does did"
+_AUXILIARIES = frozenset(_VERBS.split())
 _SOURCE = r"(?:passages?|context|documents?|sources?|text|article|information)"
 _SAYS = r"(?:say|mention|state|specif|provid|contain|giv|answer|address"
 _SAYS += r"|cover|discuss|determin|find|offer)"
@@ -46,6 +25,7 @@ _NOT_IN_THE_SOURCE = re.compile(
     rf"\b{_SOURCE}(?: \w+){{0,3}} (?:do|does|did)(?: not|n't) (?:\w+ly )?(?:{_SAYS}|includ)"
     rf"|\b(?:none|neither) of the (?:\w+ ){{0,2}}{_SOURCE}|\bno (?:\w+ )?(?:information|mention)\b"
     rf"|\bnot (?:\w+ly )?{_SAYS}\w* (?:in|by) (?:\w+ ){{0,4}}{_SOURCE}"
+    r"|\b(?:answer|question) (?:\w+ ){0,3}cannot be|\b(?:im|not )possible to (?:\w+ an )?answer"
     rf"|(?:^\W*|\bI(?: am|'m)? )(?:unable to|cannot|can't|could not|do not|don't) "
     rf"(?:{_SAYS}|know|have)",
     re.I,
@@ -119,10 +99,9 @@ def _is_talk(text: str, sentence: str, question: str) -> bool:
         return len(new) <= 3 or not any(
             x[0].isupper() or x[0].isdigit() for x in text.split()[1:] if {*words(x)} & new
         )
-    is_to_the_user = (
-        bool({"i", "me", "you", "your"} & {*every}) and len(_TALK_WORDS.intersection(every)) > 1
-    )
-    return is_to_the_user and len(new) <= 1 and not any(map(str.isdigit, text))
+    talk = _TALK_WORDS.intersection(every)
+    is_to_the_user = bool({"i", "me", "you", "your"} & {*every}) and len(talk) > 1
+    return is_to_the_user and 2 * len(new) <= len(talk) and not any(map(str.isdigit, text))
 
 
 def _answer(text: str, question: str) -> Claim | None:

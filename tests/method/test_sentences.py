@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from pyuqfast import Scorer
 from pyuqfast.config import DEFAULT_CHECKER
+from pyuqfast.method.claims import claims
 from pyuqfast.models.checker import LazyChecker
 from pyuqfast.parsing.nli import Nli
 from pyuqfast.parsing.segments import sentence_spans
@@ -200,3 +201,17 @@ def test_the_checkers_shortcuts_change_no_probability(monkeypatch):
     ]
     plain = Nli(DEFAULT_CHECKER, "cpu").logprobs(pairs)
     assert np.allclose(LazyChecker(DEFAULT_CHECKER).read(pairs), plain, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "is_a_claim"),
+    [
+        ("If you have specific questions or need further guidance, feel free to ask.", False),
+        ("So the answer cannot be determined from the passages.", False),
+        ("Without more details it is impossible to give an answer.", False),
+        ("Feel free to ask for your refund within a month at any branch.", True),
+        ("The cause of the fire cannot be determined.", True),
+    ],
+)
+def test_talk_about_the_answer_is_no_claim(sentence, is_a_claim):
+    assert (claims([sentence], "Why?")[0] is not None) == is_a_claim
