@@ -56,7 +56,7 @@ def test_the_whole_of_ask_many(timed, loaded, size):
     def run():
         questions = [question for question, _ in problems(PROMPTS, RNG.random())]
         estimates = scorer.ask_many(questions, n_paths=size.paths, max_new_tokens=size.path_tokens)
-        assert not any(estimate.error for estimate in estimates)
+        assert all(estimate.status != "error" for estimate in estimates)
 
     timed(f"ask_many, {PROMPTS} questions of {size.paths} paths", OURS, run, rounds=ROUNDS)
 

@@ -36,7 +36,7 @@ def questions(pytestconfig):
 def scorers(loaded, rows=None):
     both = {OURS: Scorer(*loaded, draft_rows=rows), NO_DRAFTS: Scorer(*loaded, draft_rows=0)}
     for scorer in both.values():
-        assert scorer.ask(WARM_UP, n_paths=1, seed=0).error is None
+        assert scorer.ask(WARM_UP, n_paths=1, seed=0).status != "error"
     return both
 
 

@@ -53,7 +53,7 @@ class PyuqfastCalculator(StatCalculator):  # type: ignore[misc]
         options: dict[str, Any] = {"max_new_tokens": max_new_tokens} | self._options
         estimates = list(self._scorer.ask_many(texts, **options))
         for estimate in estimates:
-            if estimate.error:
+            if estimate.status == "error":
                 raise ValueError(estimate.error)
         answers = [estimate.answer or "" for estimate in estimates]
         # The manager keeps a statistic's first value, and its greedy decoding may have run first.

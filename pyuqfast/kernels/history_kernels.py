@@ -244,7 +244,8 @@ def recur(
 def _recur(*arguments: Any) -> None:
     *arguments_of_kernel, (heads, key_heads, key_size, value_size, window) = arguments
     query, step, skips, states = (arguments[i] for i in (0, 3, 7, 12))
-    block = min(block_size(value_size), _BLOCK_VALUES)
+    # Without tensor cores a product needs more registers.
+    block = min(block_size(value_size), _BLOCK_VALUES // (2 if query.dtype == torch.float32 else 1))
     recur_kernel[min(len(query), _MOST_PROGRAMS), heads, triton.cdiv(value_size, block)](
         *arguments_of_kernel, query.stride(0), step.stride(0),
         heads, heads // key_heads, key_size, value_size, states.shape[-1], window, skips is None,

@@ -26,6 +26,7 @@ from pyuqfast.kernels.triton_tiles import TritonPlans
 
 SHARED_BYTES = 99 << 10  # the least that a block may have since Ampere
 MOST_SPILLED_BYTES = 96  # ptxas may spill a few registers by choice, to fit one more block
+MOST_FOR_EXACT_STATES = 256  # the recurrence in float32 holds a state beside its products
 SHAPES = {
     "Llama-3-8B": AttentionShape(32, 8, 128, 128, 0, 0.0, False),
     "SmolLM2-1.7B": AttentionShape(32, 32, 64, 64, 0, 0.0, False),
@@ -115,7 +116,9 @@ def main():
                 cores = re.search(r"wgmma|mma(?=\.sync)|$", binary.asm["ptx"])[0] or "no"
                 cells = binary.name, name, str(dtype)[6:], f"sm_{architecture}", registers, spills
                 print(f"| {' | '.join(map(str, (*cells, shared >> 10, cores)))} |", flush=True)
-                faults += spills > MOST_SPILLED_BYTES or shared > SHARED_BYTES
+                is_exact = binary.name == "recur_kernel" and dtype == torch.float32
+                most = MOST_FOR_EXACT_STATES if is_exact else MOST_SPILLED_BYTES
+                faults += spills > most or shared > SHARED_BYTES
     return bool(faults)
 
 
