@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, RootModel
+from pydantic import AnyUrl, BaseModel, RootModel
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
@@ -91,6 +91,7 @@ def _key(value: Any) -> str | None:
         return decimal_key(value) if value.is_finite() else None
     if isinstance(value, datetime.datetime) and value.tzinfo:
         value = value.astimezone(datetime.UTC)
+    value = str(value) if isinstance(value, AnyUrl) else value
     is_compound = isinstance(value, (BaseModel, list, tuple, dict, set, frozenset)) and value
     if is_compound or hasattr(value, "get_secret_value"):
         return None

@@ -17,10 +17,10 @@ def test_polygraph_grades_the_voted_answer_and_ranks_our_measures_with_its_own()
     found = runpy.run_path(f"{EXAMPLES}/polygraph.py")
     manager, options = found["manager"], {"n_paths": 4, "seed": 0, "max_new_tokens": 32}
     expected = list(found["scorer"].ask_many(found["questions"], **options))
-    assert manager.stats["greedy_texts"] == [estimate.answer for estimate in expected]
+    assert manager.stats["greedy_texts"] == [estimate.answer or "" for estimate in expected]
     correct = [e.answer == str(a * b) for e, (a, b) in zip(expected, found["pairs"], strict=True)]
     assert manager.gen_metrics["sequence", "Accuracy"] == correct
-    means = [-estimate.mean for estimate in expected]
+    means = [-estimate.mean if estimate.answer else math.inf for estimate in expected]
     assert manager.estimations["sequence", "pyuqfast_mean"] == pytest.approx(means, abs=1e-4)
     assert {key[1] for key in manager.metrics} == {
         "MaximumSequenceProbability",
