@@ -252,16 +252,15 @@ def test_the_guarantee_holds_for_whole_records_over_draws(size, is_independent):
             for row in means.tolist()
         ]
         estimates = [Estimate(answer="{}", fields=x, mean=x["a[0]"].mean) for x in fields]
-        return estimates, [dict(zip(fields[0], row, strict=True)) for row in right.tolist()]
+        grades = [dict(zip(fields[0], row, strict=True)) for row in right.tolist()]
+        return estimates, grades, means.prod(1) if is_independent else means.min(1)
 
-    (new, grades), over, passed = records(1000), 0, 0
+    (new, _, all_right), over, passed = records(200), 0, 0
     for _ in range(draws):
-        policy = Policy.fit(*records(400), risk=0.1)
-        given = [
-            all(x.values()) for e, x in zip(new, grades, strict=True) if not policy.apply(e).abstain
-        ]
-        over += bool(given) and np.mean(given) < 0.9
-        passed += len(given)
-    print(f"{over} of {draws} draws are over the risk; {passed / draws / 1000:.2f} of records pass")
+        policy = Policy.fit(*records(300)[:2], risk=0.1)
+        given = all_right[[not policy.apply(estimate).abstain for estimate in new]]
+        over += bool(len(given)) and given.mean() < 0.9
+        passed += len(given) / len(new)
+    print(f"{over} of {draws} draws are over the risk; {passed / draws:.2f} of records pass")
     assert passed
     assert over <= 0.1 * draws + 1

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _FUNCTION = """a about after all also am an and any are as at be been being but by can could d did
-do does for from had has have he her here him his how however i if in into is it its just let ll m may
-me might more my no not of on or other our please re s she should so some such t than that the their
-them then there therefore these they this those to too us ve very was we were what when where which
-who why will with would yes you your don doesn didn isn aren cannot"""
+do does for from had has have he her here him his how however i if in into is it its just let ll m
+may me might more my no not of on or other our please re s she should so some such t than that the
+their them then there therefore these they this those to too us ve very was we were what when where
+which who why will with would yes you your don doesn didn isn aren cannot"""
 # Words for the conversation and its sources, as opposed to the world.
 _TALK = """according additional answer answers anything apologize article ask assist assistance
-based below brief briefly certainly context course details document documents else feel follow following
-follows free further given glad good great happy hello help helpful helps hi hope information know
-luck mentioned need overview passage passages provide provided question questions response sorry
-source sources summary sure text thank thanks unable unfortunately useful welcome words"""
+based below brief briefly certainly context course details document documents else feel follow
+following follows free further given glad good great happy hello help helpful helps hi hope
+information know luck mentioned need overview passage passages provide provided question questions
+response sorry source sources summary sure text thank thanks unable unfortunately useful welcome
+words"""
 FUNCTION_WORDS, _TALK_WORDS = frozenset(_FUNCTION.split()), frozenset(_TALK.split())
 _VERBS = "is are was were has have had can could will would should may must do does did"
 _AUXILIARIES = frozenset(_VERBS.split())

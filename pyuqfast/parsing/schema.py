@@ -257,7 +257,7 @@ def _of_model(model: type[BaseModel]) -> Schema:
 
 @functools.lru_cache(256)
 def _to_write(model: type[BaseModel] | None) -> str | None:
-    return model and json.dumps(model.model_json_schema(schema_generator=WithPythonsTimes))
+    return json.dumps(model.model_json_schema(schema_generator=WithPythonsTimes)) if model else None
 
 
 def _checked_text(schema: Any) -> str:

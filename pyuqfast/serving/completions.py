@@ -166,7 +166,7 @@ class Reply:
         It would add up anything in `usage`.
         """
         whole = estimate.to_dict()
-        copy = {"estimate": whole | {"paths": []}}
+        copy: Json = {"estimate": whole | {"paths": []}}
 
         def with_copy(choice: Json) -> Json:
             if "delta" in choice:
