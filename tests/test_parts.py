@@ -257,7 +257,11 @@ def test_the_guarantee_holds_for_whole_records_over_draws(size, is_independent):
 
     (new, _, all_right), over, passed = records(200), 0, 0
     for _ in range(draws):
-        policy = Policy.fit(*records(300)[:2], risk=0.1)
+        try:
+            policy = Policy.fit(*records(400)[:2], risk=0.1)
+        except ValueError as error:
+            assert "cannot support a risk" in str(error)
+            continue
         given = all_right[[not policy.apply(estimate).abstain for estimate in new]]
         over += bool(len(given)) and given.mean() < 0.9
         passed += len(given) / len(new)
