@@ -49,7 +49,7 @@ def test_the_guarantee_holds_over_many_draws(slope, size, least_share):
             assert "cannot support a risk of 0.1" in str(error)
             answered.append(0)
             continue
-        given = np.array([*map(policy._regression.confidence, population)]) >= policy.threshold
+        given = np.array([not policy.apply(estimate).abstain for estimate in population])
         broken += wrong[given].mean() > 0.1
         answered.append(given.mean())
     print(f"broken in {broken} draws; answers {np.mean(answered) / oracle:.0%} of the oracle's")
