@@ -1,9 +1,9 @@
 """How often `decide` is right, with and without a policy. See docs/quality.md.
 
-    python -m benchmarks.decisions_study INTENTS.jsonl [--model NAME] [--only SET] [--every N]
+    python -m benchmarks.decisions_study INTENTS.jsonl [--model NAME] [--only SET] [--every N] [--letters]
 
 A record has `set`, `input`, `questions` and `gold`. A policy is fitted on every other record of a
-set, and read on the rest.
+set, and read on the rest. `--letters` compares with transformers' pipeline, which reads one letter.
 """
 
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import typer
 from sklearn.metrics import roc_auc_score
+from transformers import pipeline
 
 from pyuqfast import Policy, Scorer
 
@@ -35,7 +36,22 @@ def mean_auroc(estimates, records):
     return f", mean AUROC {np.mean(found):.3f}" if found else ""
 
 
-def main(source: Path, model: str = "ibm-granite/granite-4.0-350m", only: str = "", every: int = 1):
+def by_letter(model, records):
+    """Of choices."""
+    decide = pipeline("decision", model=model, dtype="bfloat16")
+    answers = ((decide({"state": x["input"], "questions": x["questions"]}), x) for x in records)
+    return np.mean(
+        [one["choice"] == x["gold"][n] for some, x in answers for n, one in some.items()]
+    )
+
+
+def main(
+    source: Path,
+    model: str = "ibm-granite/granite-4.0-350m",
+    only: str = "",
+    every: int = 1,
+    letters: bool = False,
+):
     records = [json.loads(line) for line in source.read_text().splitlines()]
     scorer = Scorer.from_pretrained(model)
     for name in sorted({x["set"] for x in records if only in x["set"]}):
@@ -47,6 +63,8 @@ def main(source: Path, model: str = "ibm-granite/granite-4.0-350m", only: str = 
             f"accuracy {right:.3f}{mean_auroc(estimates, some)}",
             flush=True,
         )
+        if letters:
+            print(f"  by letter: accuracy {by_letter(model, some):.3f}", flush=True)
         try:
             policy = Policy.fit(estimates[::2], [x["gold"] for x in some[::2]], risk=0.1)
         except ValueError as error:

@@ -243,9 +243,16 @@ def test_the_guarantee_holds_for_whole_records_over_draws(size, is_independent):
     """$PYUQFAST_DRAWS sets their number. One in ten may exceed the risk."""
     rng, draws = np.random.default_rng(size), int(os.environ.get("PYUQFAST_DRAWS", "3"))
 
-    def records(count):
-        logits = rng.normal(np.log(size) + 2, 1.5, (count, 1)) + rng.normal(0, 1, (count, size))
-        means = 1 / (1 + np.exp(-logits))
+    centre = np.log(size) + (2 if is_independent else 1.5)  # so that passing all is too risky
+
+    def chance(means):
+        return means.prod(1) if is_independent else means.min(1)
+
+    def records(count, among=1):
+        """With `among`, they are evenly spread over a larger draw, and so have its true risk."""
+        total = count * among
+        means = expit(rng.normal(centre, 1.5, (total, 1)) + rng.normal(0, 1, (total, size)))
+        means = means[chance(means).argsort()[among // 2 :: among]] if among > 1 else means
         right = rng.random((count, size if is_independent else 1)) < means
         fields = [
             {f"a[{i}]": Field(value=1, mean=x, vote_share=1.0) for i, x in enumerate(row)}
@@ -253,9 +260,9 @@ def test_the_guarantee_holds_for_whole_records_over_draws(size, is_independent):
         ]
         estimates = [Estimate(answer="{}", fields=x, mean=x["a[0]"].mean) for x in fields]
         grades = [dict(zip(fields[0], row, strict=True)) for row in right.tolist()]
-        return estimates, grades, means.prod(1) if is_independent else means.min(1)
+        return estimates, grades, chance(means)
 
-    (new, _, all_right), over, passed = records(200), 0, 0
+    (new, _, all_right), over, passed = records(200, 1000), 0, 0
     for _ in range(draws):
         try:
             policy = Policy.fit(*records(400)[:2], risk=0.1)
