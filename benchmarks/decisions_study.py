@@ -1,6 +1,6 @@
 """How often `decide` is right, with and without a policy. See docs/quality.md.
 
-    python -m benchmarks.decisions_study INTENTS.jsonl [--model NAME] [--only SET] [--every N] [--letters]
+    python -m benchmarks.decisions_study INTENTS.jsonl [--model NAME] [--only SET] [--every N]
 
 A record has `set`, `input`, `questions` and `gold`. A policy is fitted on every other record of a
 set, and read on the rest. `--letters` compares with transformers' pipeline, which reads one letter.

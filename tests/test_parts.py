@@ -241,7 +241,7 @@ def test_the_guarantee_holds_where_all_the_parts_of_a_group_are_wrong_together(k
 @pytest.mark.filterwarnings("ignore:At a risk of")
 def test_the_guarantee_holds_for_whole_records_over_draws(size, is_independent):
     """$PYUQFAST_DRAWS sets their number. One in ten may exceed the risk."""
-    rng, draws = np.random.default_rng(size), int(os.environ.get("PYUQFAST_DRAWS", "3"))
+    rng, draws = np.random.default_rng(size), int(os.environ.get("PYUQFAST_DRAWS", "12"))
 
     centre = np.log(size) + (2 if is_independent else 1.5)  # so that passing all is too risky
 
