@@ -100,8 +100,8 @@ def read(
     # To small talk, a reply of one word such as "Hello!" is no answer.
     kinds = (path.found.kind if path.found and not path.found.cued else None for path in paths)
     bare = [i for i, kind in enumerate(kinds) if kind == "text" and reader.prompt.messages]
-    cued = sum(path.found is not None for path in paths) - len(bare)
-    openness = (yield from _openness(reader)) if len(unread + bare) > cued else 0.0
+    answered = sum(path.found is not None for path in paths) - len(bare)
+    openness = (yield from _openness(reader)) if len(unread + bare) > answered else 0.0
     answers: Sequence[Found | None] = [None] * len(unread)
     if is_number or extractor.answer_type == "number":
         answers = yield from score.choose_numbers(reader, [paths[i] for i in unread])

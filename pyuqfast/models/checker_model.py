@@ -11,9 +11,8 @@ class CheckerModel(Nli):
         super().__init__(name, device, loading.fastest_dtype(device))
         if device.type == "cpu":
             linear.use_native_kernel(self.model.modules())
-        self._relative = [x for x in self.model.modules() if hasattr(x, "pos_ebd_size")]
-        if self.model.config.model_type != "deberta-v2":
-            self._relative = []
+        modules = self.model.modules() if self.model.config.model_type == "deberta-v2" else ()
+        self._relative = [x for x in modules if hasattr(x, "pos_ebd_size")]
         if self._relative:
             self._distances = self.model.base_model.encoder.get_rel_embedding().detach()
 
