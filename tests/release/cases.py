@@ -25,8 +25,19 @@ FAMILIES = ["llama", "qwen3_moe", "gemma2", "phi3", "gpt2", "cohere", "mamba", "
 FIELDS = ("confidence", "mean", "std", "nll", "vote_share")
 EVERY_MEASURE = [name for name in MEASURES if name not in FIELDS]
 RUN = ["--model", "model", "--n-paths", "2", "--max-new-tokens", "4", "--dtype", "float32"]
-# For short answers, fields and sentences, by how the names of their files begin.
-OPTIONS = {"": RUN, "fields.": RUN, "sentences.": [*RUN[:2], *RUN[-2:], "--sentences"]}
+UNSAMPLED = ["--model", "model", "--dtype", "float32"]
+# For each kind of request, by how the names of its files begin.
+OPTIONS = {
+    "": RUN,
+    "fields.": RUN,
+    "sentences.": [*UNSAMPLED, "--sentences"],
+    "decisions.": UNSAMPLED,
+}
+QUESTIONS = {
+    "sport": {"type": "choice", "instructions": "Which?", "criteria": ["football", "Paris", "18"]},
+    "is_late": {"type": "noul", "instructions": "Is it late?"},
+    "rating": {"type": "score", "instructions": "How good?", "criteria": ["low", "mid", "high"]},
+}
 PATHS = [
     " 3 + 4 = 7. The answer is 7.",
     " Half of 7 is 3 1/2. The answer is 3 1/2",
@@ -102,12 +113,17 @@ def fit_and_apply(graded, kind):
     """A policy and a probe, and a short run with each. Their names begin with `kind`."""
     records, out = f"{kind}graded.jsonl", f"{kind}graded.out"
     policy, probe, options = f"{kind}policy.json", f"{kind}probe.safetensors", OPTIONS[kind]
+    if kind == "sentences.":  # a test that downloads nothing cannot run the default checker
+        options = [*options, "--checker", "none"]
+    has_probe = kind != "decisions."
     write_lines(records, graded)
     command("run", records, "-o", out, *options)
     command("calibrate", out, "--risk", "0.3", "-o", policy)
-    command("probe", records, "-o", probe, *options)
+    if has_probe:
+        command("probe", records, "-o", probe, *options)
     write_lines(records, graded[:3])
-    command("run", records, "-o", f"{kind}probed.jsonl", *options, "--probe", probe)
+    if has_probe:
+        command("run", records, "-o", f"{kind}probed.jsonl", *options, "--probe", probe)
     command("run", records, "-o", f"{kind}decided.jsonl", *options, "--policy", policy)
     for scratch in Path().glob(f"{out}*"):
         scratch.unlink()
@@ -125,6 +141,15 @@ def graded_sentences(i):
     reply = first + ("Nobody knows why zebras hum." if is_wrong else "So the answer is football.")
     record = {"question": "What is it?", "context": f"{first}It is football.", "reply": reply}
     return record | {"unsupported": [[len(first), len(reply)]] * is_wrong}
+
+
+def graded_decisions(i):
+    gold = {
+        "sport": "Paris" if i % 10 == 0 else "football",
+        "is_late": i % 10 == 1,
+        "rating": "low" if i % 10 == 2 else "high",
+    }
+    return {"id": i, "input": f"The result is {i}.", "questions": QUESTIONS, "gold": gold}
 
 
 def write_files(folder):
@@ -148,6 +173,7 @@ def write_files(folder):
     fit_and_apply(graded, "")
     fit_and_apply([*map(graded_fields, range(120))], "fields.")
     fit_and_apply([*map(graded_sentences, range(120))], "sentences.")
+    fit_and_apply([*map(graded_decisions, range(240))], "decisions.")
     shutil.rmtree("model")
     for file in [*Path().rglob("*run.json"), *Path("shards").iterdir()]:  # these name a whole path
         file.write_text(file.read_text().replace(str(Path("model").resolve()), "MODEL"))
