@@ -3,13 +3,14 @@ GPU_PYTHON ?= 3.12
 VENV := .venv
 BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-360M-Instruct
+LLAMA_CPP := build/servers/llama.cpp/source/vendor/llama.cpp
 NATIVE := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # A file's tests stay in one process, since they share models, servers and builds.
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 FLOOR_TESTS := $(addprefix tests/,cli test_identity.py evaluation method records serving test_checkpoints.py test_ensemble.py test_parts.py)
 
-.PHONY: demo test test-manual test-other-dtype test-long lint pins format bench wheels gpu-packages gpu-check gpu-proofs test-emulated test-sanitized test-floors test-peers test-servers test-families clean
+.PHONY: demo test test-manual test-other-dtype test-long test-guarantee lint pins format bench wheels gpu-packages gpu-check gpu-proofs test-emulated test-sanitized test-floors test-peers test-servers test-templates test-vocabularies test-families clean
 
 demo: $(VENV)/.built  ## Answer an easy question and a hard one
 	$(BIN)/pyuqfast ask --model $(DEMO_MODEL) --n-paths 8 --seed 0 \
@@ -28,6 +29,9 @@ test-other-dtype: $(VENV)/.dev  ## Real models, in the default dtype of the othe
 
 test-long: $(VENV)/.dev  ## The slow tests: killed processes, broken kernels, more real models
 	$(PYTEST) -m long $(ARGS)
+
+test-guarantee: $(VENV)/.dev  ## The policies' guarantee, over 1,000 simulated draws of each kind
+	PYUQFAST_DRAWS=1000 $(BIN)/pytest -s -k "draws or seldom" tests/test_guarantee.py tests/test_policy.py tests/test_parts.py $(ARGS)
 
 lint: $(VENV)/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -101,9 +105,16 @@ test-families: $(VENV)/.dev  ## A tiny model of every causal type in transformer
 test-servers: $(VENV)/.dev build/servers/model.gguf
 	PYUQFAST_SERVERS=build/servers $(BIN)/pytest tests/remote/test_real_servers.py $(ARGS)
 
-# Tool calls under real chat templates. TEMPLATES is the folder models/templates of llama.cpp.
-test-templates: $(VENV)/.dev
-	PYUQFAST_TEMPLATES=$(TEMPLATES) $(BIN)/pytest tests/method/test_calls.py $(ARGS)
+# Tool calls under the real chat templates that llama.cpp keeps.
+test-templates: $(VENV)/.dev | $(LLAMA_CPP)
+	PYUQFAST_TEMPLATES=$(LLAMA_CPP)/models/templates $(BIN)/pytest tests/method/test_calls.py $(ARGS)
+
+# Our GGUF tokenizers against llama.cpp's vocabulary files and their expected tokens.
+test-vocabularies: $(VENV)/.dev | $(LLAMA_CPP)
+	PYUQFAST_LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/formats/test_vocabularies.py $(ARGS)
+
+$(LLAMA_CPP): | $(VENV)/.dev
+	.ci/llama_cpp fetch build/servers/llama.cpp $(BIN)/python
 
 build/servers/model.gguf: | $(VENV)/.dev
 	.ci/servers install build/servers $(BIN)/python

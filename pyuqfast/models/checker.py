@@ -18,12 +18,21 @@ class LazyChecker:
     def __reduce__(self) -> tuple[Any, ...]:
         return LazyChecker, (self.name, self._model)
 
-    def read(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
-        if not pairs:
-            return []
+    def read(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float | None]]:
         with self._lock:
-            self._nli = self._nli or self._load()
-            return self._nli.logprobs(pairs, truncation="only_first")
+            return self._loaded().logprobs(pairs) if pairs else []
+
+    def fits(self, premise: str, hypothesis: str) -> bool:
+        with self._lock:
+            return self._loaded().fits(premise, hypothesis)
+
+    def embeddings(self, texts: Sequence[str]) -> Any:
+        with self._lock:
+            return self._loaded().embeddings(texts)
+
+    def _loaded(self) -> Any:
+        self._nli = self._nli or self._load()
+        return self._nli
 
     def _load(self) -> Any:
         from pyuqfast.models import loading

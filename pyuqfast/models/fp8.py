@@ -14,7 +14,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from pyuqfast.kernels.quantised import FORMATS, Quantised
 from pyuqfast.kernels.spec import Stored, Weight
-from pyuqfast.models import stored
+from pyuqfast.models import stored, unused_weights
 from pyuqfast.models.decoder.families import FAMILIES
 from pyuqfast.models.identity import hash_of
 
@@ -25,6 +25,7 @@ _OLDER_NAMES = {
     "router.weight": "router.layer.weight",
 }
 _OF_ONE_EXPERT = {"gate_up_proj": ["gate_proj w1", "up_proj w3"], "down_proj": ["down_proj w2"]}
+_OF_MODELOPT = "FP8", "FP8_PER_CHANNEL_PER_TOKEN"
 _EMBEDDING = "embed_tokens.weight"
 
 
@@ -33,24 +34,26 @@ def _schemes(config: Any) -> list[dict[str, Any]]:
     how = getattr(config, "quantization_config", None) or {}
     if how.get("quant_method") in ("fp8", "fbgemm_fp8"):
         return [{"block_structure": how.get("weight_block_size")}]
+    if how.get("quant_method") == "modelopt":
+        return [{}] if how.get("quant_algo") in _OF_MODELOPT else []
+
     schemes = [group.get("weights") or {} for group in how.get("config_groups", {}).values()]
     is_fp8 = all(
         (x.get("type"), x.get("num_bits")) == ("float", 8) and not x.get("group_size")
         for x in schemes
     )
-    is_plain = how.get("format") in ("float-quantized", "naive-quantized") and not how.get(
-        "transform_config"
-    )
-    return schemes if is_fp8 and is_plain else []
+    is_plain = how.get("format") in ("float-quantized", "naive-quantized")
+    return schemes if is_fp8 and is_plain and not how.get("transform_config") else []
 
 
-def is_ours(config: Any) -> bool:
+def is_ours(config: Any, tensors: dict[str, Any]) -> bool:
+    """ModelOpt may leave the config as it was, so that only the tensors show their type."""
     text = config.get_text_config()
-    return (
-        bool(_schemes(config))
-        and text.model_type in FAMILIES
-        and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING
-    )
+    if text.model_type not in FAMILIES or type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    if getattr(config, "quantization_config", None):
+        return bool(tensors and _schemes(config))
+    return any(tensor.get_dtype().startswith("F8") for tensor in tensors.values())
 
 
 def load(
@@ -60,9 +63,11 @@ def load(
     block = next((x["block_structure"] for x in _schemes(config) if x.get("block_structure")), None)
     text = copy.deepcopy(config.get_text_config())
     vars(text).pop("quantization_config", None)
-    text.tie_word_embeddings = not any(key.endswith("lm_head.weight") for key in tensors)
+    is_tied = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
+    text.tie_word_embeddings = is_tied and not any(x.endswith("lm_head.weight") for x in tensors)
     model, reader = stored.empty_model(text, dtype), _Reader(tensors, block, name, device)
     stored.fill(model, reader, name, device, keeps_formats=device.type in ("cpu", "cuda"))
+    unused_weights.refuse(name, reader.unread, config)
     stored.note_origin(
         model,
         name,
@@ -83,6 +88,7 @@ class _Reader:
         )
         self._prefix = embedding.removesuffix(_EMBEDDING)
         self._is_on_cpu, self.is_kept = device.type == "cpu", device.type in ("cpu", "cuda")
+        self.unread = set(tensors)
         self.hashes: list[Tensor] = []  # of what has been read, which may then leave the host
 
     def __call__(self, name: str) -> Stored | None:
@@ -117,6 +123,7 @@ class _Reader:
 
     def _read(self, key: str) -> Tensor:
         values = self._tensors[key][...]
+        self.unread.discard(key)
         self.hashes.append(torch.tensor([*bytes.fromhex(hash_of(values))], dtype=torch.uint8))
         return values
 

@@ -25,7 +25,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from pyuqfast import _checks
 from pyuqfast.errors import UnsupportedModelError, first_sentence
 from pyuqfast.kernels.build import build_info
-from pyuqfast.models import fp8, safetensors_files
+from pyuqfast.models import fp8, safetensors_files, unused_weights
 from pyuqfast.models.decoder.adapter import read_spec
 from pyuqfast.models.decoder.merging import merge_in_place
 from pyuqfast.models.gguf.finding import is_gguf
@@ -90,16 +90,13 @@ def load(
     try:
         tokenizer = _tokenizer(name, base, source)
         hub = _of_the_hub(source)
-        if (
-            not (base or others)
-            and fp8.is_ours(config)
-            and (tensors := safetensors_files.slices(name, hub, "pread"))
-        ):
+        tensors = {} if base or others else safetensors_files.slices(name, hub, "pread")
+        if fp8.is_ours(config, tensors):
             model = fp8.load(name, config, tensors, device, _as_dtype(options["dtype"], device))
             return _named(model, name, hub), tokenizer
         is_plain = not (base or others or options.get("device_map"))
-        if is_plain and _has_experts(config) and (loaded := _read(name, kind, config, options)):
-            model, report = loaded
+        if is_plain and tensors and _has_experts(config) and type(config) in _MAPPINGS[kind]:
+            model, report = _read(name, kind, config, tensors, options)
         else:
             model, report = kind.from_pretrained(name, **options | {"output_loading_info": True})
     except (ImportError, OSError, SafetensorError, ValueError) as error:
@@ -112,6 +109,8 @@ def load(
             f"{name} lacks {len(missing):,} of the weights of {type(model).__name__}, such as "
             f"{missing[0]}: give a whole checkpoint of a model that writes text."
         )
+    if "num_hidden_layers" not in options:  # or else the user has chosen to leave some out
+        unused_weights.refuse(name, report["unexpected_keys"], config)
     return model if options.get("device_map") else model.to(device), tokenizer
 
 
@@ -127,12 +126,11 @@ def _has_experts(config: Any) -> bool:
     return any(getattr(text, name, 0) for name in ("num_experts", "num_local_experts"))
 
 
-def _read(name: str, auto: Any, config: Any, options: dict[str, Any]) -> Any:
+def _read(
+    name: str, auto: Any, config: Any, tensors: dict[str, Any], options: dict[str, Any]
+) -> Any:
     """Experts are stacked as they load. From a mapped file, they would be in memory twice."""
-    hub, mapping = _of_the_hub(options), _MAPPINGS[auto]
-    if type(config) not in mapping or not (tensors := safetensors_files.slices(name, hub, "pread")):
-        return None
-    kind = mapping[type(config)]
+    kind = _MAPPINGS[auto][type(config)]
     config = config if isinstance(config, kind.config_class) else config.get_text_config()
     with safetensors_files.read_in_turn():
         model, report = kind.from_pretrained(
@@ -142,7 +140,7 @@ def _read(name: str, auto: Any, config: Any, options: dict[str, Any]) -> Any:
             dtype=options["dtype"],
             output_loading_info=True,
         )
-    return _named(model, name, hub), report
+    return _named(model, name, _of_the_hub(options)), report
 
 
 def _named(model: Any, name: str, hub: dict[str, Any]) -> Any:

@@ -19,10 +19,12 @@ def load_for_a_server(name: str | os.PathLike[str]) -> Any:
     from transformers import TokenizersBackend
 
     if finding.is_gguf(name := os.fspath(name)):
-        from pyuqfast.models.gguf.file import GgufFile
+        from pyuqfast.models.gguf.file import GgufFile, header_faults
         from pyuqfast.models.gguf.tokenizer import tokenizer_of
 
-        return tokenizer_of(GgufFile(finding.files_of(name, {})), name)
+        file = GgufFile(finding.files_of(name, {}))
+        with header_faults(name):
+            return tokenizer_of(file, name)
     try:
         return TokenizersBackend.from_pretrained(name)
     except (OSError, ValueError) as error:
@@ -52,9 +54,11 @@ def with_chat_template(tokenizer: Any) -> Any:
 
 
 def eos_ids_beside(tokenizer: Any) -> frozenset[int]:
-    """Those in the generation config that came with the tokenizer, if one did."""
+    """Those of the tokenizer's GGUF file, or of the generation config that came with it."""
     from transformers.utils.hub import cached_file
 
+    if ids := getattr(tokenizer, "init_kwargs", {}).get("end_ids"):
+        return frozenset(ids)
     try:
         file = cached_file(tokenizer.name_or_path, "generation_config.json")
         ids = json.loads(Path(file or "").read_bytes()).get("eos_token_id")

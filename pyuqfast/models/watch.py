@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyuqfast.models.mapped_files import MappedFiles
 from pyuqfast.models.snapshot import Snapshot
+from pyuqfast.models.stored import ORIGIN
 from pyuqfast.models.view import OURS
 
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.int8)
@@ -19,15 +21,25 @@ class Watch:
     def __init__(self, model: nn.Module) -> None:
         self._model, self.is_ours = model, vars(model).get(OURS, False)
         self._snapshot: Snapshot | None = None
+        self._files: MappedFiles | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_snapshot": None}
+        return vars(self) | {"_snapshot": None, "_files": None}
 
     def snapshot(self) -> Snapshot:
         """The same object for as long as nothing but the weights' values changes."""
         if self._snapshot is None or not (self.is_ours or self._snapshot.is_current()):
             self._snapshot = Snapshot(self._model)
+            origin = vars(self._model).get(ORIGIN)
+            tensors = [*self._snapshot.tensors, *(origin.tensors if origin else ())]
+            self._files = MappedFiles(tensors, self._files)
+        self.check_files()
         return self._snapshot
+
+    def check_files(self) -> None:
+        """Raise ModelError if a file that holds the weights has been written over."""
+        if self._files:
+            self._files.check()
 
     def state(self, *, reads_weights: bool) -> tuple[Hashable, ...]:
         """It changes with the model. With `reads_weights` it has one more item.

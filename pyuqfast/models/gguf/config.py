@@ -1,10 +1,10 @@
 """A transformers config from a GGUF file's metadata, read as llama.cpp reads it."""
 
-import struct
 from typing import Any
 
 from transformers import AutoConfig
 
+from pyuqfast.models.gguf import rotation
 from pyuqfast.models.gguf.file import GgufFile
 
 _SAME_NAME = "gemma gemma2 granite granitemoe lfm2 llama phi3 qwen2 qwen3 smollm3"
@@ -18,6 +18,17 @@ MODEL_TYPES = {name: name for name in _SAME_NAME.split()} | {
     "qwen3next": "qwen3_next",
     "qwen3vl": "qwen3",  # on text, its rotation is the plain one
 }
+_LARGEST = 1 << 31
+_OF_ATTENTION = """head_count head_count_kv key_length value_length layer_norm_rms_epsilon
+layer_norm_epsilon sliding_window sliding_window_pattern recurrent_layers"""
+_OF_ROTATION = """freq_base freq_base_swa global.freq_base local.freq_base dimension_count
+dimension_sections mrope_section mrope_interleaved scale_linear scaling.type scaling.factor
+scaling.attn_factor scaling.original_context_length scaling.finetuned scaling.yarn_beta_fast
+scaling.yarn_beta_slow"""
+_KNOWN_SETTINGS = {f"attention.{name}" for name in _OF_ATTENTION.split()}
+_KNOWN_SETTINGS |= {f"rope.{name}" for name in _OF_ROTATION.split()}
+# Any other setting changes nothing at 0.
+_IDLE_VALUES = {"attention.causal": True, "rope.scaling.yarn_attn_factor": 1.0}
 _LAYERS_OF_GEMMA_27B = {"gemma2": 46, "gemma3": 62}
 
 
@@ -25,11 +36,21 @@ class _Settings:
     def __init__(self, file: GgufFile, name: str) -> None:
         self.file, self._name, self.get = file, name, file.setting
         self.depth = self["block_count"] - self.get("nextn_predict_layers", 0)  # those only draft
+        if not 0 < self.depth <= len(file.tensors):
+            raise ValueError(
+                f"{name} says that it has {self.depth:,} layers, which it cannot hold."
+            )
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key)) is None:
             raise ValueError(f"{self._name} lacks the setting {self.file.architecture}.{key}.")
-        return max(value) if isinstance(value, list) else value  # a list has 0 for other layers
+        values = set(value) - {0} if isinstance(value, list) else {value}  # 0 is for other layers
+        if len(values) > 1 or not all(
+            type(x) in (int, float) and 0 <= x < _LARGEST for x in values
+        ):
+            key = f"{self.file.architecture}.{key}"
+            raise ValueError(f"{self._name} has {value!r:.80} for {key}, which must be one number.")
+        return max(values, default=0)
 
     def layers_with(self, tensor: str) -> list[bool]:
         return [f"blk.{n}.{tensor}" in self.file.tensors for n in range(self.depth)]
@@ -44,6 +65,20 @@ class _Settings:
         return next(found, 0)
 
 
+def _refuse_unknown_settings(file: GgufFile, name: str) -> None:
+    """A setting of the attention or of its rotation shapes the numbers, so none may be ignored."""
+    prefix = f"{file.architecture}."
+    for key, value in file.metadata.items():
+        setting = key.removeprefix(prefix)
+        if not setting.startswith(("attention.", "rope.")) or setting in _KNOWN_SETTINGS:
+            continue
+        is_granites = setting == "attention.scale" and prefix.startswith("granite")
+        if not (is_granites or value == _IDLE_VALUES.get(setting, 0)):
+            raise ValueError(
+                f"{name} has the setting {key}, which we cannot apply to {prefix[:-1]}."
+            )
+
+
 def config_of(file: GgufFile, name: str) -> Any:
     if file.architecture not in MODEL_TYPES:
         raise ValueError(
@@ -54,6 +89,7 @@ def config_of(file: GgufFile, name: str) -> Any:
         raise ValueError(
             f"{name} has no embedding, so it is an adapter or a vocabulary, and no model."
         )
+    _refuse_unknown_settings(file, name)
     own, kind = _Settings(file, name), MODEL_TYPES[file.architecture]
     hidden, heads = own["embedding_length"], own["attention.head_count"]
     head_size = own.get("attention.key_length") or hidden // heads
@@ -69,7 +105,7 @@ def config_of(file: GgufFile, name: str) -> Any:
         "head_dim": head_size,
         "max_position_embeddings": own["context_length"],
         "norm_eps" if kind == "lfm2" else "rms_norm_eps": own["attention.layer_norm_rms_epsilon"],
-        "rope_parameters": _rotation(own, head_size),
+        "rope_parameters": rotation.parameters(file, head_size, name),
         "tie_word_embeddings": "output.weight" not in file.tensors,
         "attention_bias": any(own.layers_with("attn_q.bias")),
         "mlp_bias": any(own.layers_with("ffn_up.bias")),
@@ -83,27 +119,6 @@ def config_of(file: GgufFile, name: str) -> Any:
     given = {name: x for name, x in fields.items() if x is not None or name == "sliding_window"}
     return AutoConfig.for_model(
         kind, **given, **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
-    )
-
-
-def _rotation(own: _Settings, head_size: int) -> dict[str, Any]:
-    rope = {"rope_type": "default", "rope_theta": own.get("rope.freq_base", 10000.0)}
-    if (turned := own.get("rope.dimension_count", head_size)) != head_size or own.get(
-        "ssm.group_count"
-    ):
-        rope["partial_rotary_factor"] = turned / head_size
-    trained = {"original_max_position_embeddings": own.get("rope.scaling.original_context_length")}
-    if "rope_factors_long.weight" in own.file.tensors:
-        for length in "long", "short":
-            data = own.file.tensors[f"rope_factors_{length}.weight"].data
-            rope[f"{length}_factor"] = [value for (value,) in struct.iter_unpack("<f", data)]
-        return rope | trained | {"rope_type": "longrope"}
-    if (method := own.get("rope.scaling.type", "none")) == "none":
-        return rope
-    rope |= {"rope_type": method, "factor": own["rope.scaling.factor"]}
-    betas = {name: own.get(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")}
-    return (
-        rope | trained | {name: x for name, x in betas.items() if x} if method == "yarn" else rope
     )
 
 
@@ -148,6 +163,8 @@ def _windows(own: _Settings, fields: dict[str, Any]) -> dict[str, Any]:
         return {"sliding_window": window, "original_max_position_embeddings": trained}
     if architecture not in _LAYERS_OF_GEMMA_27B:
         return {}
+    if architecture == "gemma2":
+        window = window or 4096
     pattern = own.get("attention.sliding_window_pattern", 2 if architecture == "gemma2" else 6)
     slides = pattern if isinstance(pattern, list) else [(n + 1) % pattern for n in range(own.depth)]
     is_27b = own.depth == _LAYERS_OF_GEMMA_27B[architecture]
@@ -160,7 +177,7 @@ def _windows(own: _Settings, fields: dict[str, Any]) -> dict[str, Any]:
         "attn_logit_softcapping": own.get("attn_logit_softcapping"),
         "final_logit_softcapping": own.get("final_logit_softcapping"),
     }
-    local = {"rope_type": "default", "rope_theta": own.get("rope.freq_base_swa", 10000.0)}
+    local = rotation.local_parameters(own.file)
     both = {"full_attention": fields["rope_parameters"], "sliding_attention": local}
     return more | ({"rope_parameters": both} if architecture == "gemma3" else {})
 

@@ -7,7 +7,8 @@ vocabulary, and the second refuses Q5_0, which a Q4_K_M file falls back to.
 import math
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 _NUMBERS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by their type's number
 _STRING, _ARRAY = 8, 9
+_MOST_DIMENSIONS = 4
 
 
 class Entry(NamedTuple):
@@ -23,6 +25,15 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     type: GGMLQuantizationType
     data: memoryview
+
+
+class _Listed(NamedTuple):
+    """A tensor as the header lists it."""
+
+    name: str
+    sizes: tuple[int, ...]
+    type: int
+    offset: int
 
 
 class _Cursor:
@@ -34,18 +45,51 @@ class _Cursor:
         self.at += struct.calcsize(layout)
         return values
 
+    def count(self) -> int:
+        """Read how many bytes or items follow, which cannot be more than the file has left."""
+        (count,) = struct.unpack_from("<Q", self._data, self.at)
+        self.at += 8
+        if count > len(self._data) - self.at:
+            raise OverflowError
+        return count
+
     def string(self) -> str:
-        (size,) = struct.unpack_from("<Q", self._data, self.at)
-        self.at += 8 + size
+        size = self.count()
+        self.at += size
         return self._data[self.at - size : self.at].decode(errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind != _ARRAY:
             return self.string() if kind == _STRING else self.numbers(_NUMBERS[kind])[0]
-        (kind,), (count,) = self.numbers("I"), self.numbers("Q")
+        (kind,) = self.numbers("I")
+        count = self.count()
         if kind in _NUMBERS:
             return list(self.numbers(_NUMBERS[kind], count))
         return [self.value(kind) for _ in range(count)]
+
+    def tensor(self) -> _Listed:
+        name = self.string()
+        (dimensions,) = self.numbers("I")
+        sizes = self.numbers("Q", dimensions)
+        return _Listed(name, sizes, *self.numbers("I"), *self.numbers("Q"))
+
+
+def damaged(path: object, cause: str) -> ValueError:
+    return ValueError(f"{path} is damaged, since {cause}: download it again.")
+
+
+@contextmanager
+def header_faults(name: str) -> Iterator[None]:
+    """Refuse a file whose settings cannot be built on, whatever error a library raises for it."""
+    try:
+        yield
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:
+        if name in str(error):  # one of our own refusals
+            raise
+        cause = f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+        raise ValueError(f"{name} has settings that do not fit together ({cause}).") from error
 
 
 class GgufFile:
@@ -59,12 +103,16 @@ class GgufFile:
                 self._read(path)
             except (KeyError, OverflowError, RecursionError, struct.error):
                 raise ValueError(f"{path} is cut short or damaged: download it again.") from None
-        if (count := self.metadata.get("split.count", 0)) > len(parts):
+
+        count = self.metadata.get("split.count", 0)
+        if not isinstance(count, int):
+            raise damaged(parts[0], "its number of parts is no number")
+        if count > len(parts):
             raise ValueError(
                 f"{parts[0]} is one of {count} parts: give them back their names, "
                 f"which end in -00001-of-{count:05}.gguf and so on."
             )
-        self.architecture: str = self.metadata.get("general.architecture", "")
+        self.architecture = str(self.metadata.get("general.architecture", ""))
 
     def _read(self, path: Path) -> None:
         with path.open("rb") as file:
@@ -74,36 +122,55 @@ class GgufFile:
                 )
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch wants it writable
         cursor = _Cursor(data)
-        (_, version), (tensors, keys) = cursor.numbers("I", 2), cursor.numbers("Q", 2)
+        _, version = cursor.numbers("I", 2)
         if version not in (2, 3):
             raise ValueError(f"{path} is of GGUF version {version}, and we read 2 and 3.")
-        own = {cursor.string(): cursor.value(*cursor.numbers("I")) for _ in range(keys)}
+        tensor_count, key_count = cursor.count(), cursor.count()
+
+        own = {}
+        for _ in range(key_count):
+            key = cursor.string()
+            if key in own or not key:
+                raise damaged(path, f"it has the setting {key!r:.80} twice, or one with no name")
+            own[key] = cursor.value(*cursor.numbers("I"))
         self.metadata |= own
-        table: list[tuple[Any, ...]] = [
-            (
-                cursor.string(),
-                cursor.numbers("Q", *cursor.numbers("I")),
-                *cursor.numbers("I"),
-                *cursor.numbers("Q"),
-            )
-            for _ in range(tensors)
-        ]
-        start = cursor.at + -cursor.at % (own.get("general.alignment") or 32)
-        for name, sizes, kind, offset in table:
+
+        alignment = own.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+            raise damaged(path, f"its alignment, {alignment!r:.40}, is no power of two")
+        table = [cursor.tensor() for _ in range(tensor_count)]
+        start = cursor.at + -cursor.at % alignment
+        self._add_tensors(path, table, memoryview(data)[start:], alignment)
+
+    def _add_tensors(
+        self, path: Path, table: list[_Listed], data: memoryview, alignment: int
+    ) -> None:
+        """Each must begin where the one before it ends, as llama.cpp demands too."""
+        expected = 0
+        for name, sizes, kind, offset in sorted(table, key=lambda tensor: tensor.offset):
             if kind not in GGML_QUANT_SIZES:
                 raise ValueError(
                     f"{path} holds {name} in type {kind}, which the gguf package does not know."
                 )
-            size, size_in_bytes = GGML_QUANT_SIZES[kind]
-            end = start + offset + math.prod(sizes) // size * size_in_bytes
+            block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
+            if name in self.tensors:
+                raise damaged(path, f"it holds {name} twice")
+            if not (0 < len(sizes) <= _MOST_DIMENSIONS and all(sizes)) or sizes[0] % block:
+                raise damaged(path, f"{name} has the impossible shape {sizes!s:.80}")
+            if offset != expected:
+                fault = (
+                    "is not aligned" if offset % alignment else "overlaps another, or leaves a gap"
+                )
+                raise damaged(path, f"{name} {fault}")
+
+            end = offset + math.prod(sizes) // block * block_bytes
             if end > len(data):
                 raise ValueError(
-                    f"{path} is cut short: it has {len(data):,} bytes, "
-                    f"and {name} ends at {end:,}. Download it again."
+                    f"{path} is cut short: {name} lacks {end - len(data):,} bytes. "
+                    "Download it again."
                 )
-            self.tensors[name] = Entry(
-                sizes[::-1], GGMLQuantizationType(kind), memoryview(data)[start + offset : end]
-            )
+            self.tensors[name] = Entry(sizes[::-1], GGMLQuantizationType(kind), data[offset:end])
+            expected = end + -end % alignment
 
     def setting(self, name: str, default: Any = None) -> Any:
         """One of the architecture's own."""

@@ -14,9 +14,12 @@ from pyuqfast.kernels.quantised import FORMATS, Quantised
 from pyuqfast.kernels.spec import Stored, Weight
 from pyuqfast.models.decoder.families import FAMILIES
 from pyuqfast.models.decoder.tensors import by_heads
-from pyuqfast.models.gguf.file import Entry, GgufFile
+from pyuqfast.models.gguf.file import Entry, GgufFile, damaged
+from pyuqfast.models.gguf.rotation import PAIRS_NEIGHBOURS
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_NORMAL_TOKEN = 1
+_ZEROS = 64  # bytes
 _MIXERS = "linear_attn", "mamba"
 # A tensor goes to the first of its places that the model has. Those that share one are in order.
 _PLACES = {
@@ -62,12 +65,31 @@ _PLACES = {
     "shortconv.conv": "conv.conv",
     "shortconv.out_proj": "conv.out_proj",
 }
+_OF_THE_ROTATION = "rope_freqs", "rope_factors_long", "rope_factors_short"
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(.+?)(\.weight|\.bias)?")
-_PAIRS_NEIGHBOURS = "granite", "granitehybrid", "granitemoe", "llama", "smollm3"  # in the rotation
 
 
 def raw_bytes(entry: Entry) -> Tensor:
     return torch.frombuffer(entry.data, dtype=torch.uint8)
+
+
+def check_written(file: GgufFile, name: str) -> None:
+    """Refuse a file that a download gave its full length, and then left partly filled with zeros.
+
+    A real weight ends in zeros only where it is a bias, rows that pad the vocabulary, or the output
+    of a layer that was added and never trained.
+    """
+    kinds = file.metadata.get("tokenizer.ggml.token_type", [])
+    used_rows = max((i + 1 for i, kind in enumerate(kinds) if kind == _NORMAL_TOKEN), default=0)
+    last = next(reversed(file.tensors), None)
+    for label, (shape, _, data) in file.tensors.items():
+        if label in ("token_embd.weight", "output.weight") and 0 < used_rows <= shape[0]:
+            data = data[: len(data) // shape[0] * used_rows]
+        may_be_zero = label.endswith((".bias", "attn_output.weight", "ffn_down.weight"))
+        is_a_matrix = len(shape) > 1 and label.endswith(".weight")
+        is_tested = not may_be_zero or (label == last and is_a_matrix)
+        if is_tested and not any(data[-_ZEROS:]):
+            raise damaged(name, f"{label} ends in zeros, as where a download did not finish")
 
 
 def weight_of(entry: Entry) -> Weight:
@@ -94,7 +116,10 @@ class Weights:
         parsed = [(*found.groups(""), x) for x in file.tensors if (found := _NAME.fullmatch(x))]
         rank = {stem: number for number, stem in enumerate(_PLACES)}
         for layer, stem, ending, whole in sorted(parsed, key=lambda x: rank.get(x[1], -1)):
-            if stem.startswith("rope_f") or int(layer or 0) >= config.num_hidden_layers:
+            is_for_drafts = (
+                config.num_hidden_layers <= int(layer or 0) < file.setting("block_count")
+            )
+            if stem in _OF_THE_ROTATION or is_for_drafts:
                 continue
             prefix = f"model.layers.{layer}." if layer else ""
             places = (
@@ -119,7 +144,7 @@ class Weights:
     def _orders(self, name: str, parts: int) -> tuple[Tensor | None, Tensor | None]:
         """Of the rows and of the columns."""
         config, architecture = self._config, self._file.architecture
-        if architecture in _PAIRS_NEIGHBOURS and name.startswith(
+        if architecture in PAIRS_NEIGHBOURS and name.startswith(
             ("self_attn.q_proj", "self_attn.k_proj")
         ):
             heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
