@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
-from pyuqfast.errors import InputError, InputTypeError
+from pyuqfast.errors import InputError, InputTypeError, TooLongError
 
 # Beyond these, scaling a float32 logit by the temperature overflows.
 _TEMPERATURES = (1e-20, 1e20)
@@ -71,9 +71,19 @@ def items(values: Iterable[Any], what: str = "items") -> Iterator[Any]:
     return iter(values)
 
 
+def unique_names(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object. Python's own reader would drop the first of two values in silence."""
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise InputError(f"It has the name `{name:.80}` twice in one object.")
+        found[name] = value
+    return found
+
+
 def fits(what: str, tokens: int, context: int | None, field: str = "paths") -> None:
     if context is not None and tokens > context:
-        raise InputError(
+        raise TooLongError(
             f"{what} has {tokens:,} tokens and the model's context is {context:,}: shorten it or "
             "choose another model.",
             field,

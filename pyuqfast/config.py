@@ -6,6 +6,7 @@ results, policies and sidecars are all derived from these classes.
 
 import hashlib
 import inspect
+import json
 import secrets
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -48,6 +49,13 @@ def option(default: Any, text: str, **limits: Any) -> Any:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def input_digest(*parts: Any) -> str:
+    """Digest the parts of one input. Neither case nor spacing makes another input."""
+    texts = [x if isinstance(x, str) else json.dumps(x, default=str) for x in parts]
+    words = [" ".join(text.casefold().split()) for text in texts]
+    return digest(json.dumps(words))
 
 
 def _stored_as(convert: Callable[[Any], Any]) -> PlainSerializer:

@@ -16,6 +16,10 @@ class InputTypeError(InputError, TypeError):
     """The input is of the wrong type."""
 
 
+class TooLongError(InputError):
+    """The input does not fit the model's context."""
+
+
 class ModelError(ValueError):
     """The model gave no usable numbers for this input."""
 
@@ -36,8 +40,16 @@ class PromptFailedError(SamplerError, ValueError):
     """That server works, but not on this input."""
 
 
-# These fail one record, and the rest of its batch goes on. Any other error stops the batch.
-RECORD_FAULTS = InputError, ModelError, CapacityError, PromptFailedError
+def fails_every_record(error: Exception) -> bool:
+    """Whether a batch must stop, since its server is away. Any other error fails one record."""
+    return isinstance(error, SamplerError) and not isinstance(error, PromptFailedError)
+
+
+def cause_of(error: Exception) -> str:
+    """Describe why a record failed. An error that we did not foresee is named by its type."""
+    if isinstance(error, (InputError, ModelError, CapacityError, SamplerError)):
+        return str(error)
+    return f"{type(error).__name__}: {error!s:.500}"
 
 
 @contextmanager

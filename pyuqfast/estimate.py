@@ -109,11 +109,17 @@ class Decision:
     logprobs: list[list[float]] = field(default_factory=list, repr=False)
     """Of each option, under each order or path. A policy is fitted on these."""
     question_digest: str = field(default="", repr=False)
+    levels: list[str] = field(default_factory=list, repr=False)
+    """Of a score: what the user calls each level."""
 
     def __post_init__(self) -> None:
         """In JSON, every key is text."""
         if self.type != "choice" and any(isinstance(key, str) for key in self.probabilities):
             vars(self)["probabilities"] = {json.loads(k): x for k, x in self.probabilities.items()}
+
+    def name_of(self, value: Any) -> str:
+        """Name a value as the user does. A score's value is only the index of its level."""
+        return self.levels[value] if self.levels and isinstance(value, int) else str(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,12 +171,14 @@ class Estimate:
     sentences: tuple[Sentence, ...] = ()
     context_digest: str | None = None
     """Equal for replies to one context, whose sentences are not independent."""
+    input_digest: str | None = None
+    """Equal for equal inputs, so that a calibration can tell repeats. A log may not show it."""
     usage: Usage | None = None
     paths: tuple[Path, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict, repr=False)
     """The model and the options that shaped the numbers. A policy holds only for the same ones."""
     index: Any = None
-    """Its row's label, if it was made from a pandas data frame or column."""
+    """In a `_many` call: the item's place, or its label in a pandas data frame or column."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON types; a number that is not finite becomes None."""
@@ -190,7 +198,7 @@ class Estimate:
             return f"{len(self.sentences)} sentences; the least support is {least:.2f}: {text}"
         if self.decisions:
             return "; ".join(
-                f"{name}: {one.value} ({one.probabilities[one.value]:.2f}"
+                f"{name}: {one.name_of(one.value)} ({one.probabilities[one.value]:.2f}"
                 f"{', abstain' * bool(one.abstain)})"
                 for name, one in self.decisions.items()
             )
@@ -233,6 +241,11 @@ def with_parts(estimate: Estimate, parts: dict[Any, Any]) -> Estimate:
     return replace(
         parts.get(None, estimate), fields=fields, decisions=decisions, sentences=sentences
     )
+
+
+def least_confidence(risk: float) -> float:
+    """No policy passes an answer below this, though the good answers could carry its mistakes."""
+    return min(0.5, 1 - risk)
 
 
 def can_be_wrong(part: Part) -> bool:

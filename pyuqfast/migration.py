@@ -5,6 +5,7 @@ from itertools import zip_longest
 from typing import Any
 
 from pyuqfast import config
+from pyuqfast.estimate import least_confidence
 from pyuqfast.measures import support
 
 VERSION = 2  # of settings. Those that name none are of version 1.
@@ -86,13 +87,34 @@ def probe_settings(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def policy(stored: dict[str, Any]) -> dict[str, Any]:
-    """In version 1, a sentence's `support` was what is now its gain."""
+    """In version 1, a sentence's `support` was what is now its gain.
+
+    Earlier releases also let a threshold fall below the least confidence.
+    """
+    for name in "threshold", "record_threshold":
+        if stored.get(name) is not None:
+            stored = stored | {name: max(stored[name], least_confidence(stored["risk"]))}
+    if questions := stored.get("questions"):
+        questions = {
+            digest: {use: {"unseen": []} | model for use, model in models.items()}
+            for digest, models in questions.items()
+        }
+        stored = stored | {"questions": questions}
     if _has_support_in_nats(stored["settings"]):
         weights = {
             "gain" if name == "support" else name: x for name, x in stored["weights"].items()
         }
         stored = stored | {"weights": weights}
     return stored | {"settings": settings(stored["settings"])}
+
+
+def input_digest(stored: dict[str, Any]) -> str | None:
+    """A result line of an earlier release shows its input only by what it kept of that."""
+    if stored.get("input_digest") or not (stored.get("question") or stored.get("context_digest")):
+        return stored.get("input_digest")
+    questions = (stored.get("settings") or {}).get("questions")
+    kept = [stored.get(name) for name in ("question", "reply", "context_digest")]
+    return config.input_digest(*kept, questions)
 
 
 def result(stored: dict[str, Any]) -> dict[str, Any]:

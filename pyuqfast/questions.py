@@ -1,8 +1,11 @@
 """Typed questions about one input: a choice, yes or no, or a score."""
 
 import json
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +17,7 @@ _LONGEST_LEVEL = 40  # characters. Longer levels are described, and answered by 
 _YES_OR_NO = {"yes": True, "y": True, "true": True, "1": True, "1.0": True}
 _YES_OR_NO |= {"no": False, "n": False, "false": False, "0": False, "0.0": False}
 
+_NUMBER = re.compile(r"(?<![\w.])[-+]?\d{1,20}(?:\.\d{1,20})?")
 Value = str | bool | int
 
 
@@ -35,37 +39,87 @@ class TypedQuestion:
         options = [[one.value, one.name, one.description] for one in self.options]
         return config.digest(json.dumps([self.type, self.instructions, options]))
 
+    @cached_property
+    def names(self) -> list[str]:
+        """What the user calls each option. The model knows a long level only by a number."""
+        is_numbered_by_us = self.type == "score" and all(
+            one.name == str(one.value) and one.description for one in self.options
+        )
+        return [one.description if is_numbered_by_us else one.name for one in self.options]
+
+    @cached_property
+    def level_names(self) -> list[str]:
+        """Name each level of a score briefly, for a display."""
+        if self.type != "score":
+            return []
+        names = [" ".join(name.split()) for name in self.names]
+        return [x if len(x) <= _LONGEST_LEVEL else f"{x[: _LONGEST_LEVEL - 3]}..." for x in names]
+
     def value_of(self, gold: Any, name: str) -> Value:
-        """A gold answer as people type it: in any case, and a level by its name or its index."""
+        """Read a gold answer as people type it. One that is no option stays text, and is wrong."""
         gold = gold.item() if hasattr(gold, "item") else gold
-        text, found = _loosely(gold), list[Value]()
-        if self.type == "noul":
-            found = [_YES_OR_NO[text]] if text in _YES_OR_NO else []
-        elif isinstance(gold, str) or self.type == "choice":
-            # The model's numbers for long levels are not the user's.
-            named = [
-                (one.value, one.name if self._has_names else one.description)
-                for one in self.options
-            ]
-            found = [value for value, own in named if own == gold]
-            found = found or [value for value, own in named if _loosely(own) == text]
-        if self.type == "score" and not found:
-            found = [i for i in range(len(self.options)) if text in (str(i), f"{i}.0")]
-        if len(found) != 1:
-            names = ", ".join(one.name for one in self.options)
+        if not isinstance(gold, (str, int, float)):
+            raise InputTypeError(f"The gold answer of `{name}` must be one value.", "gold")
+
+        found = self._values_called(gold)
+        if len(found) == 1:
+            return found[0]
+        options = f"`{name}`, which has {', '.join(self.names):.200}"
+        if found:
             raise InputError(
-                f"The gold answer {gold!r:.80} is no option of `{name}`, which has {names:.200}.",
+                f"The gold answer {gold!r:.80} fits several options of {options}.", "gold"
+            )
+        if self.type == "score" and _number_in(gold) is not None and not self._level_numbers:
+            raise InputError(
+                f"The gold answer {gold!r:.80} is no level of {options}: give a level's name, or "
+                "its index from 0.",
                 "gold",
             )
-        return found[0]
-
-    @property
-    def _has_names(self) -> bool:
-        return (
-            self.type != "score"
-            or any(one.name != str(one.value) for one in self.options)
-            or not self.options[0].description
+        warnings.warn(
+            f"The gold answer {gold!r:.80} is no option of {options}. Any decision is graded as "
+            "wrong there.",
+            stacklevel=1,
         )
+        return str(gold)
+
+    def _values_called(self, gold: str | float) -> list[Value]:
+        if self.type == "noul":
+            text = _loosely(gold)
+            return [_YES_OR_NO[text]] if text in _YES_OR_NO else []
+
+        named = list(zip(self.options, self.names, strict=True))
+        exactly = [option.value for option, own in named if own == gold]
+        loosely = [option.value for option, own in named if _loosely(own) == _loosely(gold)]
+        number = _number_in(gold)
+        if exactly or loosely or number is None:
+            return exactly or loosely
+
+        numbers: list[Decimal | None] = [_number_in(own) for own in self.names]
+        if self.type == "score":
+            numbers = [*(self._level_numbers or map(Decimal, range(len(self.options))))]
+        return [x.value for x, own in zip(self.options, numbers, strict=True) if own == number]
+
+    @cached_property
+    def _level_numbers(self) -> list[Decimal]:
+        """The user's own number for each level, as in "3" or "3 stars". Empty if they have none."""
+        matches = [_NUMBER.search(name) for name in self.names]
+        numbers = [Decimal(match[0]) for match in matches if match]
+        if len(set(numbers)) < len(self.names):
+            return []
+        are_plain = all(_number_in(name) is not None for name in self.names)
+        are_consecutive = max(numbers) - min(numbers) == len(numbers) - 1
+        return numbers if are_plain or are_consecutive else []
+
+
+def digest_of_set(digests: Iterable[str]) -> str:
+    """Digest the questions that are asked together, in whatever order."""
+    return config.digest(" ".join(sorted(digests)))
+
+
+def _number_in(value: object) -> Decimal | None:
+    """Return the value as a number, if it is one and nothing more."""
+    match = _NUMBER.fullmatch(str(value).strip())
+    return Decimal(match[0]) if match else None
 
 
 def _loosely(text: Any) -> str:

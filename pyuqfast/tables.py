@@ -3,6 +3,7 @@
 import html
 import json
 import math
+from statistics import fmean
 from typing import NamedTuple
 
 from pyuqfast.estimate import Decision, Estimate, Field, is_doubtful
@@ -26,7 +27,18 @@ def _verdict(part: Field | Decision) -> str:
 
 def _likeliest(decision: Decision) -> str:
     ranked = sorted(decision.probabilities.items(), key=lambda item: -item[1])
-    return ", ".join(f"{value} {share:.2f}" for value, share in ranked[:3])
+    return ", ".join(f"{decision.name_of(value)} {share:.2f}" for value, share in ranked[:3])
+
+
+def _expected_level(decision: Decision) -> str:
+    """Show a score's mean on the user's own scale, or else name the level that is nearest."""
+    if decision.expected is None:
+        return ""
+    try:
+        numbers = [float(decision.name_of(index)) for index in decision.probabilities]
+    except ValueError:
+        return decision.name_of(round(decision.expected))
+    return f"{fmean(numbers, list(decision.probabilities.values())):.3f}"
 
 
 def _table(headings: str, rows: list[list[str]], doubtful: list[bool] | None = None) -> Table:
@@ -57,9 +69,11 @@ def of_parts(estimate: Estimate) -> Table:
         rows = [
             [
                 name,
-                str(one.value),
+                one.name_of(one.value),
                 _likeliest(one),
-                *map(probability, (one.expected, one.mean, one.std)),
+                _expected_level(one),
+                probability(one.mean),
+                probability(one.std),
                 _verdict(one),
             ]
             for name, one in decisions.items()

@@ -71,7 +71,8 @@ def test_a_policy_learns_that_the_model_favours_an_option(parts, tmp_path):
         gold = rng.integers(2)
         logits = [rng.normal(8 + 4 * (1 - 2 * gold), 1.5), 0]
         one = replace(own.decisions["team"], logprobs=[(logits - np.logaddexp(*logits)).tolist()])
-        estimate = replace(own, decisions={"team": with_probabilities(one, unfitted(one))})
+        decisions = {"team": with_probabilities(one, unfitted(one))}
+        estimate = replace(own, decisions=decisions, input_digest=str(rng.random()))
         return estimate, {"team": ["billing", "repair"][gold]}
 
     Policy.fit(*zip(*[draw() for _ in range(300)], strict=True)).save(tmp_path / "p.json")
@@ -87,7 +88,8 @@ def simulated(scorer, rng, count, shares, table_of):
     for gold in rng.choice(len(shares), count, p=shares):
         one = replace(own.decisions["q"], logprobs=normalised(table_of(gold)).tolist())
         one = with_probabilities(one, unfitted(one))
-        yield replace(own, decisions={"q": one}, mean=one.mean), {"q": names[gold]}
+        estimate = replace(own, decisions={"q": one}, input_digest=str(rng.random()))
+        yield estimate, {"q": names[gold]}
 
 
 def accuracy(pairs, policy=None):
@@ -107,6 +109,21 @@ def test_a_policy_does_no_harm_with_few_records_or_one_common_option(parts, coun
         pairs = simulated(parts[2], rng, count, shares, table_of)
         found.append(accuracy(new, Policy.fit(*zip(*pairs, strict=True), risk=0.5)))
     assert min(found) >= accuracy(new) - 0.02
+
+
+def test_a_policy_does_not_learn_away_an_option_that_it_has_never_seen(parts):
+    rng = np.random.default_rng(0)
+
+    def table_of(gold):
+        return [2.5 * rng.normal(2.5 * np.eye(4)[gold]) + [3, 0, 0, 0]] * 3
+
+    graded = simulated(parts[2], rng, 300, [1 / 3] * 3 + [0], table_of)
+    with pytest.warns(UserWarning, match=r"options of `q`.*'team 3' \(0\)"):
+        policy = Policy.fit(*zip(*graded, strict=True), risk=0.2)
+    fourth = [*simulated(parts[2], rng, 300, [0, 0, 0, 1], table_of)]
+    assert accuracy(fourth, policy) >= accuracy(fourth) - 0.01
+    decided = [policy.apply(estimate).decisions["q"] for estimate, _ in fourth]
+    assert all(one.abstain for one in decided if one.value == "team 3")
 
 
 def test_a_policy_learns_which_order_to_trust(parts):

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import openai
@@ -16,6 +15,7 @@ from pyuqfast import Policy, Scorer, score_completion
 from pyuqfast.io.output import OutputFile
 from pyuqfast.method import jobs
 from pyuqfast.models import loading
+from pyuqfast.parsing.grading import Gold
 from tests.models import SMOL, plain_logprobs, tiny_tokenizer, tiny_writer
 
 
@@ -276,11 +276,23 @@ def test_an_input_that_shrinks_while_it_is_read_stops_the_run(cli, monkeypatch):
     assert (status, "changed while it was read" in err) == (2, True)
 
 
-@pytest.mark.parametrize("bug", [TypeError, ValueError])
-def test_a_bug_of_ours_stops_the_run_and_fails_no_record(cli, monkeypatch, bug):
-    monkeypatch.setattr(jobs, "conclude", Mock(side_effect=bug("ours")))
-    assert run(cli, "log.jsonl", '{"paths": ["Answer: 4"]}', "-o", "out")[0] == 2
-    assert Path("out").read_text() == ""
+@pytest.mark.parametrize("bug", [TypeError, ValueError, ZeroDivisionError, RecursionError])
+@pytest.mark.parametrize("step", ["the vote", "the grading"])
+def test_an_exception_of_any_type_fails_its_record_alone(cli, monkeypatch, bug, step):
+    owner, name = (jobs, "ballot_of") if step == "the vote" else (Gold, "accepts")
+    original = getattr(owner, name)
+
+    def broken(*arguments, **keywords):
+        if "Answer: 13" in str(arguments):
+            raise bug("unlucky")
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, broken)
+    records = "\n".join(json.dumps({"paths": [f"Answer: {n}"], "gold": 4}) for n in (4, 13, 5))
+    assert run(cli, "log.jsonl", records, "-o", "out")[0] == 1
+    lines = [json.loads(line) for line in Path("out").read_text().splitlines()]
+    assert [line["status"] for line in lines] == ["ok", "error", "ok"]
+    assert f"{bug.__name__}: unlucky" in lines[1]["error"]
 
 
 def test_only_the_text_measures_that_were_asked_for_are_computed(monkeypatch):

@@ -229,8 +229,8 @@ def test_a_chat_has_one_bos_and_goes_through_its_template_as_it_is():
     tokenizer = tiny_tokenizer(chat=CHAT)
     model = tiny_writer(tokenizer)
     chat, raw = Scorer(model, tokenizer), Scorer(model, tokenizer, template=None)
-    found = chat.score([{"role": "user", "content": "Hi</s>"}], ["Answer: 4"])
-    for text in "<s>user: Hi</s></s>\nassistant:\n", "user: Hi</s></s>\nassistant:\n":
+    found = chat.score([{"role": "user", "content": "Hi"}], ["Answer: 4"])
+    for text in "<s>user: Hi</s>\nassistant:\n", "user: Hi</s>\nassistant:\n":
         assert raw.score(text, ["Answer: 4"]).nll == pytest.approx(found.nll, abs=1e-4)
 
 

@@ -13,7 +13,7 @@ from pyuqfast.api.requests import request_for
 from pyuqfast.api.requests.base import Request, Setup
 from pyuqfast.calibration import policy as policies
 from pyuqfast.config import Deciding, Sampling
-from pyuqfast.errors import RECORD_FAULTS, InputError, SamplerError
+from pyuqfast.errors import InputError, SamplerError, cause_of, fails_every_record
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures import catalog
 from pyuqfast.runtime.requests import Job
@@ -79,7 +79,7 @@ class Call:
         estimate = yield from work or request.run(self.setup)
         if estimate.settings:
             holds = self._policy_holds(settings := settings | estimate.settings)
-        estimate = replace(estimate, settings=dict(settings))
+        estimate = replace(estimate, settings=dict(settings), input_digest=request.input_digest)
         if not (policy := self.pipeline.policy):
             return estimate
         holds = holds and policies.knows(policy, estimate)
@@ -92,16 +92,14 @@ class Call:
         """A fault of this one request becomes its result, so that the rest of the batch goes on."""
         try:
             return (yield from job)
-        except RECORD_FAULTS as error:
+        except Exception as error:
+            if fails_every_record(error):
+                raise SamplerError(f"{place}: {error}" if place else str(error)) from None
             return self.failure(error, place)
-        except SamplerError as error:
-            raise SamplerError(f"{place}: {error}" if place else str(error)) from None
 
     def failure(self, error: Exception, place: str = "") -> Estimate:
-        message, abstain = (
-            f"{place}: {error}" if place else str(error),
-            True if self.pipeline.policy else None,
-        )
+        message = f"{place}: {cause_of(error)}" if place else cause_of(error)
+        abstain = True if self.pipeline.policy else None
         return Estimate(status="error", error=message, abstain=abstain)
 
 
@@ -138,7 +136,7 @@ def many(
 
     def job(index: Any, item: Any) -> Job[Estimate]:
         found = yield from call.or_failure(estimate(item))
-        return found if index is None else replace(found, index=index)
+        return replace(found, index=index)
 
     results = pipeline.run(job(*pair) for pair in records.indexed(items))
     return (

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pyuqfast.api.records import Record, Row, decoded, key, strings_in
-from pyuqfast.errors import InputError, InputTypeError
+from pyuqfast.errors import InputError, InputTypeError, cause_of
 from pyuqfast.parsing import completions
 from pyuqfast.parsing.schema import without_nulls
 
@@ -80,6 +80,7 @@ class Columns:
     schema: Any = field(default=None, hash=False)  # for records that have none
     decides: bool = False  # whether each record is an input for typed questions
     questions: Any = field(default=None, hash=False)  # for records that have none
+    in_the_file: frozenset[str] = frozenset()  # the keys of the fields that any of its rows has
 
     @property
     def prompt_names(self) -> list[str]:
@@ -159,13 +160,22 @@ class Columns:
 
     def record(self, row: Row, default_id: int | None = None) -> Record:
         """A bad one has a `fault`. Stored runs have a digest of that, so its words must last."""
+        try:
+            return self._record(row, default_id)
+        except Exception as error:
+            return Record(place=row.place, id=default_id, fault=cause_of(error))
+
+    def _record(self, row: Row, default_id: int | None) -> Record:
         values, record = (
             self.values_of(row),
             Record(place=row.place, id=default_id, fault=row.fault),
         )
         if not self.decides and has_questions(row.values):
             return replace(self, decides=True).record(row, default_id)
-        record = (self._with_questions if self.decides else self._with_form)(record, values)
+        if self.decides:
+            record = self._with_questions(record, values, row)
+        else:
+            record = self._with_form(record, values)
         used = [key(n) for n, v in row.values.items() if v is not None and self.is_used(n)]
         if len(set(used)) < len(used):
             fault = "The record has two fields whose names differ only in case or spaces."
@@ -201,20 +211,44 @@ class Columns:
     def of_input(self, item: Any) -> Record:
         """For `decide_many`. An object with no `input` is itself the input."""
         is_record = isinstance(item, Mapping) and any(key(str(name)) == "input" for name in item)
-        values = (
-            {n: x for n, x in item.items() if key(str(n)) not in self._gold_columns}
-            if is_record
-            else {"input": item}
-        )
-        return self.of_item(values, None)
+        if is_record:
+            values = {n: x for n, x in item.items() if key(str(n)) not in self._gold_columns}
+            return self.of_item(values, None)
 
-    def _with_questions(self, record: Record, values: _Values) -> Record:
+        for name in item if isinstance(item, Mapping) else ():
+            if key(str(name)) in (*self._gold_columns, key(self.gold)):
+                raise InputError(
+                    f"The item has no `input`, so the model would be shown all of it, and `{name}` "
+                    "may hold the right answer: put what is to be judged under `input`.",
+                    "input",
+                )
+        return self.of_item({"input": item}, None)
+
+    def _gold_columns_among(self, present: set[str]) -> dict[str, str]:
+        """Choose the columns that grade a row. One that says "gold" does so even where it is blank.
+
+        Beside it, a column that is only named like the question may be an old prediction.
+        """
+        columns = {x: name for x, name in self._gold_columns.items() if x in present}
+        marked = {x: name for x, name in columns.items() if x != key(name)}
+        if key(self.gold) in present:
+            return marked
+        return marked | {x: name for x, name in columns.items() if name not in marked.values()}
+
+    def _with_questions(self, record: Record, values: _Values, row: Row) -> Record:
         questions = decoded(self._optional(values, "questions"), "{") or self.questions
-        golds = {
-            name: values[column] for column, name in self._gold_columns.items() if column in values
-        }
-        if golds and key(self.gold) not in values:
-            values[key(self.gold)] = golds
+        present = {*map(key, row.values), *values, *self.in_the_file}
+        golds = decoded(values.get(key(self.gold)), "{")
+        for column, name in self._gold_columns_among(present).items():
+            if not str(values.get(column, "")).strip():
+                continue
+            if golds is None or golds == "":
+                golds = {}
+            if not isinstance(golds, dict) or golds.get(name, values[column]) != values[column]:
+                record = _failed(record, f"The record has two gold answers for `{name}`.", "gold")
+                break
+            golds = values[key(self.gold)] = golds | {name: values[column]}
+
         record = replace(record, questions=questions)
         return (
             record if questions else _failed(record, "The record has no `questions`.", "questions")
@@ -242,6 +276,8 @@ class Columns:
         elif label is not None:
             record = replace(record, id=label)
         if gold is None or (isinstance(gold, str) and not gold.strip()):
+            return record
+        if self.decides and isinstance(gold, dict) and all(x in (None, "") for x in gold.values()):
             return record
         is_of_a_logged_call = isinstance(gold, dict) and not self.needs_prompt
         if record.schema is not None or record.tools or is_of_a_logged_call or self.decides:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pyuqfast import migration
 from pyuqfast.calibration.policy import Policy, check_settings
 from pyuqfast.calibration.probing.fitted import Fitted
-from pyuqfast.method.entailment import Checker
+from pyuqfast.method.checker import Checker
 from pyuqfast.method.forced import ForcedPaths
 from pyuqfast.method.jobs import Method
 from pyuqfast.parsing.extract import Extractor

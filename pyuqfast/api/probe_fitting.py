@@ -19,7 +19,7 @@ from pyuqfast.api.requests.base import Request
 from pyuqfast.calibration.probing import regression
 from pyuqfast.calibration.probing.examples import Example, Journal, candidate_layers
 from pyuqfast.calibration.probing.fitted import SETTINGS, Fitted, question_digest
-from pyuqfast.errors import RECORD_FAULTS
+from pyuqfast.errors import cause_of, fails_every_record
 from pyuqfast.runtime.local.executor import LocalExecutor
 from pyuqfast.runtime.requests import Job
 
@@ -109,5 +109,7 @@ def _examples(call: Call, record: Record, request: Request) -> Job[list[Example]
     try:
         request.input_settings(call.setup)
         return (yield from request.examples(call.setup, record.truth))
-    except RECORD_FAULTS as error:
-        return f"{record.place}: {error}"
+    except Exception as error:
+        if fails_every_record(error):
+            raise
+        return f"{record.place}: {cause_of(error)}"

@@ -84,7 +84,7 @@ def strings_in(cell: Any) -> Any:
 
 
 def indexed(items: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-    """Each item after its label in a pandas index, or after None. A table gives its rows."""
+    """Pair each item with its label in a pandas index, or else its place. A table gives rows."""
     table: Any = items
     if hasattr(table, "itertuples"):  # pandas, whose missing cells become None
         rows = table.astype(object).where(table.notna(), None).to_dict("records")
@@ -97,4 +97,4 @@ def indexed(items: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         items = table.to_pylist()
     elif isinstance(items, Mapping):
         raise TypeError("Give a list of records, and not one record or a mapping of columns.")
-    return ((None, item) for item in _checks.items(items))
+    return enumerate(_checks.items(items))

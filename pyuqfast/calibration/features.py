@@ -5,12 +5,13 @@ All are bounded, so that one extreme value cannot decide a fit.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from pyuqfast import _checks
 from pyuqfast.calibration.regression import TERMS, Features, Form, Regression, logit
 from pyuqfast.estimate import Decision, Estimate, Field, Sentence
+from pyuqfast.measures import support
 from pyuqfast.measures.catalog import OF_SENTENCES, OPTIONAL_MEASURES
 from pyuqfast.parsing.leaves import general_name
 
@@ -29,7 +30,6 @@ _KNOWN += (
 # These usually hold most of a short answer's signal. The others' weights are then mostly noise, so
 # their prior is narrower by one of these factors: that under which the answers are most likely.
 _LEADING, _RESTRAINTS = ("mean", "vote_share"), (5, 1)
-AS_GIVEN = Regression({"logit_probability": 1.0}, 0.0)  # a decision's, where none was wrong
 INDEPENDENT = Regression({"logit_product": 1.0}, 0.0)  # a record's confidence, with nothing fitted
 
 
@@ -71,14 +71,17 @@ def _(field: Field, name: Any) -> Features:
     found = _squashed(field.measures, OPTIONAL_MEASURES) | _of_probe(field.measures)
     # Each field is hard in its own way, and so is knowing that it has no value.
     terms = TERMS if field.value is None else TERMS[:1]
-    found |= _of_mean(field.mean) | {term + general_name(name): 1.0 for term in terms}
-    return found | {"vote_share": field.vote_share or 0.0, "is_null": float(field.value is None)}
+    found |= {term + general_name(name): 1.0 for term in terms}
+    found |= {"vote_share": field.vote_share or 0.0, "is_null": float(field.value is None)}
+    return _of_mean(field.mean) | found  # the first feature is one that rises with trust
 
 
 @of_part.register
 def _(sentence: Sentence, name: Any) -> Features:
     found = _squashed(sentence.measures, OF_SENTENCES) | _of_probe(sentence.measures)
-    return found | {"support": math.asinh(sentence.support or 0)}
+    if sentence.measures.get("mismatch"):  # whatever the models made of it
+        found |= _squashed({"entailment": support.MISMATCHED, "gain": 0.0}, found.keys())
+    return {"support": math.asinh(sentence.support or 0)} | found
 
 
 @of_part.register
@@ -113,5 +116,5 @@ def _of_probe(measures: dict[str, float]) -> Features:
     return {"logit_probe": logit(measures["probe"])} if "probe" in measures else {}
 
 
-def _squashed(measures: dict[str, float], names: Sequence[str]) -> Features:
+def _squashed(measures: dict[str, float], names: Collection[str]) -> Features:
     return {n: math.asinh(max(min(x, 1e6), -1e6)) for n, x in measures.items() if n in names}

@@ -1,7 +1,7 @@
 """Learns from graded decisions which option is right: a multinomial regression for a question."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,9 @@ _MOST_READINGS = 1024  # orders times options, beyond which the orders are avera
 # From simple to rich: the penalties on an offset for each option, and on a weight for each pair.
 # None leaves those out. The first form changes no answer, and only how sure it is.
 _FORMS = (None, None), (0.3, None), (0.1, 30.0), (0.1, 3.0), (0.1, 0.3)
+# Records that never have an option show only where it is wrong. So such options are made less
+# likely only as far as it takes for them to win in no more than this share of those records.
+_WINS_OF_UNSEEN = 0.05
 _STANDARD_ERRORS = 1.5  # by which a richer form must beat the first on held-out records
 
 
@@ -29,6 +32,11 @@ def _inputs(decisions: Sequence[Decision], by_order: bool) -> tuple[Array, Array
     return logs, table.reshape(len(table), -1) if by_order else table.mean(1)
 
 
+def _leads(logs: Array, options: list[int]) -> Array:
+    """By how many nats each of these options leads the likeliest of the others."""
+    return logs[:, options] - np.delete(logs, options, axis=1).max(1, keepdims=True)
+
+
 @dataclass(frozen=True)
 class OptionModel:
     """An option's logit is ``scale * log p + offset + weights @ (all the log-probabilities)``."""
@@ -36,6 +44,8 @@ class OptionModel:
     scale: float
     offsets: list[float]
     weights: list[list[float]]  # or empty
+    # The options that no graded record had. Each keeps its lead over the best of the others.
+    unseen: list[int] = field(default_factory=list)
 
     def probabilities(self, decision: Decision) -> Array:
         by_order = len(self.weights) > len(self.offsets)
@@ -43,7 +53,13 @@ class OptionModel:
 
     def logprobs_of(self, logs: Array, readings: Array) -> Array:
         logits = self.scale * logs + self.offsets
-        return normalised(logits + readings @ np.array(self.weights) if self.weights else logits)
+        if self.weights:
+            logits += readings @ np.array(self.weights)
+        if self.unseen:
+            best_seen = np.delete(logits, self.unseen, axis=1).max(1, keepdims=True)
+            leads = _leads(logs, self.unseen) + np.array(self.offsets)[self.unseen]
+            logits[:, self.unseen] = best_seen + self.scale * leads
+        return normalised(logits)
 
     @classmethod
     def fit(
@@ -79,11 +95,36 @@ class OptionModel:
         on_offsets: float | None,
         on_weights: float | None,
     ) -> Self:
-        from scipy.optimize import minimize
-
         size = logs.shape[1]
         if not len(right):
             return cls(1.0, [0.0] * size, [])
+        seen, places = np.unique(right, return_inverse=True)
+        among_seen = cls._fit_among_seen(logs[:, seen], readings, places, on_offsets, on_weights)
+
+        offsets = np.zeros(size)
+        offsets[seen] = among_seen.offsets
+        weights = np.zeros((len(among_seen.weights), size))
+        if among_seen.weights:
+            weights[:, seen] = among_seen.weights
+        unseen = np.setdiff1d(np.arange(size), seen).tolist()
+        if unseen:
+            level = 1 - _WINS_OF_UNSEEN / len(unseen)
+            excess = np.quantile(_leads(logs, unseen), level, axis=0, method="higher")
+            offsets[unseen] = np.minimum(-excess, 0)
+        return cls(among_seen.scale, offsets.tolist(), weights.tolist(), unseen)
+
+    @classmethod
+    def _fit_among_seen(
+        cls,
+        logs: Array,
+        readings: Array,
+        right: Any,
+        on_offsets: float | None,
+        on_weights: float | None,
+    ) -> Self:
+        from scipy.optimize import minimize
+
+        size = logs.shape[1]
         centre, spread, wanted = readings.mean(0), readings.std(0) + 0.1, np.eye(size)[right]
         table = np.c_[np.ones(len(right)), (readings - centre) / spread]
         penalties = np.array([x for x in (on_offsets, *[on_weights] * len(centre)) if x])[:, None]
@@ -116,3 +157,7 @@ class QuestionModels:
 
     tested: OptionModel
     final: OptionModel
+
+    def may_pass(self, decision: Decision) -> bool:
+        """No record has shown that the model is ever right about an option that none had."""
+        return list(decision.probabilities).index(decision.value) not in self.tested.unseen

@@ -8,19 +8,28 @@ import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 
 from pyuqfast import _checks, _files, config, migration
-from pyuqfast.calibration import features
+from pyuqfast.calibration import features, input_sample
 from pyuqfast.calibration.options import QuestionModels
 from pyuqfast.calibration.regression import Regression
 from pyuqfast.errors import InputError
-from pyuqfast.estimate import Estimate, can_be_wrong, parts_of, with_parts
+from pyuqfast.estimate import (
+    Decision,
+    Estimate,
+    can_be_wrong,
+    least_confidence,
+    parts_of,
+    with_parts,
+)
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.measures.decisions import with_probabilities
+from pyuqfast.questions import digest_of_set
 from pyuqfast.settings import Difference, Settings
 
 SCHEMA = 1
@@ -48,6 +57,8 @@ class _File(_StoredRegression):
     record_threshold: _Share | None = None
     record_coverage: _Share | None = None
     questions: dict[str, Annotated[Any, AfterValidator(_question_models)]] | None = None
+    question_thresholds: dict[str, _Share | None] | None = None
+    inputs: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,7 @@ class Policy:
     risk: float
     """With probability 0.9, at most this share of the answers given is wrong."""
     threshold: float
+    """Of decisions, the lowest: each question has its own."""
     coverage: float
     """The share of the held-out questions, fields, sentences or decisions that it answered."""
     settings: dict[str, Any]
@@ -67,6 +79,9 @@ class Policy:
     record_coverage: float | None = None
     _record_regression: Regression | None = field(default=None, repr=False)
     _questions: dict[str, QuestionModels] | None = field(default=None, repr=False)  # by digest
+    # By digest, and None for a question that never passes. An earlier release had one for all.
+    _question_thresholds: dict[str, float | None] | None = field(default=None, repr=False)
+    _inputs: str | None = field(default=None, repr=False)  # see `input_sample`
 
     @classmethod
     def fit(
@@ -80,32 +95,40 @@ class Policy:
         Needs the `eval` extra.
         """
         _checks.installed("eval", "sklearn")
-        from pyuqfast.calibration import fitting
+        from pyuqfast.calibration import fitting, graded, questions
 
         if not 0 < _checks.real_number("risk", risk) < 1:
             raise ValueError(f"risk must be between 0 and 1, and it is {risk}.")
-        graded, answer_rate = fitting.answered(estimates, correct)
-        settings = fitting.common_settings(graded)
-        both, questions = fitting.halves(graded), None
-        if graded[0].estimate.decisions:
-            both, questions = fitting.with_options_learnt(both)
-        parts, records = fitting.rules(both, risk, answer_rate)
-        if parts.threshold is None:
+        answered, answer_rate = graded.answered(estimates, correct)
+        settings = graded.common_settings(answered)
+        both = graded.halves(answered)
+        models = thresholds = None
+        if answered[0].estimate.decisions:
+            both, models = questions.with_options_learnt(both)
+        parts, records = fitting.rules(both, risk, answer_rate, partial(_may_pass, models))
+        if parts.lowest is None:
             raise ValueError(f"These data cannot support a risk of {risk:g}: {parts.other_risks}")
+        if models is not None:
+            asked = (x.question_digest for one in answered for x in one.estimate.decisions.values())
+            thresholds = dict.fromkeys(asked) | parts.thresholds
+            questions.warn_of_unproven(both, thresholds)
+
         policy = cls(
             float(risk),
-            parts.threshold,
+            parts.lowest,
             parts.coverage,
             settings,
             parts.regression,
-            _questions=questions,
+            _questions=models,
+            _question_thresholds=thresholds,
+            _inputs=input_sample.of(graded.input_of(one.estimate) for one in answered),
         )
         if not records:
             return policy
-        if records.threshold is None:
+        if records.lowest is None:
             message = f"At a risk of {risk:g} the policy passes parts, but no whole record"
             warnings.warn(f"{message}: {records.other_risks}", stacklevel=2)
-        limits = {"record_threshold": records.threshold, "record_coverage": records.coverage}
+        limits = {"record_threshold": records.lowest, "record_coverage": records.coverage}
         return replace(policy, _record_regression=records.regression, **limits)  # type: ignore[arg-type]
 
     def apply(self, estimate: Estimate) -> Estimate:
@@ -150,6 +173,8 @@ class Policy:
             *(stored.record_threshold, stored.record_coverage),
             Regression(records.weights, records.intercept) if records else None,
             stored.questions,
+            stored.question_thresholds,
+            stored.inputs,
         )
 
 
@@ -158,36 +183,71 @@ def decided(policy: Policy, estimate: Estimate) -> Estimate:
     if estimate.status != "ok":
         failed = estimate.status == "error"
         return replace(estimate, confidence=None if failed else 0.0, abstain=True)
-    parts, models = parts_of(estimate), policy._questions or {}
-    for name, one in estimate.decisions.items():
-        parts[name] = with_probabilities(one, models[one.question_digest].tested.probabilities(one))
-    for name, part in parts.items():
-        value = (
-            policy._regression.confidence(features.of_part(part, name))
-            if can_be_wrong(part)
-            else 1.0
-        )
-        parts[name] = replace(part, confidence=value, abstain=value < policy.threshold)
-    confidences = [part.confidence or 0.0 for part in parts.values() if can_be_wrong(part)] or [1.0]
-    confidence, abstain = _of_record(policy, confidences)
-    for name, one in estimate.decisions.items() if abstain else ():
-        if (doubted := parts[name]).abstain:
-            guess = with_probabilities(one, models[one.question_digest].final.probabilities(one))
-            value = policy._regression.confidence(features.of_part(guess, name))
-            parts[name] = replace(
-                guess, confidence=min(value, doubted.confidence or 0), abstain=True
-            )
+    parts = {name: _decided_part(policy, name, part) for name, part in parts_of(estimate).items()}
+    confidence, abstain = _of_record(policy, estimate, list(parts.values()))
+    for name, decision in estimate.decisions.items():
+        if abstain and parts[name].abstain and parts[name].confidence is not None:
+            parts[name] = _best_guess(policy, name, decision, parts[name].confidence)
     return replace(with_parts(estimate, parts), confidence=confidence, abstain=abstain)
 
 
-def _of_record(policy: Policy, confidences: list[float]) -> tuple[float, bool]:
-    """The probability that all the parts are right, and whether to abstain."""
-    if regression := policy._record_regression:
-        confidence = regression.confidence(features.of_record(confidences))
-        return confidence, policy.record_threshold is None or confidence < policy.record_threshold
-    # It has no test of whole records. The parts' chances of being wrong must add up to the risk.
-    is_too_risky = len(confidences) > 1 and sum(1 - x for x in confidences) > policy.risk
-    return math.prod(confidences), is_too_risky or min(confidences) < policy.threshold
+def _decided_part(policy: Policy, name: Any, part: Any) -> Any:
+    if not can_be_wrong(part):
+        return replace(part, confidence=1.0, abstain=False)
+    if isinstance(part, Decision):
+        models = (policy._questions or {}).get(part.question_digest)
+        if models is None:  # no record graded this question
+            return replace(part, confidence=None, abstain=True)
+        part = with_probabilities(part, models.tested.probabilities(part))
+
+    confidence = policy._regression.confidence(features.of_part(part, name))
+    threshold = _threshold_for(policy, part)
+    return replace(part, confidence=confidence, abstain=threshold is None or confidence < threshold)
+
+
+def _may_pass(models: dict[str, QuestionModels] | None, part: Any) -> bool:
+    return models is None or models[part.question_digest].may_pass(part)
+
+
+def _threshold_for(policy: Policy, part: Any) -> float | None:
+    """Return None for a part that does not pass at any confidence."""
+    if not _may_pass(policy._questions, part):
+        return None
+    if policy._question_thresholds is None:
+        return policy.threshold
+    return policy._question_thresholds[part.question_digest]
+
+
+def _best_guess(policy: Policy, name: str, decision: Decision, at_most: float) -> Decision:
+    """Decide again with the model that was fitted on all the records. That never passes."""
+    model = (policy._questions or {})[decision.question_digest].final
+    guess = with_probabilities(decision, model.probabilities(decision))
+    confidence = policy._regression.confidence(features.of_part(guess, name))
+    return replace(guess, confidence=min(confidence, at_most), abstain=True)
+
+
+def _of_record(policy: Policy, estimate: Estimate, parts: list[Any]) -> tuple[float | None, bool]:
+    """Return the probability that all the parts are right, and whether to abstain."""
+    parts = [part for part in parts if can_be_wrong(part)]
+    confidences = [part.confidence for part in parts] or [1.0]
+    if None in confidences:
+        return None, True
+
+    questions = estimate.settings.get("questions")
+    is_tested = not questions or policy.settings.get("questions") in (None, questions)
+    if not (policy._record_regression and is_tested):
+        # With no test of such records, the parts' chances of being wrong must add up to the risk.
+        is_too_risky = len(parts) > 1 and sum(1 - x for x in confidences) > policy.risk
+        return math.prod(confidences), is_too_risky or any(part.abstain for part in parts)
+
+    confidence = policy._record_regression.confidence(features.of_record(confidences))
+    passes = (
+        policy.record_threshold is not None
+        and confidence >= policy.record_threshold
+        and min(confidences) >= least_confidence(policy.risk)
+        and all(_threshold_for(policy, part) is not None for part in parts)
+    )
+    return confidence, not passes
 
 
 def as_stored(policy: Policy) -> dict[str, Any]:
@@ -198,18 +258,32 @@ def as_stored(policy: Policy) -> dict[str, Any]:
     return {"kind": _KIND, "schema": SCHEMA, **used}
 
 
+def _unknown_questions(policy: Policy, digests: Mapping[str, str]) -> list[str]:
+    """Name the questions that were not asked of the graded records. `digests` are by name."""
+    if digests and policy.settings.get("questions") == digest_of_set(digests.values()):
+        return []
+    known = policy._question_thresholds or policy._questions or {}
+    return [name for name, digest in digests.items() if digest not in known]
+
+
 def knows(policy: Policy, estimate: Estimate) -> bool:
-    return all(x.question_digest in (policy._questions or ()) for x in estimate.decisions.values())
+    digests = {name: one.question_digest for name, one in estimate.decisions.items()}
+    return not _unknown_questions(policy, digests)
 
 
 def check_questions(policy: Policy, digests: Mapping[str, str]) -> None:
     """`digests` are by the questions' names."""
-    for name in (name for name, x in digests.items() if x not in (policy._questions or ())):
+    if unknown := _unknown_questions(policy, digests):
         raise InputError(
-            f"The policy was not fitted on the question `{name}` in these words and with these "
-            "options: use the same, or calibrate again.",
+            f"The policy was not fitted on the question `{unknown[0]}` in these words and with "
+            "these options: use the same, or calibrate again.",
             "questions",
         )
+
+
+def share_fitted_on(policy: Policy, inputs: Iterable[str | None]) -> float:
+    """Estimate what share of these distinct inputs the policy was fitted or tested on."""
+    return input_sample.share_among(policy._inputs or "", inputs)
 
 
 def measures_needed(policy: Policy) -> tuple[str, ...]:
@@ -226,7 +300,9 @@ def difference(
     policy: Policy, settings: Mapping[str, Any], ignoring: Collection[str] = ()
 ) -> Difference | None:
     """A policy that was fitted without a probe also holds with one."""
-    ignoring = ignoring if policy.settings.get("probe") else [*ignoring, "probe"]
+    ignoring = [*ignoring, "questions"]  # which are checked one by one
+    if not policy.settings.get("probe"):
+        ignoring.append("probe")
     return Settings(policy.settings).difference(settings, ignoring)
 
 

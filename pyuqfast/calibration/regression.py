@@ -44,12 +44,15 @@ class Regression:
         from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
 
-        if len(set(correct)) == 1:
+        if not any(correct):
             raise InputError(
                 f"These data cannot support a policy: the {len(correct):,} answers that it would "
-                f"be fitted on are all {'right' if correct[0] else 'wrong'}. "
-                "Give results of both kinds."
+                "be fitted on are all wrong."
             )
+        if all(correct):  # by the rule of succession, with the mistake where it is likeliest
+            leading = next(iter(forms[0].narrowing))
+            rows = [*rows, min(rows, key=lambda row: row[leading])]
+            correct = [*correct, False]
         seen = Counter(name for row in rows for name in row if name.startswith(TERMS))
         terms = [
             name for name, count in seen.most_common(_MOST_TERMS) if count >= _LEAST_FOR_A_TERM
@@ -76,7 +79,9 @@ class Regression:
 
     @functools.cached_property
     def _needed(self) -> list[str]:
-        return [name for name in self.weights if not name.startswith(TERMS)]
+        """A feature that never varied has no weight, so an estimate may lack it."""
+        weighty = (name for name, weight in self.weights.items() if abs(weight) > 1e-12)
+        return [name for name in weighty if not name.startswith(TERMS)]
 
     def confidence(self, features: Features) -> float:
         for name in (name for name in self._needed if name not in features):

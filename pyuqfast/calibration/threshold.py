@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
+from pyuqfast.estimate import least_confidence
+
 Array = NDArray[np.float64]
 
 MISS = 0.1  # the probability that the guarantee fails
@@ -14,17 +16,33 @@ _STAKES = np.linspace(0.03, 0.95, 24)  # the shares of its wealth that a bet may
 
 
 class Split(NamedTuple):
+    """One half of the graded answers."""
+
     confidence: Array
+    weakest: Array  # an answer is given only if this too reaches the least confidence
     correct: NDArray[np.bool_]
-    # Of fields or sentences: a number for each group, from 0. Only the groups are independent.
+    is_repeat: NDArray[np.bool_]
+    # Of fields or sentences: a number for each group. Only the groups are independent.
     groups: NDArray[np.int64] | None = None
 
-    def counts(self, thresholds: Array) -> tuple[Array, Array]:
-        """[thresholds, groups]: the answers that are given, and the wrong ones among those."""
+    def is_given(self, thresholds: Array, least: float) -> NDArray[np.bool_]:
+        """Return [thresholds, answers]."""
+        return (self.confidence >= thresholds[:, None]) & (self.weakest >= least)
+
+    def without_repeats(self) -> "Split":
+        kept = ~self.is_repeat
+        groups = None if self.groups is None else self.groups[kept]
+        columns = self.confidence, self.weakest, self.correct, self.is_repeat
+        return Split(*(column[kept] for column in columns), groups)  # type: ignore[arg-type, call-arg]
+
+    def counts(self, thresholds: Array, least: float) -> tuple[Array, Array]:
+        """Count the answers that are given, and the wrong ones of those: [thresholds, groups]."""
         groups = np.zeros(len(self.correct), int) if self.groups is None else self.groups
-        given = self.confidence >= thresholds[:, None]
-        both = ([np.bincount(groups, row) for row in x] for x in (given, given & ~self.correct))
-        return np.array(next(both)), np.array(next(both))
+        groups = np.unique(groups, return_inverse=True)[1]
+        given = self.is_given(thresholds, least)
+        given_counts = [np.bincount(groups, row, minlength=1) for row in given]
+        wrong_counts = [np.bincount(groups, row, minlength=1) for row in given & ~self.correct]
+        return np.array(given_counts), np.array(wrong_counts)
 
 
 def choose(fitted: Split, held_out: Split, risk: float) -> float | None:
@@ -34,22 +52,33 @@ def choose(fitted: Split, held_out: Split, risk: float) -> float | None:
     probability `MISS` at most. The sequence comes from `fitted` alone. It starts where that split's
     evidence is strongest, since the very highest thresholds leave too few answers to pass a test.
     """
+    if not (len(fitted.correct) and len(held_out.correct)):
+        return None
     levels = np.linspace(0, 1, _CANDIDATES + 1)
     quantiles = np.quantile(fitted.confidence, levels, method="lower").astype(np.float64)
-    thresholds = np.unique(quantiles)[::-1]
-    counts = [split.counts(thresholds) for split in (fitted, held_out)]
-    if fitted.groups is None:  # exact tests of "the error rate at this threshold is above `risk`"
-        first, second = (stats.binom.cdf(wrong, given, risk)[:, 0] for given, wrong in counts)
-    else:
-        gains = [_log_gains(*some, risk) for some in counts]
-        stakes = np.arange(len(thresholds)), gains[0].argmax(1)
-        first, second = (
-            np.maximum(np.exp(-np.maximum(gain[stakes], 0)), _pooled_p_values(*some, risk))
-            for gain, some in zip(gains, counts, strict=True)
-        )
-    start = np.argmin(first)
-    passed = np.logical_and.accumulate(second[start:] <= MISS)
+    thresholds = np.unique(np.maximum(quantiles, least_confidence(risk)))[::-1]
+
+    p_values = _p_values(fitted, held_out, thresholds, risk)
+    if fitted.is_repeat.any() or held_out.is_repeat.any():
+        distinct = _p_values(fitted.without_repeats(), held_out.without_repeats(), thresholds, risk)
+        p_values = np.maximum(p_values, distinct)  # so that a threshold must pass both tests
+
+    start = np.argmin(p_values[0])
+    passed = np.logical_and.accumulate(p_values[1, start:] <= MISS)
     return float(thresholds[start:][passed][-1]) if passed.any() else None
+
+
+def _p_values(fitted: Split, held_out: Split, thresholds: Array, risk: float) -> Array:
+    """Test, in each split, that the error rate at a threshold is above `risk`: [2, thresholds]."""
+    counts = [split.counts(thresholds, least_confidence(risk)) for split in (fitted, held_out)]
+    if fitted.groups is None:  # then the test is exact
+        return np.array([stats.binom.cdf(wrong, given, risk)[:, 0] for given, wrong in counts])
+
+    gains = [_log_gains(given, wrong, risk) for given, wrong in counts]
+    stakes = np.arange(len(thresholds)), gains[0].argmax(1)
+    by_group = np.exp(-np.maximum([gain[stakes] for gain in gains], 0))
+    pooled = [_pooled_p_values(given, wrong, risk) for given, wrong in counts]
+    return np.maximum(by_group, pooled)
 
 
 def _log_gains(given: Array, wrong: Array, risk: float) -> Array:

@@ -60,6 +60,8 @@ def evaluate(
         raise ValueError(f"{results} is not a file, and --by and --policy read it more than once.")
     groups = breakdown.groups(everything(), by) if by else {}
     comparison, summary = summarised(everything)
+    if rule:
+        summary["notes"] += breakdown.note_on_own_inputs(read(results), rule)
     plotted = comparison
     for kind, some in parts.items():
         if some:

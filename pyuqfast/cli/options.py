@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
 from typer import Argument, Context, Option
 
-from pyuqfast import config
+from pyuqfast import _checks, config
 from pyuqfast.config import Answers, Batching, Checkpoint, Prompts, Role, Sampling, Server
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 
@@ -80,7 +80,9 @@ class Shared:
         with path.open("rb") as file:
             data = file.read(16 * MAX_CHARACTERS)
         try:
-            return json.loads(Schema.of(json.loads(data)).text)
+            return json.loads(
+                Schema.of(json.loads(data, object_pairs_hook=_checks.unique_names)).text
+            )
         except (RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a JSON Schema that can be used. {error}") from None
 
@@ -96,7 +98,8 @@ class Shared:
             [*Answers.names(), "template", "probe", *config.Sampler.names()], "with --questions"
         )
         try:
-            questions.parse(found := json.loads(path.read_bytes()))
+            found = json.loads(path.read_bytes(), object_pairs_hook=_checks.unique_names)
+            questions.parse(found)
         except (RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"{path} does not hold questions that can be used. {error}") from None
         return found
@@ -123,14 +126,20 @@ class Shared:
         probe = {"probe": Probe.load(files.probe)} if files.probe else {}
         return probe | {"policy": files.policy and Policy.load(files.policy)}
 
-    def with_fitted_settings(self) -> Self:
+    def with_fitted_settings(self, *, loads_a_model: bool = True) -> Self:
         """An option that the user left out takes the value that the policy was fitted with."""
         from pyuqfast.calibration.policy import defaults
 
         fitted = self.fitted["policy"], self.fitted.get("probe")
-        return self.with_defaults(
-            **defaults(*fitted, Sampling, Answers, Prompts, config.Checking, config.Deciding)
-        )
+        options = defaults(*fitted, Sampling, Answers, Prompts, config.Checking, config.Deciding)
+        stored: dict[str, Any] = next((one.settings for one in fitted if one), {})
+        if loads_a_model and "server" not in self.given:
+            if source := stored.get("source"):
+                flag = "--server" if source == "server" else "run --no-model"
+                raise ValueError(f"The policy was not fitted with a local model: use {flag}.")
+            if isinstance(stored.get("model"), str) and stored["model"]:
+                options["model"] = stored["model"]
+        return self.with_defaults(**options)
 
     def scorer_options(self) -> dict[str, Any]:
         """The keywords of `Scorer.from_pretrained`, or of `Scorer.from_server`."""

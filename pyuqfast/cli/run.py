@@ -1,5 +1,6 @@
 """``pyuqfast run``"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -69,7 +70,7 @@ def run(
     from pyuqfast.api.columns import Columns
     from pyuqfast.cli import batch
     from pyuqfast.io import files
-    from pyuqfast.io.survey import survey
+    from pyuqfast.io.survey import names_in, survey
     from pyuqfast.io.text import STANDARD_INPUT
 
     if no_model:
@@ -87,9 +88,12 @@ def run(
     )
     fields = Columns(*columns, not no_model, *typed, bool(asked), asked)
     layout = files.Layout(kind, encoding, decimal)
-    whole, shared = None, shared.with_fitted_settings()
+    whole, shared = None, shared.with_fitted_settings(loads_a_model=not no_model)
+    is_a_file = source != STANDARD_INPUT and source.is_file()  # a pipe can be read only once
+    if is_a_file and asked:
+        fields = replace(fields, in_the_file=names_in(files.read(source, fields, layout), fields))
     records = fields.records(files.read(source, fields, layout))
-    if source != STANDARD_INPUT and source.is_file():  # a pipe can be read only once
+    if is_a_file:
         records = files.while_unchanged(source, source.stat(), records)
         whole = survey(source.name, files.read(source, fields, layout), fields)
     elif source != STANDARD_INPUT and (not source.exists() or source.is_dir()):

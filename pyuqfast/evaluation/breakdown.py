@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from pyuqfast.api.records import key
-from pyuqfast.calibration.policy import Policy
+from pyuqfast.calibration.graded import input_of
+from pyuqfast.calibration.policy import Policy, share_fitted_on
 from pyuqfast.io.results import Result
 from pyuqfast.parsing.leaves import general_name
 
 MAX_GROUPS = 100
+_FEW_SEEN = 0.1
 
 
 def groups(results: Iterable[Result], field: str) -> dict[str, list[Result]]:
@@ -52,6 +54,17 @@ def decided(results: Iterable[Result], policy: Policy) -> Iterable[Result]:
             }
             result = replace(result, grades=grades, correct=all(grades.values()))
         yield result
+
+
+def note_on_own_inputs(results: Iterable[Result], policy: Policy) -> list[str]:
+    """Say so if the policy has seen these inputs. A few frequent ones are in any traffic."""
+    share = share_fitted_on(policy, (input_of(result.estimate) for result in results))
+    if share < _FEW_SEEN:
+        return []
+    return [
+        f"The policy was fitted on about {share:.0%} of these inputs, so its figures here flatter "
+        "it. Judge it on other graded records."
+    ]
 
 
 def policy_figures(results: Iterable[Result], policy: Policy) -> dict[str, Any]:

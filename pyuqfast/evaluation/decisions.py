@@ -11,6 +11,7 @@ from pyuqfast.estimate import Decision
 from pyuqfast.io.results import Result
 from pyuqfast.tables import Table, probability
 
+_LONGEST_HEADING = 5  # a longer name is numbered, so that the confusion matrix stays narrow
 _RISKS = 0.01, 0.02, 0.05, 0.1, 0.2, 0.3
 
 
@@ -29,12 +30,13 @@ def by_question(results: Iterable[Result]) -> dict[str, dict[str, Any]]:
 
 
 def _figures(pairs: list[tuple[Decision, Any]]) -> dict[str, Any]:
-    values = [*pairs[0][0].probabilities]
-    golds, given = (
-        np.array([values.index(x) for x in column])
-        for column in zip(*((g, d.value) for d, g in pairs), strict=True)
-    )
-    confusion, once = np.zeros((len(values),) * 2, int), np.ones(len(pairs))
+    example = pairs[0][0]
+    values = list(example.probabilities)
+    # A gold answer that is no option gets a last row of its own.
+    golds = np.array([values.index(x) if x in values else len(values) for _, x in pairs])
+    given = np.array([values.index(decision.value) for decision, _ in pairs])
+    confusion = np.zeros((max(len(values), golds.max() + 1), len(values)), int)
+    once = np.ones(len(pairs))
     np.add.at(confusion, (golds, given), 1)
     shares, options = np.array([[*d.probabilities.values()] for d, _ in pairs]), []
     for i, value in enumerate(values):
@@ -45,7 +47,7 @@ def _figures(pairs: list[tuple[Decision, Any]]) -> dict[str, Any]:
         )
         auroc = float(Ranking(shares[:, i], golds == i, probability=False).auroc(once))
         options.append(
-            {"value": value, "n": count, "chosen": chosen}
+            {"value": value, "name": example.name_of(value), "n": count, "chosen": chosen}
             | {
                 "precision": right / chosen if chosen else None,
                 "recall": right / count if count else None,
@@ -70,14 +72,17 @@ def _figures(pairs: list[tuple[Decision, Any]]) -> dict[str, Any]:
 def tables(figures: dict[str, Any]) -> dict[str, Table]:
     """By their titles."""
     options, columns = figures["options"], ("precision", "recall", "auroc")
-    names = [f"{i} {one['value']}" for i, one in enumerate(options, 1)]
+    names = headings = [one["name"] for one in options]
+    if max(map(len, names)) > _LONGEST_HEADING:
+        headings = [f"#{number}" for number in range(1, len(names) + 1)]
+        names = [f"{heading} {name}" for heading, name in zip(headings, names, strict=True)]
     by_option = [
         [name, str(one["n"]), str(one["chosen"]), *(probability(one[x]) for x in columns)]
         for name, one in zip(names, options, strict=True)
     ]
     confusion = [
         [name, *(str(x or ".") for x in row)]
-        for name, row in zip(names, figures["confusion"], strict=True)
+        for name, row in zip([*names, "(no option)"], figures["confusion"], strict=False)
     ]
     risks = [[f"{one['risk']:.0%}", f"{one['share']:.0%}"] for one in figures["answered"]]
     found = {
@@ -86,7 +91,7 @@ def tables(figures: dict[str, Any]) -> dict[str, Table]:
             by_option,
         ),
         "Confusion matrix: a row is the gold, and a column the decision": (
-            ["", *map(str, range(1, len(names) + 1))],
+            ["", *headings],
             confusion,
         ),
         "The surest decisions: what share stays within each risk, on these records": (

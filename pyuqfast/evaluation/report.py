@@ -73,6 +73,13 @@ def _plots(comparison: Comparison) -> list[tuple[str, str]]:
     return plots
 
 
+def _gold_in_words(result: Any) -> str:
+    decisions = result.estimate.decisions
+    if not (decisions and isinstance(result.gold, dict)):
+        return str(result.gold)
+    return "; ".join(f"{name}: {decisions[name].name_of(x)}" for name, x in result.gold.items())
+
+
 def page(
     title: str, comparison: Comparison, summary: dict[str, Any], plotted: Comparison, replies: Any
 ) -> str:
@@ -86,6 +93,7 @@ def page(
         cell=cell,
         policy_sentence=policy_sentence,
         exp=math.exp,
+        gold_in_words=_gold_in_words,
         plots=_plots(plotted),
         pieces=pieces,
         tables=tables,

@@ -53,6 +53,7 @@ def rows(name: str, lines: Iterator[Line], fields: Columns, decimal: str | None)
         if "".join(cells[len(names) :]).strip():
             fault = "The row has more cells than the header: quote a cell that holds the delimiter."
         values = {column: cell.strip() or None for column, cell in zip(keys, cells, strict=False)}
+        values = dict.fromkeys(keys) | values  # a short row has blank cells at its end
         if fields.reply and values.get(reply := key(fields.reply)):
             values[reply] = cells[keys.index(reply)]  # its spans count white space too
         if gold := values.get(key(fields.gold)):

@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pyuqfast import _checks
 from pyuqfast.api.columns import Columns
 from pyuqfast.api.records import Row
+from pyuqfast.errors import InputError
 from pyuqfast.io.text import Line
 from pyuqfast.parsing import completions
 
@@ -15,13 +17,19 @@ MAX_DOCUMENT_CHARACTERS = 256_000_000
 
 _TOO_DEEP = f"It is nested over {MAX_DEPTH} levels deep, or holds too long a number."
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN is how pandas says none
+# This one calls back for every object, and a log's probabilities are thousands of those.
+_STRICT_DECODER = json.JSONDecoder(
+    parse_constant=_DECODER.parse_constant, object_pairs_hook=_checks.unique_names
+)
 _SPACE = re.compile(r"\s*")
 
 
 def parse(text: str) -> Any:
     """Raises ValueError, with a sentence that says why."""
     try:
-        value = _DECODER.decode(text)
+        value = _decoder_for(text).decode(text)
+    except InputError:
+        raise
     except json.JSONDecodeError as error:
         raise ValueError(f"It is not JSON ({error.msg}, at column {error.colno}).") from None
     except (RecursionError, ValueError):
@@ -29,6 +37,10 @@ def parse(text: str) -> Any:
     if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
         raise ValueError(_TOO_DEEP)
     return value
+
+
+def _decoder_for(text: str) -> json.JSONDecoder:
+    return _DECODER if 'logprob"' in text else _STRICT_DECODER
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -96,10 +108,12 @@ def _whole(name: str, source: Iterable[Line]) -> str:
 
 
 def _values(name: str, text: str) -> Iterator[Any]:
-    end = 0
+    end, decoder = 0, _decoder_for(text)
     while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         try:
-            value, end = _DECODER.raw_decode(text, start)
+            value, end = decoder.raw_decode(text, start)
+        except InputError as error:
+            raise ValueError(f"{name}: {error}") from None
         except json.JSONDecodeError as error:
             place = f"{name}, line {error.lineno}, column {error.colno}"
             raise ValueError(f"{place}: It is not JSON ({error.msg}).") from None

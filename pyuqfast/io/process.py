@@ -6,7 +6,6 @@ from pyuqfast.api.call import Call
 from pyuqfast.api.records import Record
 from pyuqfast.api.requests import request_for
 from pyuqfast.api.requests.base import Request
-from pyuqfast.errors import InputError
 from pyuqfast.estimate import Estimate
 from pyuqfast.io.results import Result
 from pyuqfast.method.render import last_message
@@ -20,11 +19,14 @@ def line_of(call: Call, record: Record) -> Job[dict[str, Any]]:
     """A bad record gives a line that says so."""
     try:
         request = request_for(record)
-    except InputError as error:
+    except Exception as error:
         return (yield from graded(call, record, None, call.failure(error, record.place)))
     call.settings_of_kind(request)  # a policy for other settings stops the run
     estimate = yield from call.or_failure(estimate_of(call, record, request), record.place)
-    return (yield from graded(call, record, request, estimate))
+    try:
+        return (yield from graded(call, record, request, estimate))
+    except Exception as error:
+        return (yield from graded(call, record, None, call.failure(error, record.place)))
 
 
 def estimate_of(call: Call, record: Record, request: Request) -> Job[Estimate]:

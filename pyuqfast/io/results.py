@@ -39,7 +39,10 @@ class Result:
     def parts(self) -> Iterator["Result"]:
         """A result for each graded field, sentence or decision. Its `id` is the part's name."""
         record, grades = self.estimate, self.grades or {}
-        parts, group = parts_of(record), record.context_digest or f"{self.id} {self.question}"
+        parts, group = (
+            parts_of(record),
+            record.context_digest or record.input_digest or f"{self.id}",
+        )
         for name, right in grades.items() if isinstance(grades, dict) else enumerate(grades):
             alone = Estimate(status="no_answer", abstain=True, seen_by_probe=record.seen_by_probe)
             if part := parts.get(name):
@@ -91,7 +94,7 @@ def from_line(line: dict[str, Any]) -> Result:
         raise ValueError("This is not a result: give the output of `pyuqfast run`.")
     line = {"status": "no_answer" if line.get("answer") is None else "ok"} | line
     try:
-        line = migration.result(line)
+        line = migration.result(line) | {"input_digest": migration.input_digest(line)}
         stored = _Line.model_validate(line)
         found = _estimates().validate_python({n: x for n, x in line.items() if x is not None})
     except (AttributeError, KeyError):

@@ -8,6 +8,11 @@ from pyuqfast.api.records import Row, key
 from pyuqfast.io.tally import Tally
 
 
+def names_in(rows: Iterable[Row], columns: Columns) -> frozenset[str]:
+    """Find the used fields that any row has. A line of JSON may leave out one that is blank."""
+    return frozenset(key(name) for row in rows for name in row.values if columns.is_used(name))
+
+
 def survey(name: str, rows: Iterable[Row], columns: Columns) -> Tally:
     """Count the records, and refuse a file that cannot be what the user meant."""
     tally, seen = Tally(), dict[str, None]()

@@ -59,17 +59,25 @@ class ChatOptions:
                 message = f"{name} in chat_template_kwargs has no effect, since {cause}."
                 warnings.warn(message, stacklevel=1)
 
+    def source(self, tokenizer: Any) -> str:
+        """Return the template in use. A tokenizer may have a second one, for chats with tools."""
+        if not (tokenizer.chat_template or self.variables.get("chat_template")):
+            return ""
+        listed = self.tools or self.variables.get("tools")
+        return tokenizer.get_chat_template(self.variables.get("chat_template"), listed)
+
     def text(self, tokenizer: Any, messages: Messages) -> str:
         if not tokenizer.chat_template:
             raise InputError("This tokenizer has no chat template: give the prompt as a string.")
         self.warn_of_unused(tokenizer.chat_template)
-        if "developer" not in str(self.variables.get("chat_template", tokenizer.chat_template)):
-            messages = _with_developer_as_system(messages)
-        template = str(self.variables.get("chat_template", tokenizer.chat_template))
-        messages = tools.for_template(messages, knows_calls="tool_calls" in template)
+        template = self.source(tokenizer)
         if self.tools and "tools" in template and self.call_format(tokenizer):
             variables = self.variables | {"tools": self.tools}
             return replace(self, variables=variables, tools=None).text(tokenizer, messages)
+
+        if "developer" not in template:
+            messages = _with_developer_as_system(messages)
+        messages = self._with_calls_shown(tokenizer, messages)
         messages = tools.described(messages, self.tools) if self.tools else messages
         messages = (
             tools.with_system_text(messages, self.schema_text) if self.schema_text else messages
@@ -85,19 +93,44 @@ class ChatOptions:
             try:
                 text = self._rendered(tokenizer, form)
                 if (role := self._left_out(tokenizer, form, text)) is None:
+                    _warn_of_lost_names(form, text)
                     return text
                 faults.append(f"leaves out a message with the role {role!r:.40}: use another role.")
             except Exception as error:  # a template is the model's code, and may raise anything
                 faults.append(f"refused the messages: {error!s:.300}")
         raise InputError(f"The model's chat template {faults[0]}")
 
+    def _with_calls_shown(self, tokenizer: Any, messages: Messages) -> Messages:
+        """Put earlier calls in the first form in which the template leaves none of them out.
+
+        Some templates show a call only beside no content, and some only the first of several.
+        """
+        as_text = tools.for_template(messages, knows_calls=False)
+        if "tool_calls" not in self.source(tokenizer):
+            return as_text
+        native = tools.for_template(messages, knows_calls=True)
+        if not any(message.get("tool_calls") for message in native):
+            return native
+
+        without_content = [
+            {**m, "content": m["content"] or None} if m.get("tool_calls") else m for m in native
+        ]
+        for form in native, without_content:
+            marked, marks = tools.with_marked_calls(form)
+            with contextlib.suppress(Exception):  # a template may raise anything
+                text = self._rendered(tokenizer, marked)
+                if all(mark in text for mark in marks):
+                    return form
+        return as_text
+
     def call_format(self, tokenizer: Any) -> CallFormat | None:
-        return tools.call_format(tokenizer, self.variables)
+        listed = {"tools": self.tools} if self.tools else {}
+        return tools.call_format(tokenizer, self.variables | listed)
 
     def of_effort(self, tokenizer: Any, effort: str) -> dict[str, Any]:
         """The template's variables for OpenAI's `reasoning_effort`. Most have neither."""
         both = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return {name: x for name, x in both.items() if name in str(tokenizer.chat_template)}
+        return {name: x for name, x in both.items() if name in self.source(tokenizer)}
 
     def _rendered(self, tokenizer: Any, messages: Messages) -> str:
         options = _CONTINUING if begun_reply(messages) else {"add_generation_prompt": True}
@@ -135,8 +168,7 @@ class ChatOptions:
         """transformers lets no function into a template, so the date is written into its source."""
         if not (date := self.date):
             return {}
-        source = tokenizer.get_chat_template(*map(self.variables.get, ("chat_template", "tools")))
-        source = _TODAY.sub(lambda call: repr(date.strftime(call["form"])), source)
+        source = _TODAY.sub(lambda call: repr(date.strftime(call["form"])), self.source(tokenizer))
         if "strftime_now(" in source:
             warnings.warn("The date in this chat template cannot be fixed.", stacklevel=1)
         return {"chat_template": source}
@@ -145,6 +177,16 @@ class ChatOptions:
         """The fields that have vLLM or SGLang render `messages` in the same way."""
         fields = {"chat_template_kwargs": self.variables} if self.variables else {}
         return fields | (_CONTINUING if begun_reply(messages) else {})
+
+
+def _warn_of_lost_names(messages: Messages, text: str) -> None:
+    speakers = (m.get("name") for m in messages if m["role"] in ("user", "assistant"))
+    if any(name and str(name) not in text for name in speakers):
+        warnings.warn(
+            "The model's chat template does not show a message's `name`. If it matters who spoke, "
+            "put that in the content.",
+            stacklevel=1,
+        )
 
 
 def begun_reply(messages: Messages) -> str:
@@ -176,6 +218,18 @@ def with_system(system: str | None, messages: Sequence[Mapping[str, Any]]) -> Me
     return [{"role": "system", "content": system}, *messages] if system else list(messages)
 
 
+def _in_todays_form(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """OpenAI's API once had `function_call` and the role "function". No template knows those."""
+    if message["role"] == "function":
+        return {**message, "role": "tool"}
+    if call := message.get("function_call"):
+        calls = [*(message.get("tool_calls") or ()), {"type": "function", "function": call}]
+        return {**message, "function_call": None, "tool_calls": calls}
+    if message.get("refusal") and not message.get("content"):
+        return {**message, "content": message["refusal"]}
+    return message
+
+
 def checked_messages(given: Sequence[Any]) -> Messages:
     """Content in parts becomes their text, and an empty reply at the end is dropped."""
     messages: Messages = []
@@ -183,6 +237,7 @@ def checked_messages(given: Sequence[Any]) -> Messages:
         if not isinstance(message, Mapping) or "role" not in message:
             raise InputTypeError(f"Message {i} must be a mapping with 'role' and 'content'.")
         _checks.text(f"The role of message {i}", message["role"])
+        message = _in_todays_form(message)
         if isinstance(message.get("content"), list):
             message = {**message, "content": text_of(message["content"])}
         if not isinstance(message.get("tool_calls") or [], (list, tuple)):

@@ -1,13 +1,12 @@
 """From the vote and the table to an estimate."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from pyuqfast.estimate import NO_ANSWER, Estimate, Path
-from pyuqfast.measures.statistics import Summary, is_exact, sigmoid, summarize
+from pyuqfast.measures.statistics import is_exact, sigmoid, summarize
 from pyuqfast.method.groups import Group, LogprobBounds
 from pyuqfast.method.read import Reasoning
 from pyuqfast.method.vote import Ballot
@@ -92,7 +91,6 @@ def _estimate(
         tied=tied,
         candidates={one: summaries[one].mean for one in sorted(summaries, key=rank)},
         measures=measures,
-        expected=_expected(summaries, highs) if ballot.labels else None,
         paths=listed(logprobs),
     )
 
@@ -104,21 +102,3 @@ def no_answer(paths: tuple[Path, ...]) -> Estimate:
     cause = f" {causes[0][0]}" if causes else ""
     cause = f" {count} cut off by max_new_tokens, which may be raised." if count else cause
     return Estimate(status="no_answer", error=NO_ANSWER + cause, paths=paths)
-
-
-def _expected(labels: dict[str, Summary], highs: dict[str, list[float]]) -> float | None:
-    """A log lists a rival label, and not that it would have ended there. It counts all the same."""
-    try:
-        values = [float(label) for label in labels]
-    except ValueError:
-        return None
-    upper = [summarize(highs[label]).mean for label in labels]
-    gaps = [high - low.mean for high, low in zip(upper, labels.values(), strict=True)]
-    unlisted = min(gaps)  # which every upper bound includes
-    if max(gaps) > 1e-3 and max(upper) > unlisted and all(map(math.isfinite, values)):
-        return fmean(values, [max(high - unlisted, 0) for high in upper])
-    # From the logs of their means, since all of those may underflow.
-    least = min(summary.nll for summary in labels.values())
-    if not all(map(math.isfinite, [least, *values])):
-        return None
-    return fmean(values, [math.exp(least - summary.nll) for summary in labels.values()])

@@ -15,12 +15,13 @@ from pyuqfast.errors import InputError
 from pyuqfast.estimate import Estimate, Field, Path
 from pyuqfast.method import score
 from pyuqfast.method.conclude import no_answer
+from pyuqfast.method.events import Spelling, check_total
 from pyuqfast.method.groups import Group, LoggedPaths, LogprobBounds, ModelPaths
 from pyuqfast.method.jobs import Method, Part
 from pyuqfast.method.member import ProbeFacts
 from pyuqfast.method.read import Reasoning
 from pyuqfast.method.tokenised import Tokenised
-from pyuqfast.method.vote import ABSENT, Ballot, Spelling
+from pyuqfast.method.vote import ABSENT, Ballot
 from pyuqfast.parsing.cues import before_space
 from pyuqfast.parsing.endings import CLOSED
 from pyuqfast.parsing.extract import Found
@@ -68,9 +69,9 @@ class FieldPaths(ModelPaths):
             left_out[:, [*self.choices]] = shares[..., 1]
         if self.absent in ballot.candidates:  # a default may also be spelled out
             column = table[:, :, ballot.candidates.index(self.absent)]
-            column[:] = (
-                left_out if self.absent == MISSING else np.logaddexp(column, left_out).clip(max=0)
-            )
+            column[:] = left_out if self.absent == MISSING else np.logaddexp(column, left_out)
+            check_total(np.exp(table[0]).sum(1).max())
+            column.clip(max=0, out=column)
         return table
 
 

@@ -11,11 +11,16 @@ from pyuqfast.method.member import Member
 from pyuqfast.method.prompt import PromptTokens
 from pyuqfast.method.render import Question
 from pyuqfast.method.tokenised import Tokenised
+from pyuqfast.parsing.reading import MARKS
 from pyuqfast.runtime.requests import HiddenMeansRequest, Job, TokenStatsRequest
 
 _RUN = 4  # words in a row, by which a prompt is found to hold the context
 _LEAST_HELD = 12  # words. Fewer may be in a question by chance.
-_WORD = re.compile(r"\\u[\da-fA-F]{4}|\\[nrt]|(\w+)", re.A)  # JSON's escapes are no words
+_HAN_OR_KANA = "\u3040-\u30ff\u3400-\u9fff"  # which are written with no spaces
+# JSON's escapes for white space are no words.
+_WORD = re.compile(rf"\\[nrt]|([{_HAN_OR_KANA}]|(?:(?![{_HAN_OR_KANA}])[\w{MARKS}])+)")
+_CLOSERS = '.!?"\\]},。！？」』»”…।؟'  # which are left where the context stood
+_ESCAPED = re.compile(r"\\u(?![dD][89a-fA-F])([\da-fA-F]{4})")
 
 
 class _Pass:
@@ -49,9 +54,6 @@ class Passes:
         self._with, self._without = (_Pass(member, one, reply, first, spans) for one in both)
         self.prompt_tokens = len(self._with.prompt.prompt.tokens)
 
-    def size(self, sentence: int) -> int:
-        return self._with.spans[sentence].stop - self._with.spans[sentence].start
-
     def measures(self, sentences: Sequence[int]) -> Job[dict[int, dict[str, float]]]:
         if not sentences:
             return {}
@@ -71,6 +73,11 @@ def _measures(with_it: list[float], without: list[float]) -> dict[str, float]:
     return measures | {"lowest_gain": min(gains), "tokens": len(with_it)}
 
 
+def _unescaped(text: str) -> str:
+    """`json.dumps` writes every letter outside ASCII as an escape."""
+    return _ESCAPED.sub(lambda escape: chr(int(escape[1], 16)), text)
+
+
 def without_the_context(question: Question) -> Question:
     """An application's prompt often holds the context already, however it is indented or quoted.
 
@@ -84,12 +91,13 @@ def without_the_context(question: Question) -> Question:
         if isinstance(prompt, str)
         else checked_messages(prompt)
     )
-    context = [word.lower() for word in _WORD.findall(str(question.context)) if word]
+    context = [word.lower() for word in _WORD.findall(_unescaped(str(question.context))) if word]
     length = min(_RUN, len(context))
     runs = {tuple(context[i : i + length]) for i in range(len(context) - length + 1)}
 
     def rest(text: str) -> tuple[str, int]:
         """Without the context's words, and how many those were."""
+        text = _unescaped(text)
         found = [word for word in _WORD.finditer(text) if word[1]]
         every = [word[1].lower() for word in found]
         starts = (i for i in range(len(every)) if length and tuple(every[i : i + length]) in runs)
@@ -98,7 +106,7 @@ def without_the_context(question: Question) -> Question:
         for i in sorted(held):
             kept += [] if i - 1 in held else [text[at : found[i].start()]]
             at = found[i].end()
-        left = (piece.strip().lstrip('.!?"\\]},').strip() for piece in (*kept, text[at:]))
+        left = (piece.strip().lstrip(_CLOSERS).strip() for piece in (*kept, text[at:]))
         return "\n".join(x for x in left if any(map(str.isalnum, x))) if held else text, len(held)
 
     rests = [rest(message.get("content") or "") for message in messages]

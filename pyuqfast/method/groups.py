@@ -1,5 +1,6 @@
 """One model's paths for a prompt, and how their probabilities are found."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -66,6 +67,25 @@ class Group(ABC):
         """A cheap measure of each answer, by which a large tie is cut down."""
         yield from ()
         return {}
+
+    def expected_rating(self, ballot: Ballot, table: Any) -> Job[float | None]:
+        """Average the labels by their probabilities, if all of them are numbers."""
+        try:
+            ratings = [float(label) for label in ballot.candidates]
+        except ValueError:
+            return None
+        if not all(map(math.isfinite, ratings)):
+            return None
+        logprobs = yield from self._label_logprobs(ballot, table)
+        if logprobs.max() == -math.inf:
+            return None
+        # Relative to the likeliest, since all of the probabilities may underflow.
+        weights = np.exp(logprobs - logprobs.max()).sum(0)
+        return float(weights @ ratings / weights.sum())
+
+    def _label_logprobs(self, ballot: Ballot, table: LogprobBounds) -> Job[NDArray[np.float64]]:
+        yield from ()
+        return table[0]
 
     @abstractmethod
     def token_readings(self) -> Job[list[list[TokenReading]]]: ...
@@ -144,6 +164,11 @@ class LoggedPaths(Group):
             return None
         rows = yield LogRequest(self._logged(), ballot.candidates, ballot.spellings)
         return np.array(rows).transpose(2, 0, 1)
+
+    def _label_logprobs(self, ballot: Ballot, table: LogprobBounds) -> Job[NDArray[np.float64]]:
+        """A log lists a rival label, and not that it would have ended there. It still counts."""
+        request = LogRequest(self._logged(), ballot.candidates, ballot.spellings, as_listed=True)
+        return np.array((yield request))
 
     def _logged(self) -> list[LoggedPath]:
         return [

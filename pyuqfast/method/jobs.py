@@ -16,13 +16,14 @@ from pyuqfast.measures.table import table_measures
 from pyuqfast.measures.tokens import token_measures
 from pyuqfast.method import score, stated
 from pyuqfast.method.conclude import conclude
+from pyuqfast.method.events import Spelling
 from pyuqfast.method.groups import Group, LogprobBounds, ModelPaths
 from pyuqfast.method.member import Member
 from pyuqfast.method.read import PathReader, Reasoning
 from pyuqfast.method.render import Question
 from pyuqfast.method.sample import sample
 from pyuqfast.method.together import in_a_thread, together
-from pyuqfast.method.vote import MOST_TIED_CANDIDATES, Ballot, Spelling, ballot_of, with_words_kept
+from pyuqfast.method.vote import MOST_TIED_CANDIDATES, Ballot, ballot_of, with_words_kept
 from pyuqfast.parsing.similarity import Similarity
 from pyuqfast.runtime.requests import Job, UseMember
 
@@ -87,7 +88,10 @@ class Method:
         if ballot.contenders and need("texts", options.measures):
             found |= yield from self._text_measures(ballot, first.question, options.measures)
         measures = {name: found[name] for name in options.measures if ballot.contenders}
-        return conclude(first, paths, ballot, table, measures)
+        estimate = conclude(first, paths, ballot, table, measures)
+        if ballot.labels and estimate.candidates:
+            return replace(estimate, expected=(yield from first.expected_rating(ballot, table)))
+        return estimate
 
     def _score(
         self, groups: Sequence[Group], ballot: Ballot, measures: Sequence[str]

@@ -18,10 +18,13 @@ from pyuqfast.parsing.endings import CLOSED
 from pyuqfast.parsing.extract import DEFAULT_CUE, Extractor, Found
 from pyuqfast.parsing.json_tree import Node
 from pyuqfast.parsing.reading import sentence_end
+from pyuqfast.parsing.refusals import is_refusal
 from pyuqfast.parsing.schema import Schema
 from pyuqfast.parsing.statement import as_statement
 
 CUT_OFF = "It was cut off before its answer."
+REFUSED = "It declines to answer."
+_HEDGED = "It gives several answers."
 
 
 class Written(NamedTuple):
@@ -221,9 +224,16 @@ class PathReader(PromptTokens):
         )
         if found:
             return self.recut(path, text, path.status, found)
-        is_hedged = not is_cut_off and self.extractor.is_hedged(text)
-        error = CUT_OFF if is_cut_off else "It gives several answers." if is_hedged else None
+        error = CUT_OFF if is_cut_off else self._why_no_model_may_read(text)
         return replace(self.answerless(path), is_unread=not error, error=error)
+
+    def _why_no_model_may_read(self, text: str) -> str | None:
+        """A model that is asked for the answer of such a reply would make one up."""
+        if self.extractor.is_hedged(text):
+            return _HEDGED
+        if is_refusal(self.extractor.reply_in(text)[1], self.prompt.question):
+            return REFUSED
+        return None
 
     def answerless(self, path: Reasoning) -> Reasoning:
         cued = self.extractor.with_cue(path.said)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from pyuqfast import _checks
 from pyuqfast.config import Prompts
-from pyuqfast.errors import InputError, InputTypeError
+from pyuqfast.errors import InputError, InputTypeError, TooLongError
+from pyuqfast.method import quoting
 from pyuqfast.method.chat import (
     ChatOptions,
     begun_reply,
@@ -64,6 +65,7 @@ class Prompter:
         template, self._system = options.template, options.system
         self.chat = ChatOptions.checked(options.chat_template_kwargs)
         self._tokenizer, self._template, self._context_length = tokenizer, template, context_length
+        self.quoted = quoting.Quoter(tokenizer).quoted
         self._labels, cue = ", ".join(extractor.labels), extractor.cue
         self._instruction = f'Reason step by step, then end with "{_ending(cue, "...")}"'
         self._instruction += " The answer must be one of the labels." if self._labels else ""
@@ -122,7 +124,15 @@ class Prompter:
         if self._template in ("auto", "instruction"):
             rendered, instructed = self._worked(prompt, context, system), bool(self._instruction)
             return replace(rendered, question=prompt, asked=asked, instructed=instructed)
-        fields = {"question": prompt, "context": context, "system": system, "labels": self._labels}
+        # With no template, the prompt is the user's own rendering, control tokens and all.
+        question = prompt if self._template is None else self.quoted(prompt)
+        context = context and self.quoted(context)
+        fields = {
+            "question": question,
+            "context": context,
+            "system": system,
+            "labels": self._labels,
+        }
         rendered = self._plain(_filled(self._template or "{question}", fields))
         return replace(
             rendered, question=prompt, asked=asked, instructed=self._template is not None
@@ -138,22 +148,21 @@ class Prompter:
         """That message, rendered for a reply with no thought."""
         if not self._tokenizer.chat_template:
             return Rendered(_paragraphs(system or self._system, text), [])
-        can_skip = "enable_thinking" in str(self._tokenizer.chat_template)
+        can_skip = "enable_thinking" in self.chat.source(self._tokenizer)
         return self.render(
             self.as_it_is(text, system)._replace(reasoning_effort="none" if can_skip else None)
         )
 
     def plain_tokens(self, text: str) -> list[int]:
-        """Of a prompt of our prompter, with no template."""
-        tokens = self._tokenizer.encode(text, verbose=False)
-        return tokens[:-1] if tokens[-1:] == [self._tokenizer.eos_token_id] else tokens
+        """Tokenise text with no chat template and no final EOS."""
+        return quoting.encode(self._tokenizer, text, add_bos=True)
 
     def refuse_far_too_long(self, name: str, text: str) -> None:
         """Judged by its start, since tokenising all of it could take seconds."""
         if self._context_length and len(text) > (start := 16 * self._context_length):
             tokens = self._tokenizer.encode(text[:start], verbose=False)
             if len(tokens) > self._context_length + 16:  # the cut may have split a few
-                raise InputError(
+                raise TooLongError(
                     f"{name} has over {len(tokens) - 16:,} tokens and the model's context is "
                     f"{self._context_length:,}: shorten it or choose another model."
                 )
@@ -168,7 +177,9 @@ class Prompter:
         if not self._tokenizer.chat_template:
             worked = "".join(f"Q: {example}\nA: {reply}\n\n" for example, reply in examples)
             lead = _paragraphs(
-                system, None if worked else self._instruction, f"{worked}Q: {question}\nA:"
+                system,
+                None if worked else self._instruction,
+                f"{worked}Q: {self.quoted(question)}\nA:",
             )
             return self._plain(lead, joiner=" ")
         turns = [text for example in examples for text in example] + [question]
@@ -202,9 +213,15 @@ class Prompter:
         space = begun[len(kept := begun.rstrip()) :]
         messages = [*messages[:-1], {**messages[-1], "content": kept}] if space else messages
         lines, joiner = space.rstrip(" "), " " * space.endswith(" ")
-        text = self.chat.text(self._tokenizer, messages) + lines
+        text = self.chat.text(self._tokenizer, [*map(self._with_quotes, messages)]) + lines
         rendered = self._tokenised(_checks.text("The prompt", text), add_bos=False, joiner=joiner)
         return replace(rendered, messages=messages)
+
+    def _with_quotes(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A system prompt and the model's own turns may use control tokens on purpose."""
+        if message["role"] in ("system", "developer", "assistant") or not message.get("content"):
+            return message
+        return {**message, "content": self.quoted(message["content"])}
 
     def _plain(self, text: str, joiner: str = "") -> Rendered:
         self.chat.warn_of_unused(None)
@@ -213,13 +230,10 @@ class Prompter:
 
     def _tokenised(self, text: str, *, add_bos: bool, joiner: str = "") -> Rendered:
         self.refuse_far_too_long("The prompt", text)
-        tokens = self._tokenizer.encode(text, add_special_tokens=add_bos, verbose=False)
-        eos = self._tokenizer.eos_token
-        if tokens[-1:] == [self._tokenizer.eos_token_id] and not text.endswith(eos):
-            tokens.pop()  # added by a tokenizer that was set up for training
+        tokens = quoting.encode(self._tokenizer, text, add_bos=add_bos)
         if not tokens:
             raise InputError("The prompt has no tokens: check that the tokenizer is the model's.")
-        return Rendered(text, tokens, joiner)
+        return Rendered(text.replace(quoting.BREAK, ""), tokens, joiner)
 
 
 def _paragraphs(*texts: str | None) -> str:

@@ -89,7 +89,7 @@ def _read(
         paths[i] = path = reader.of_text(text, found, tokens, is_cut_off=cut_off[i])
         # Only a prompt that asked for an answer may force one. With labels, the table chooses.
         is_asked_for = reader.prompt.instructed or extractor.reader.among_options
-        if not (found or cut_off[i] or extractor.labels) and is_asked_for:
+        if path.is_unread and is_asked_for and not extractor.labels:
             unfinished[i] = Unfinished(seeds[i], path.drawn or [], path.text, reply.draws)
 
     cued_texts = {i: path.text for i, path in unfinished.items()}

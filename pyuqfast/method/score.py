@@ -1,8 +1,5 @@
 """The path-by-candidate table: the probability that the answer is `a` and ends there.
 
-A spelling's event is that its tokens come next, followed by an ending. A candidate's probability is
-the sum over its spellings, less the part that a longer spelling claims: "3 1/2" comes off "3".
-
 A server lists only some tokens, and each further list costs a request. So there the table is a pair
 of bounds, which is narrowed as far as the result needs.
 """
@@ -16,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyuqfast.measures.statistics import is_exact
+from pyuqfast.method import events
+from pyuqfast.method.events import Event, Spelling, bounds_of
 from pyuqfast.method.member import Member
-from pyuqfast.method.read import PathReader, Reasoning
+from pyuqfast.method.read import REFUSED, PathReader, Reasoning
 from pyuqfast.method.vocabulary import common_length
-from pyuqfast.method.vote import Ballot, Spelling
-from pyuqfast.parsing.endings import CLOSED, ends
+from pyuqfast.method.vote import Ballot
 from pyuqfast.parsing.extract import Extractor, Found
 from pyuqfast.parsing.mentions import is_denied
 from pyuqfast.runtime.requests import (
@@ -49,61 +47,41 @@ _Array = NDArray[np.float64]
 _Key = tuple[tuple[int, ...], str, str, tuple[Spelling, ...]]  # what tells paths apart here
 
 
-def bounds_of(reply: float | Bounds) -> Bounds:
-    return reply if isinstance(reply, Bounds) else Bounds(reply, reply)
-
-
 @dataclass(eq=False)
-class _Event:
-    spelling: Spelling
-    tokens: list[int]
-    parent: "_Event | None" = None  # the longest other event that contains this one
-    terms: list[Bounds] = field(default_factory=list)  # the log-probabilities of its endings
+class _Sum:
+    """The terms of an event's probability that are known so far."""
+
+    event: Event
+    tolerance: float
+    terms: list[Bounds] = field(default_factory=list)
     # Separators not yet looked past: the log-probability of reaching each, and the tokens to it.
     open_ends: list[tuple[Bounds, list[int]]] = field(default_factory=list)
-    precise: bool = False  # it is a term of a difference, which magnifies errors
-
-    tolerance: float = 0.0
 
     @property
-    def logprob(self) -> Bounds:
-        return Bounds(*np.logaddexp.reduce(self.terms).tolist())
+    def answer(self) -> str:
+        return self.event.spelling.answer
 
     @property
     def at_most(self) -> float:
-        terms = self.terms + [reached for reached, _ in self.open_ends]
-        return float(np.logaddexp.reduce([term.high for term in terms]))
+        return events.total(self.terms + [reached for reached, _ in self.open_ends]).high
 
 
-def _totals(events: list[_Event]) -> dict[str, float]:
+def _totals(sums: list[_Sum]) -> dict[str, float]:
     """For each answer, about the log of its probabilities' sum over the paths."""
     totals: dict[str, float] = defaultdict(lambda: -math.inf)
-    for event in events:
-        answer = event.spelling.answer
-        totals[answer] = float(np.logaddexp(totals[answer], event.at_most))
+    for one in sums:
+        totals[one.answer] = float(np.logaddexp(totals[one.answer], one.at_most))
     return totals
 
 
 def _forked(
     reader: PathReader, stem: Sequence[int], rest: str, continuations: Sequence[str]
 ) -> tuple[list[int], list[list[int]]]:
-    """The tokens up to the last that all the continuations share, and each one's tokens from there.
-
-    Were each to fork where it likes, their probabilities could add up to more than 1.
-    """
-    words = reader.member.vocabulary
-    joins = [words.join(stem, rest + text) for text in continuations]
-    keep, more = words.join(stem, rest) if rest else (len(stem), [])
-    reasoning = [*stem[:keep], *more]
-    sequences = [[*stem[:keep], *more] for keep, more in joins]
-    fork = common_length([reasoning, *(sequence[:-1] for sequence in sequences)])
-    reader.check_fits("The prompt with a path and an answer", max(map(len, sequences)) + 1)
-    return reasoning[:fork], [sequence[fork:] for sequence in sequences]
-
-
-def _spelled(reader: PathReader, tokens: Sequence[int], tolerance: float = 0.0) -> Query:
-    """The event that their text comes next, whatever punctuation merges into its last token."""
-    return Query(tokens[:-1], reader.member.vocabulary.starting_like(tokens[-1]), tolerance)
+    """As `events.forked`, and refuse continuations that do not fit the model's context."""
+    shared, sequences = events.forked(reader.member.vocabulary, stem, rest, continuations)
+    longest = len(shared) + max(map(len, sequences))
+    reader.check_fits("The prompt with a path and an answer", longest + 1)
+    return shared, sequences
 
 
 def shares(
@@ -114,7 +92,8 @@ def shares(
     Returns the bounds of the logs of each text's share of the two: [2, choices, texts].
     """
     forks = [_forked(reader, *choice) for choice in choices]
-    queries = [[_spelled(reader, tokens) for tokens in both] for _, both in forks]
+    vocabulary = reader.member.vocabulary
+    queries = [[events.spelled(vocabulary, tokens) for tokens in both] for _, both in forks]
     rows = yield ScoreRequest(reader.prefix, [stem for stem, _ in forks], queries)
     own = np.array([[*map(bounds_of, row)] for row in rows]).transpose(2, 0, 1).clip(min=-1e30)
     return own - np.logaddexp(own, own[::-1, :, ::-1])
@@ -143,7 +122,8 @@ def choose_labels(
     """
     chosen, labels = list(paths), extractor.reader.labels
     for i, path in enumerate(paths):
-        if labels and path.found is None and not path.is_cut_off and table[i].max() > -math.inf:
+        may_choose = path.found is None and not path.is_cut_off and path.error != REFUSED
+        if labels and may_choose and table[i].max() > -math.inf:
             label, reply = labels.names[int(table[i].argmax())], extractor.reply_in(path.said)[1]
             named = (x.answer for x in labels.mentions(reply) if not is_denied(reply, x.start))
             chosen[i] = path.with_label(label, is_guess=label not in named or bool(path.error))
@@ -244,134 +224,85 @@ class TableScorer:
 
     def _rows(
         self,
-        forks: dict[_Key, tuple[list[int], list[_Event]]],
+        forks: dict[_Key, tuple[list[int], list[Event]]],
         tolerances: dict[_Key, _Array],
         has_all_paths: bool,
     ) -> Job[dict[_Key, list[Bounds]]]:
+        rows: dict[_Key, list[_Sum]] = {}
         for key, (_, some) in forks.items():
             allowed = dict(zip(self._candidates, tolerances[key].tolist(), strict=True))
+            rows[key] = []
             for event in some:
-                answers = (e.spelling.answer for e in (event, event.parent) if e)
-                event.tolerance = min(allowed.get(answer, 1.0) for answer in answers)
-                event.terms, event.open_ends = [], []
+                answers = (one.spelling.answer for one in (event, event.parent) if one)
+                rows[key].append(_Sum(event, min(allowed.get(x, 1.0) for x in answers)))
         stems = [stem for stem, _ in forks.values()]
-        events = [some for _, some in forks.values()]
-        yield from self._score_spellings(stems, events)
-        everything = [event for some in events for event in some]
+        yield from self._score_spellings(stems, list(rows.values()))
+
+        sums = [one for row in rows.values() for one in row]
         likely = self._ballot.contenders
         # Only likely winners need the fine look past separators. The totals can name them, unless
         # another member has some of the paths, or a longer spelling is still to be subtracted.
-        if len(likely) > 1 and has_all_paths and not any(event.precise for event in everything):
-            yield from self._look_past_separators(everything, len(forks), fine=())
-            totals = _totals(everything)
+        has_differences = any(one.event.is_in_a_difference for one in sums)
+        if len(likely) > 1 and has_all_paths and not has_differences:
+            yield from self._look_past_separators(sums, len(forks), fine=())
+            totals = _totals(sums)
             best = max(totals[answer] for answer in likely)
             likely = [answer for answer in likely if totals[answer] >= best + _CLOSE]
-        yield from self._look_past_separators(everything, len(forks), fine=likely)
-        return {key: self._row(some) for key, (_, some) in forks.items()}
+        yield from self._look_past_separators(sums, len(forks), fine=likely)
+
+        table = {}
+        for key, row in rows.items():
+            logprobs = {one.event: events.total(one.terms) for one in row}
+            table[key] = events.answer_logprobs(logprobs, self._candidates)
+        return table
 
     def _events(
         self, stem: Sequence[int], rest: str, gap: str, rare: Sequence[Spelling]
-    ) -> tuple[list[int], list[_Event]]:
+    ) -> tuple[list[int], list[Event]]:
         spellings = [*self._common, *rare]
         shared, sequences = _forked(self._reader, stem, rest, [gap + s.text for s in spellings])
-        by_tokens: dict[tuple[int, ...], _Event] = {}
-        for spelling, sequence in zip(spellings, sequences, strict=True):
-            by_tokens.setdefault(tuple(sequence), _Event(spelling, sequence))
-        by_text = defaultdict(list)
-        for event in by_tokens.values():
-            by_text[event.spelling.text].append(event)
-        for event in by_tokens.values():
-            text = event.spelling.text
-            starts = (
-                other for end in range(len(text) + 1) for other in by_text.get(text[:end], ())
-            )
-            around = [other for other in starts if self._contains(other, event)]
-            event.parent = max(around, key=lambda other: len(other.spelling.text), default=None)
-            if event.parent:
-                event.precise = event.parent.precise = True
-        needed = [e for e in by_tokens.values() if self._counts(e) or self._counts(e.parent)]
-        return shared, needed
+        found = events.events_of(self._vocabulary, spellings, sequences)
+        return shared, [x for x in found if self._counts(x) or self._counts(x.parent)]
 
-    def _counts(self, event: _Event | None) -> bool:
+    def _counts(self, event: Event | None) -> bool:
         return event is not None and event.spelling.answer in self._candidates
 
-    def _contains(self, outer: _Event, inner: _Event) -> bool:
-        """Whether `inner` is `outer` and then an ending, as "3 1/2" is "3" and a space."""
-        *stem, last = outer.tokens
-        if outer is inner or inner.tokens[: len(stem)] != stem or len(inner.tokens) == len(stem):
-            return False
-        piece = self._vocabulary.pieces[last]
-        first, *more = (self._vocabulary.pieces[token] for token in inner.tokens[len(stem) :])
-        following = first.removeprefix(piece) + "".join(more)
-        same_start = inner.tokens[len(stem)] == last or (first != piece and first.startswith(piece))
-        return same_start and ends(outer.spelling.kind, following)
-
-    def _other_endings(self, event: _Event) -> list[tuple[list[int], bool]]:
-        *stem, last = event.tokens
-        if event.spelling.kind == CLOSED:
-            return []
-        others = self._vocabulary.other_endings(event.spelling.kind, last)
-        return [(stem + tokens, is_open) for tokens, is_open in others]
-
-    def _score_spellings(self, stems: list[list[int]], events: list[list[_Event]]) -> Job[None]:
+    def _score_spellings(self, stems: list[list[int]], rows: list[list[_Sum]]) -> Job[None]:
         queries: list[list[Query]] = [[] for _ in stems]
-        for asked, some in zip(queries, events, strict=True):
-            for event in some:
-                if event.spelling.kind == CLOSED:
-                    asked.append(_spelled(self._reader, event.tokens, event.tolerance))
-                    continue
-                endings = self._vocabulary.endings(event.spelling.kind)
-                asked.append(Query(event.tokens, endings, event.tolerance))
-                asked += [Query(x, None, event.tolerance) for x, _ in self._other_endings(event)]
+        for asked, row in zip(queries, rows, strict=True):
+            for one in row:
+                asked += [Query(x.tokens, x.then, one.tolerance) for x in one.event.queries]
+                asked += [Query(tokens, None, one.tolerance) for tokens in one.event.open_ends]
+
         results = yield ScoreRequest(self._reader.prefix, stems, queries)
-
-        for stem, some, replies in zip(stems, events, results, strict=True):
+        for stem, row, replies in zip(stems, rows, results, strict=True):
             values = map(bounds_of, replies)
-            for event in some:
-                event.terms.append(next(values))
-                for tokens, is_open in self._other_endings(event):
-                    if is_open:
-                        event.open_ends.append((next(values), stem + tokens))
-                    else:
-                        event.terms.append(next(values))
+            for one in row:
+                one.terms = [next(values) for _ in one.event.queries]
+                one.open_ends = [(next(values), stem + tokens) for tokens in one.event.open_ends]
 
-    def _look_past_separators(
-        self, events: list[_Event], paths: int, fine: Sequence[str]
-    ) -> Job[None]:
+    def _look_past_separators(self, sums: list[_Sum], paths: int, fine: Sequence[str]) -> Job[None]:
         """The largest open ends go first. The rest are judged again by what those have added."""
         while True:
-            totals, due = _totals(events), []
-            for event in events:
-                if event.precise:
+            totals, due = _totals(sums), []
+            for one in sums:
+                if one.event.is_in_a_difference:
                     least = -math.inf
-                elif event.spelling.answer in fine:
-                    least = _FINE + event.at_most
+                elif one.answer in fine:
+                    least = _FINE + one.at_most
                 else:
-                    least = _COARSE + totals[event.spelling.answer] - math.log(paths)
-                due += [(event, *end) for end in event.open_ends if end[0].high > least]
-                event.open_ends = [end for end in event.open_ends if end[0].high <= least]
+                    least = _COARSE + totals[one.answer] - math.log(paths)
+                due += [(one, *end) for end in one.open_ends if end[0].high > least]
+                one.open_ends = [end for end in one.open_ends if end[0].high <= least]
             if not due:
                 return
+
             endings = self._vocabulary.endings("number", after=".")
             queries = [
-                [Query((), endings, event.tolerance * math.exp(min(-reached.high, 700)))]
-                for event, reached, _ in due
+                [Query((), endings, one.tolerance * math.exp(min(-reached.high, 700)))]
+                for one, reached, _ in due
             ]
             results = yield ScoreRequest(self._reader.prefix, [end for *_, end in due], queries)
-            for (event, reached, _), (reply,) in zip(due, results, strict=True):
+            for (one, reached, _), (reply,) in zip(due, results, strict=True):
                 ended = bounds_of(reply)
-                event.terms.append(Bounds(reached.low + ended.low, reached.high + ended.high))
-
-    def _row(self, events: list[_Event]) -> list[Bounds]:
-        row = {answer: [-math.inf] * 2 for answer in self._candidates}
-        longer = defaultdict(list)
-        for event in events:
-            longer[event.parent].append(event.logprob)
-        for event in filter(self._counts, events):
-            totals = row[event.spelling.answer]
-            for side, own in enumerate(event.logprob):
-                # A difference is lowest where the part that comes off is highest.
-                claimed = sum(math.exp(min(x[1 - side] - own, 0)) for x in longer[event])
-                if claimed < 1:
-                    totals[side] = float(np.logaddexp(totals[side], own + math.log1p(-claimed)))
-        return [Bounds(min(low, 0.0), min(high, 0.0)) for low, high in row.values()]
+                one.terms.append(Bounds(reached.low + ended.low, reached.high + ended.high))

@@ -1,20 +1,17 @@
 """Asks the model what a reply in prose has answered, and finds where the reply states that."""
 
-import functools
-import tomllib
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from statistics import fmean
-from typing import Any
 
 from pyuqfast.config import Draws
-from pyuqfast.method import score
+from pyuqfast.method import few_shot, score
+from pyuqfast.method.few_shot import ANSWER_TOKENS, REQUEST_REACH, both_ends
 from pyuqfast.method.member import Member
 from pyuqfast.method.read import PathReader, Reasoning
 from pyuqfast.method.vote import Ballot
-from pyuqfast.parsing import mentions
+from pyuqfast.parsing import mentions, refusals
 from pyuqfast.parsing.extract import Found, uncued
 from pyuqfast.parsing.reading import PHRASE, Reading, without_article
 from pyuqfast.runtime.requests import Job, PathStart, Pause, Resume, SampleRequest
@@ -23,64 +20,37 @@ OPEN_ENDED = "The prompt asks for no short answer."
 _NOT_STATED = "It states no short answer."
 # On a scale from the typical question of fact, 0, to the typical open request, 1.
 _OPEN, _OPEN_EVEN_IF_AGREED = 0.4, 0.55
-_NAMES_A_FORMAT, _LEAST_SCALE = 0.6, 0.5  # in nats
-_IS_AN_OPINION = -7.0  # a model that finds both values less likely has not followed the examples
-_ANSWER_TOKENS, _MOST_WORDS = 16, 8
-_REQUEST_REACH, _REPLY_REACH = 200, 400  # characters at each end that the model is shown
+_NAMES_A_FORMAT = 0.6  # in nats
+_MOST_WORDS = 8
+_REPLY_REACH = 400  # characters at each end that the model is shown
 _VERDICTS = "yes", "no", "true", "false"  # a reply may give these without saying the word
-
-
-@functools.cache
-def _tasks() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("reader.toml").read_text("utf-8"))
-
-
-def _ends(text: str, reach: int) -> str:
-    text = text if len(text) <= 2 * reach else f"{text[:reach]} ... {text[-reach:]}"
-    return " ".join(text.split())
-
-
-def _with_examples(member: Member, task: str, blocks: list[str], last: str, room: int) -> list[int]:
-    """As a plain text, which suits every model. It has as many examples as leave `room` tokens."""
-    for count in range(len(blocks), -1, -1):
-        tokens = member.prompter.plain_tokens(
-            "\n\n".join([_tasks()[task]["lead"], *blocks[:count], last])
-        )
-        if len(tokens) + room <= (member.context_length or len(tokens) + room):
-            return tokens
-    return []
-
-
-def _leans(member: Member, task: str, requests: Sequence[str]) -> Job[list[float]]:
-    """By how many nats the model prefers the task's second value. 0 if the task does not fit."""
-    field, examples = _tasks()[task]["field"], _tasks()[task]["examples"]
-    blocks = [f"Request: {example}\n{field}: {value}" for example, value in examples]
-    lasts = (f"Request: {_ends(request, _REQUEST_REACH)}\n{field}:" for request in requests)
-    prompts = [_with_examples(member, task, blocks, last, _ANSWER_TOKENS) for last in lasts]
-    if not all(prompts):
-        return [0.0] * len(requests)
-    table = yield from score.logprobs_of(
-        member, prompts, [f" {x}" for x in _tasks()[task]["values"]]
-    )
-    return [b - a if max(a, b) > _IS_AN_OPINION else 0.0 for a, b in table.clip(min=-30).tolist()]
+_OPENING_VERDICT = re.compile(r"\W*(yes|no|true|false)(?!-?\w| \w)", re.I)
+_ASKS_FOR_A_VERDICT = re.compile(
+    r"(?:^|[.,:;!?]\s+|\n)(?:(?:is|are|was|were|do|does|did|has|have|had|can|could|will|would"
+    r"|should|may|must|am)(?:n['’]t)? (?!you (?:\w+ ){0,3}(?:wh\w+|how)\b))"
+    r"|\b(?:yes|true|whether|if)\b|, right\?",
+    re.I,
+)
+# A request about a few words. A small model takes "thank you" in it for small talk.
+_ABOUT_WORDS = re.compile(
+    r"\W*(?:how (?:\w+ ){1,2}(?:say|spell) (?:\S+ ){1,5}in (?-i:[A-Z])\w+"
+    r"|how (?:\w+ ){1,2}spell \S+"
+    r"|translate (?:\S+ ){1,5}(?:in)?to \w+|what(?: is|['’]s) (?:\S+ ){1,3}word for(?: \S+){1,5}"
+    r"|what does ['\"“‘][^\n]{1,30}['\"”’] mean(?: in \w+)?)\W*",
+    re.I,
+)
 
 
 def names_a_format(member: Member, request: str) -> Job[bool]:
-    return (yield from _leans(member, "form", [request]))[0] > _NAMES_A_FORMAT
+    return (yield from few_shot.log_odds(member, "form", [request]))[0] > _NAMES_A_FORMAT
 
 
 def _openness(reader: PathReader) -> Job[float]:
-    """How far the prompt seems to be small talk, or to ask for advice, code or a text.
-
-    Each model has its own bias, so it also judges a few requests whose kind is known.
-    """
-    if reader.openness is None and not reader.expects_short_answer:
-        facts, others = _tasks()["request"]["typical"]
-        own, *known = yield from _leans(
-            reader.member, "request", [reader.prompt.question, *facts, *others]
-        )
-        low, high = fmean(known[: len(facts)]), fmean(known[len(facts) :])
-        reader.openness = (own - low) / (high - low) if high - low > _LEAST_SCALE else 0.0
+    """How far the prompt seems to be small talk, or to ask for advice, code or a text."""
+    request = reader.prompt.question
+    is_about_words = len(request) < REQUEST_REACH and _ABOUT_WORDS.fullmatch(request)
+    if reader.openness is None and not (reader.expects_short_answer or is_about_words):
+        (reader.openness,) = yield from few_shot.on_its_scale(reader.member, "request", [request])
     return reader.openness or 0.0
 
 
@@ -139,28 +109,31 @@ def _named(reader: PathReader, replies: list[str]) -> Job[list[str]]:
     member, words, examples = (
         reader.member,
         reader.member.vocabulary,
-        _tasks()["answer"]["examples"],
+        few_shot.task("answer")["examples"],
     )
-    shown = [_ends(reader.extractor.reply_in(reply)[1], _REPLY_REACH) for reply in replies]
+    shown = [both_ends(reader.extractor.reply_in(reply)[1], _REPLY_REACH) for reply in replies]
     if not (distinct := sorted(set(filter(None, shown)))):
         return [""] * len(replies)
     blocks = ["Question: {}\nReply: {}\nShort answer: {}".format(*example) for example in examples]
-    last = f"Question: {_ends(reader.prompt.question, _REQUEST_REACH)}\nReply:"
+    last = f"Question: {both_ends(reader.prompt.question, REQUEST_REACH)}\nReply:"
     anchor = words.encode(last)
     stems = [words.join(anchor, f" {reply}\nShort answer:")[1] for reply in distinct]
-    room = max(map(len, stems)) + _ANSWER_TOKENS
-    if not (prefix := _with_examples(member, "answer", blocks, last, room)):
+    room = max(map(len, stems)) + ANSWER_TOKENS
+    if not (prefix := few_shot.with_examples(member, "answer", blocks, last, room)):
         return [""] * len(replies)
     starts = [PathStart("", stem) for stem in stems]
     drawn = yield SampleRequest(
-        *(prefix, starts, _ANSWER_TOKENS, Draws(temperature=0.0, seed=0), words.stop),
+        *(prefix, starts, ANSWER_TOKENS, Draws(temperature=0.0, seed=0), words.stop),
         pause_after=words.closing,
         likely_ends=["\n"],
     )
     while isinstance(drawn, Pause):
         drawn = yield Resume([i for i, x in drawn.drawn.items() if "\n" in words.decode(x)], [])
-    texts = (words.text_after(prefix, [t for t in some if t not in words.stop]) for some in drawn)
-    lines = dict(zip(distinct, (text.partition("\n")[0].strip() for text in texts), strict=True))
+    lines = {}
+    for reply, tokens in zip(distinct, drawn, strict=True):
+        text = words.text_after(prefix, [token for token in tokens if token not in words.stop])
+        is_finished = "\n" in text or len(tokens) < ANSWER_TOKENS
+        lines[reply] = text.partition("\n")[0].strip() if is_finished else ""
     # It may copy the whole sentence, as in "the tallest animal is the giraffe".
     return [
         without_article(lines.get(reply, "").rpartition(" is ")[2]).rstrip(".") for reply in shown
@@ -170,12 +143,18 @@ def _named(reader: PathReader, replies: list[str]) -> Job[list[str]]:
 def _place(reader: PathReader, text: str, answer: str, others: list[str]) -> Found | None:
     """Where the reply first states the answer. It counts only if it does."""
     first, reply = reader.extractor.reply_in(text)
-    mention = _mention(reader, reply, answer)
-    if answer.lower() in _VERDICTS:  # the reply's first word overrules the model
-        opening = "".join(filter(str.isalpha, reply.split()[0])).lower() if reply.split() else ""
-        verdict = opening if opening in _VERDICTS else answer.lower()
-        return Found(verdict, PHRASE, first, first, cued=False)
     question = reader.prompt.question
+    reply = refusals.answering_part(reply, question)
+    if answer.lower() in _VERDICTS:
+        if opening := _OPENING_VERDICT.match(reply):  # which overrules the model
+            return Found(opening[1].lower(), PHRASE, first, first, cued=False)
+        if _ASKS_FOR_A_VERDICT.search(question):
+            return Found(answer.lower(), PHRASE, first, first, cued=False)
+        return None
+
+    mention = _mention(reader, reply, answer)
+    if mention and _lies_inside_the_question(reply, mention, question):
+        return None
     if (
         " or " not in question
         and mention
@@ -191,6 +170,14 @@ def _place(reader: PathReader, text: str, answer: str, others: list[str]) -> Fou
         if mention and longer and longer.start <= mention.start and mention.end <= longer.end:
             mention = longer
     return uncued(mention, text, first) if mention else None
+
+
+def _lies_inside_the_question(reply: str, mention: Reading, question: str) -> bool:
+    """Whether it only fills out a name that was asked about, as in "the 2031 FIFA World Cup"."""
+    before = reply[: mention.start].split()[-1:]
+    after = reply[mention.end :].split()[:1]
+    is_a_name = all(word[0].isupper() or word[0].isdigit() for word in before + after)
+    return bool(before and after and is_a_name and f"{before[0]} {after[0]}" in question)
 
 
 def _mention(reader: PathReader, reply: str, answer: str) -> Reading | None:

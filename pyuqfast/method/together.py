@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,6 +16,13 @@ def in_a_thread(work: Callable[[], _T]) -> Job[_T]:
     future = (threads := ThreadPoolExecutor(1)).submit(work)
     threads.shutdown(wait=False)
     return (yield future)
+
+
+def let_others_run() -> Job[None]:
+    """Give up the loop for one turn, so that long work holds up no job and can be cancelled."""
+    done: Future[None] = Future()
+    done.set_result(None)
+    yield done
 
 
 def together(jobs: Sequence[Job[_T]]) -> Job[list[_T]]:

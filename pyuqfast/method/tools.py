@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pyuqfast.errors import InputError, InputTypeError
-from pyuqfast.parsing.calls import ARGUMENTS, NAME, CallFormat
+from pyuqfast.parsing.calls import ARGUMENTS, CALL_IDS, NAME, CallFormat
 from pyuqfast.parsing.completions import text_of
 from pyuqfast.parsing.json_tree import dumps
 
@@ -26,30 +26,53 @@ _INSTRUCTION = (
 
 def call_format(tokenizer: Any, variables: Mapping[str, Any]) -> CallFormat | None:
     """As the model's template shows it. None if it writes no calls: then we ask for JSON."""
-    function = {"name": NAME, "arguments": ARGUMENTS}
-    call = {"type": "function", "id": "a" * _ID_LENGTH, "function": function}
-    said = {"role": "assistant", "content": "", "tool_calls": [call]}
-    try:
-        prompt, whole = (
-            tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=len(chat) == 1, **variables
-            ).partition(_ASKED["content"])[2]
-            for chat in ([_ASKED], [_ASKED, said])
-        )
-    except Exception:  # a template is the model's code, and may raise anything
+    if (one := _rendered_calls(tokenizer, variables, 1)) is None:
         return None
-    if NAME not in whole:
-        return None
-    shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
-    shared = re.sub(r"<[^>]*$", "", shared)  # they may part inside a mark
-    before, name, after = whole[len(shared) :].partition(NAME)
-    if found := CallFormat.shown_by(_THOUGHT.sub("", before) + name + after):
+    if found := CallFormat.shown_by(one, _rendered_calls(tokenizer, variables, 2)):
         return found
     raise InputError(
-        f"This model calls tools in a format that cannot be read: {before + name + after!r:.160}. "
+        f"This model calls tools in a format that cannot be read: {one!r:.160}. "
         "Ask for the arguments with a schema instead.",
         "tools",
     )
+
+
+def _rendered_calls(tokenizer: Any, variables: Mapping[str, Any], count: int) -> str | None:
+    """Have the template write a reply of so many calls. None if it does not write them all."""
+    function = {"name": NAME, "arguments": ARGUMENTS}
+    calls = [{"type": "function", "id": x, "function": function} for x in CALL_IDS[:count]]
+
+    def after_the_question(*replies: Mapping[str, Any]) -> str:
+        text = tokenizer.apply_chat_template(
+            [_ASKED, *replies], tokenize=False, add_generation_prompt=not replies, **variables
+        )
+        return text.partition(_ASKED["content"])[2]
+
+    try:
+        prompt = after_the_question()
+        whole = after_the_question({"role": "assistant", "content": "", "tool_calls": calls})
+    except Exception:  # a template is the model's code, and may raise anything
+        return None
+    if whole.count(NAME) < count:
+        return None
+
+    shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
+    shared = re.sub(r"<[^>]*$", "", shared)  # they may part inside a mark
+    before, name, after = whole[len(shared) :].partition(NAME)
+    return _THOUGHT.sub("", before) + name + after
+
+
+def with_marked_calls(messages: Messages) -> tuple[Messages, list[str]]:
+    """Give each call a name of its own, by which it can be found in the prompt."""
+    marked: Messages = []
+    marks: list[str] = []
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls") or ():
+            marks.append(f"{NAME}{len(marks)}x")
+            calls.append({**call, "function": {**call["function"], "name": marks[-1]}})
+        marked.append({**message, "tool_calls": calls} if calls else message)
+    return marked, marks
 
 
 def described(messages: Messages, tools: Sequence[Any]) -> Messages:

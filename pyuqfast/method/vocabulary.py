@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from pyuqfast.errors import InputError
+from pyuqfast.method import quoting
 from pyuqfast.parsing.endings import SEPARATORS, ends
 from pyuqfast.runtime.requests import TokenSet
 
@@ -60,7 +61,7 @@ class Vocabulary:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return quoting.encode(self._tokenizer, text)
 
     def check(self, tokens: Sequence[int]) -> None:
         if tokens and max(tokens) >= self._size:

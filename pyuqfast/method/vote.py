@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
+from pyuqfast.method.events import Spelling
 from pyuqfast.method.read import Reasoning
 from pyuqfast.method.together import in_a_thread
-from pyuqfast.parsing.endings import ends
 from pyuqfast.parsing.extract import Extractor, Found
 from pyuqfast.parsing.qualifiers import kept_apart
 from pyuqfast.parsing.reading import TEXTS, after_openers
@@ -21,15 +20,6 @@ from pyuqfast.runtime.requests import Job
 LEADING_CANDIDATES = 4
 MOST_TIED_CANDIDATES = 16
 ABSENT = "absent"  # the kind of a field that a path leaves out. It has no spelling.
-
-
-class Spelling(NamedTuple):
-    text: str
-    answer: str
-    kind: str
-
-    def extends(self, other: "Spelling") -> bool:
-        return self.text.startswith(other.text) and ends(other.kind, self.text[len(other.text) :])
 
 
 def _unwrapped(spelling: Spelling, following: str) -> str:

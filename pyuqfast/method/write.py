@@ -159,7 +159,7 @@ class Writer:
         for path, (text, draws) in zip(paths, thought, strict=True):
             reply = path.text[len(text) :].strip()
             tree = form.find(reply)[0]
-            is_begun = (mark := tools.call_format.opening.strip()) and mark in reply
+            is_begun = tools.call_format.mark_in(reply)
             if not (
                 is_begun or tools.calls_in(reply) or (tree and tree.end - tree.start == len(reply))
             ):

@@ -1,7 +1,9 @@
 """Reads a statement as the letter of an option, or as one of the user's labels."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 
 from pyuqfast import _checks
 from pyuqfast.errors import InputError, InputTypeError
@@ -43,6 +45,9 @@ _HEDGE = re.compile(
 _AFTER_A_LABEL = re.compile(
     r"(?: stars?)?(?:(?: ?/ ?| out of )\d+(?: stars)?)?[*_`\"'”’」)\]}$\\]*(?:\s*$|[.!:;,]| [-–—(])"
 )
+_PLAIN_NUMBER = re.compile(r"[-+]?\d{1,20}(?:\.\d{1,20})?(?![^\W_]|[.,]\d)")
+_OUT_OF = re.compile(r"[*_]*(?: stars?| points?)?(?: ?/ ?|,? \(?(?:out )?of )(\d+(?:\.\d+)?)")
+_UP_TO = re.compile(r"[*_]*(?: ?[-–—~] ?| to | or )[*_]*\d")
 _OPTIONS = re.compile(r"(?<!\w)\(?A[.):].*(?<!\w)\(?B[.):]", re.S)
 
 
@@ -86,7 +91,15 @@ def _plain(text: str) -> str:
 
 
 def _key(label: str) -> str:
-    return re.sub(r"(?<=.)[ _-]+(?=.)", " ", _plain(label).lower())
+    return re.sub(r"(?<=.)[ _-]+(?=.)", " ", unicodedata.normalize("NFC", _plain(label).lower()))
+
+
+def _pattern_of(label: str) -> str:
+    """Match the label in any case, and however its accents are stored."""
+    spellings = (_plain(label), _plain(label).upper())
+    forms = {unicodedata.normalize(form, x) for x in spellings for form in ("NFC", "NFD")}
+    words = (re.split(r"(?<=.)[ _-]+(?=.)", form) for form in sorted(forms))
+    return "|".join("[ _-]+".join(map(re.escape, some)) for some in words)
 
 
 class Labels:
@@ -107,31 +120,49 @@ class Labels:
                     f"The labels {twin!r} and {label!r} cannot be told apart in a reply."
                 )
             self._by_key[_key(label)] = label
-        self._keys = sorted(self._by_key, key=len, reverse=True)  # "Refund status" before "Refund"
-        each = "|".join(
-            "(" + "[ _-]+".join(map(re.escape, key.split(" "))) + ")" for key in self._keys
-        )
+        # The longest come first, so that "Refund status" is not read as "Refund".
+        self._longest_first = sorted(self.names, key=len, reverse=True)
+        each = "|".join(f"({_pattern_of(label)})" for label in self._longest_first)
         self._pattern = re.compile(whole_words(each), re.I)
+        numeric = [label for label in self.names if _PLAIN_NUMBER.fullmatch(_plain(label))]
+        self._by_value = {Decimal(_plain(label)): label for label in numeric}
 
     def read(self, statement: str) -> Reading | None:
         """The label that is the whole statement, but for a reason after it."""
         statement = _plain(statement)
-        match = self._pattern.match(statement) or self._pattern.match(
-            statement, after_openers(statement)
-        )
-        if match is None or statement.startswith("?", match.end()):
+        found = self._at(statement, 0) or self._at(statement, after_openers(statement))
+        if found is None or statement.startswith("?", found.end):
             return None
-        label, rest = self._label(match), first_clause(statement[match.end() :])
+        label, rest = found.answer, first_clause(statement[found.end :])
+        if label in self._by_value.values() and self._is_no_rating(rest):
+            return Reading(None, "label", 0, found.end)
         other = next((one for one in self.mentions(rest) if one.answer != label), None)
         is_whole = _AFTER_A_LABEL.match(rest)
         joint = rest[: other.start].strip(" ,;/&*") if other else None
         if joint in ("or", "and") or (joint == "" and not (is_whole and "/" in is_whole[0])):
-            return Reading(None, "label", 0, match.end())
-        return Reading(label, "label", 0, match.end()) if is_whole else None
+            return Reading(None, "label", 0, found.end)
+        return Reading(label, "label", 0, found.end) if is_whole else None
+
+    def _at(self, text: str, start: int) -> Reading | None:
+        """Read the label that begins here. A number matches by its value, so 8.0 is 8."""
+        if match := self._pattern.match(text, start):
+            return Reading(self._label(match), "label", *match.span())
+        number = _PLAIN_NUMBER.match(text, start)
+        if number and (label := self._by_value.get(Decimal(number[0]))):
+            return Reading(label, "label", *number.span())
+        return None
+
+    def _is_no_rating(self, rest: str) -> bool:
+        """Whether the text after a number makes it a range, or a rating on another scale."""
+        if scale := _OUT_OF.match(rest):
+            return Decimal(scale[1]) != max(self._by_value)
+        return bool(_UP_TO.match(rest))
 
     def mentions(self, text: str) -> Iterator[Reading]:
         for match in self._pattern.finditer(_plain(text)):
             yield Reading(self._label(match), "label", *match.span())
 
     def _label(self, match: re.Match[str]) -> str:
-        return self._by_key[self._keys[(match.lastindex or 1) - 1]]
+        """A pattern that ignores case takes the Turkish dotless i for i, so exact letters win."""
+        matched = self._longest_first[(match.lastindex or 1) - 1]
+        return self._by_key.get(_key(match[0]), matched)

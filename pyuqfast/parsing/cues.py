@@ -72,6 +72,12 @@ def cue_pattern(cue: str) -> re.Pattern[str]:
     return re.compile(before + re.escape(cue) + after, re.I)
 
 
+def is_in_a_json_string(text: str, cue: re.Match[str]) -> bool:
+    """Whether the cue is part of the text of another field, such as a reason."""
+    before = text[max(cue.start() - _STRING_REACH, cue.pos) : cue.start()]
+    return '"' in before and bool(_OPEN_STRING.search(before))
+
+
 def before_space(text: str, index: int) -> int:
     """A space is part of the next word's token, so it goes with the spelling."""
     return index - 1 if index and text[index - 1] == " " else index
@@ -127,12 +133,12 @@ class CuedStatement:
         seam = self._text[self._cue.end() - 1 : self._cue.end() + 1]
         if len(seam) == 2 and seam.isascii() and seam.isalpha():  # "Answer" also begins "Answering"
             return False
-        start = self._cue.start()
-        before = self._text[max(start - _STRING_REACH, self._cue.pos) : start]
-        if '"' in before and _OPEN_STRING.search(before):  # another field of a JSON reply
+        if is_in_a_json_string(self._text, self._cue):
             return False
         if self._style == "label":
             return not self._label_word().endswith(_ANOTHERS)
+        start = self._cue.start()
+        before = self._text[max(start - _STRING_REACH, self._cue.pos) : start]
         is_own = _ITS_OWN_CLAUSE.search(before, max(len(before) - 60, 0))
         return self._style != "sentence" or bool(is_own and self._lead()[:1] != ["If"])
 

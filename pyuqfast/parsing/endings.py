@@ -9,6 +9,8 @@ SEPARATORS = (".", ",", "/", "．", "，")
 # A JSON string, list, object, boolean or null shows its own end, so its kind needs no ending.
 CLOSED = "closed"
 
+# "Yes" and "No" are tokens of their own, so the pass that would look at their ends is saved.
+WORD = "word"
 _GOES_ON = {
     "number": re.compile(r"[.,/．，]?\d"),
     **dict.fromkeys(["choice", "label", PHRASE], re.compile(r"[^\W_]")),
@@ -19,7 +21,7 @@ _ENDS_TEXT = re.compile(r"""[ \t]*[.!?。！？।؟\r\n]|[*_`"”」)\]}$]|['�
 
 def ends(kind: str, following: str) -> bool:
     """False also while that is still open."""
-    if kind == CLOSED:
+    if kind in (CLOSED, WORD):
         return True
     if kind in ("text", "formula", "option"):
         return bool(_ENDS_TEXT.match(following))

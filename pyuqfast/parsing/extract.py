@@ -7,20 +7,26 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from pyuqfast.errors import InputError, InputTypeError
-from pyuqfast.parsing import json_field, mentions, thoughts
+from pyuqfast.parsing import json_field, mentions, refusals, thoughts
 from pyuqfast.parsing.choices import Labels, lists_options
-from pyuqfast.parsing.cues import BUILT_IN_CUES, CuedStatement, before_space, cue_pattern
+from pyuqfast.parsing.cues import (
+    BUILT_IN_CUES,
+    CuedStatement,
+    before_space,
+    cue_pattern,
+    is_in_a_json_string,
+)
 from pyuqfast.parsing.json_field import JsonField
 from pyuqfast.parsing.reading import MAX_LENGTH, Qualifier, Reading, folded
+from pyuqfast.parsing.retractions import is_taken_back
 from pyuqfast.parsing.statement import StatementReader
 from pyuqfast.parsing.turns import Turns
 
 DEFAULT_CUE = "The answer is"
 
 _ANY_FIELD = re.compile(r'(?P<field>"\w{1,40}" ?:)')
-_LINE = re.compile(
-    r"(?=\S)(?:[#* ]{0,8}\w+(?: \w+){0,2}\W{0,2}:[* ]*)?(?P<value>.*\S)"
-)  # and its heading
+_LINE = re.compile(r"(?=\S)(?P<heading>[#* ]{0,8}\w+(?: \w+){0,2}\W{0,2}:[* ]*)?(?P<value>.*\S)")
+_NUMBERED_STEP = re.compile(r"\d\W*$")
 _PARTICLES = "of", "the", "and", "da", "de", "van", "von"  # inside a name
 _OPTION_LINE = re.compile(r"\W{0,3}[A-J](?:[.):]|\W*$)")
 _MOST_BARE_WORDS, _LONGEST_NAME = 6, 28
@@ -95,7 +101,11 @@ class Extractor:
         found = self._cued(text[:last], first, ended=ended, is_closed=last < len(text))
         if found is False:
             found = self._alone(text[:last], first) if ended or last < len(text) else None
-        return found.moved(-len(self._begun)) if isinstance(found, Found) else None
+        if not isinstance(found, Found):
+            return None
+        if found.kind == "text" and refusals.declines(text[found.start : found.end]):
+            return None
+        return found.moved(-len(self._begun))
 
     def reply_in(self, text: str) -> tuple[int, str]:
         """Where the reply begins, and the reply: no thought, and nothing after its turn."""
@@ -106,9 +116,44 @@ class Extractor:
         """Whether it offers several answers, as "5 or 6" does. No model may pick one of those."""
         reply = self.reply_in(text)[1]
         last = deque(self.cues.finditer(reply), 1)
-        reading = CuedStatement(reply, last[0], True).read(self.reader) if last else None
-        reading = reading if last else self.reader.read(reply.strip()[:MAX_LENGTH])
-        return reading is not None and reading.answer is None
+        if last:
+            reading = CuedStatement(reply, last[0], True).read(self.reader)
+            if reading and self._is_disputed_by_a_heading(reply, 0, last[0], reading):
+                return True
+            readings = [reading]
+        else:
+            readings = [self.reader.read(reply.strip()[:MAX_LENGTH])]
+            readings += self._under_headings(reply, 0).values()
+        return any(reading and reading.answer is None for reading in readings)
+
+    def _under_headings(self, text: str, first: int) -> dict[re.Match[str], Reading]:
+        """Read the lines that are a heading and a label, as "Score: 2" is."""
+        if not self.labels:
+            return {}
+        lines = deque((x for x in _LINE.finditer(text, first) if x["heading"]), _MOST_CUES)
+        readings = {}
+        for line in lines:
+            if _NUMBERED_STEP.search(line["heading"]):
+                continue
+            if reading := self.reader.read(line["value"][:MAX_LENGTH]):
+                readings[line] = reading
+        return readings
+
+    def _is_disputed_by_a_heading(
+        self, text: str, first: int, cue: re.Match[str], reading: Reading
+    ) -> bool:
+        """Whether another line has a heading and another label.
+
+        A judge that writes "Score: 2" may go on to say what the correct answer is. Several such
+        lines are ratings of several things, and the cue sums them up.
+        """
+        others = []
+        for line, other in self._under_headings(text, first).items():
+            if line.start() <= cue.start() < line.start("value"):  # the cue is a heading itself
+                return False
+            if not line.start() <= cue.start() < line.end():
+                others.append(other)
+        return len(others) == 1 and others[0].answer != reading.answer
 
     def numbers(self, text: str) -> list[Found]:
         """The last mention of each of the reply's last few numbers."""
@@ -122,6 +167,8 @@ class Extractor:
     def _cued(self, text: str, first: int, *, ended: bool, is_closed: bool) -> Found | bool | None:
         """The last answer after a cue, unless the rest puts it in doubt. False if there is none."""
         cues = deque(self.cues.finditer(text, first), _MOST_CUES)
+        if self.labels:
+            cues = deque(cue for cue in cues if not is_in_a_json_string(text, cue))
         if any_field := self.labels and not cues:  # a label shows which field is the answer
             cues = deque(_ANY_FIELD.finditer(text, first), _MOST_CUES)
         remark: Found | bool | None = False
@@ -137,13 +184,13 @@ class Extractor:
             statement = CuedStatement(text, cue, ended)
             if (reading := statement.read(self.reader)) is None:
                 continue
-            if reading.answer is None:
+            if reading.answer is None or self._is_disputed_by_a_heading(text, first, cue, reading):
                 return None
             complete_at = statement.complete_at(reading, ended=is_closed)
             found = replace(_found(reading, statement), complete_at=complete_at)
             # A sampled path ends with its answer, so what its last token adds does not count.
             rest = statement.rest(reading)
-            is_open = (ended or is_closed) and mentions.reopens(rest, reading, self.reader.labels)
+            is_open = (ended or is_closed) and is_taken_back(reading, rest, self.reader.labels)
             if statement.is_prose(reading):
                 remark = (None if is_open else found) if remark is False else remark
                 continue
@@ -226,11 +273,9 @@ class Extractor:
         if not (outer := [found[line] for line in (lines[-1], lines[0]) if line in found]):
             return None
         reading, at = outer[0]
-        rest = (
-            text[at + reading.end :].partition("\n")[2] if self.labels else text[at + reading.end :]
-        )
-        is_open = reading.kind in ("label", "choice") and mentions.reopens(
-            rest, reading, self.reader.labels
+        rest = text[at + reading.end :]
+        is_open = reading.kind in ("label", "choice") and is_taken_back(
+            reading, rest, self.reader.labels
         )
         return None if is_open else uncued(reading, text, at)
 

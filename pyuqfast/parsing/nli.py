@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from pyuqfast.errors import InputError
 
 MAX_TEXTS = 128  # every ordered pair is a forward pass
 _BATCH, _LEAST_FILLED = 16, 0.75
-_NEVER = -10.0  # the log-probability of a label that the model lacks
+_MOST_MARKS = 8  # tokens that a tokenizer adds to a pair of texts
 _QUESTION_CHARACTERS = 400  # of a longer prompt, the end holds the question
 
 
@@ -41,50 +41,68 @@ class Nli:
         self._entailment = labels.get("entailment", labels.get("supported", 1))
         self._contradiction = labels.get("contradiction")
         positions = getattr(model.config, "max_position_embeddings", None) or 512
-        self._longest = min(positions, self._tokenizer.model_max_length)
+        # RoBERTa's positions begin after its padding token's id.
+        table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+        padding = getattr(table, "padding_idx", None)
+        usable = positions if padding is None else positions - padding - 1
+        self._longest = min(usable, self._tokenizer.model_max_length)
 
     def before_a_batch(self, length: int) -> None:
         """For a subclass that can save work on short texts."""
 
-    @torch.inference_mode()
-    def logprobs(
-        self, pairs: Sequence[tuple[str, str]], truncation: Any = False
-    ) -> list[tuple[float, float]]:
-        """Of entailment and of contradiction, for each premise and hypothesis."""
-        # Marks such as "</s>" in a text stay text. The tokenizer is not told to pad, which would
-        # change its state under another thread.
-        options = {"truncation": truncation, "max_length": self._longest} if truncation else {}
-        tokens = self._tokenizer(
-            *map(list, zip(*pairs, strict=True)),
-            split_special_tokens=True,
-            verbose=False,
-            **options,
-        )
-        lengths = [*map(len, tokens["input_ids"])]
+    def _tokens(self, *texts: Sequence[str]) -> Any:
+        """Marks such as "</s>" in a text stay text.
+
+        The tokenizer is not told to pad, which would change its state under another thread.
+        """
+        return self._tokenizer(*map(list, texts), split_special_tokens=True, verbose=False)
+
+    def fits(self, premise: str, hypothesis: str) -> bool:
+        if len(premise.encode()) + len(hypothesis.encode()) + _MOST_MARKS <= self._longest:
+            return True  # a token has at least one byte
+        return len(self._tokens([premise], [hypothesis])["input_ids"][0]) <= self._longest
+
+    def _batches(self, tokens: Any) -> Iterator[tuple[list[int], Any]]:
+        """A batch is padded to its first row, so it takes only rows that are nearly as long."""
+        lengths = [len(row) for row in tokens["input_ids"]]
         if max(lengths) > self._longest:
             raise InputError(
-                f"Two texts have {max(lengths):,} tokens and the NLI model's context is "
-                f"{self._longest:,}: shorten them or choose another similarity."
+                f"A text has {max(lengths):,} tokens and the NLI model's context is "
+                f"{self._longest:,}: shorten it or choose another model."
             )
-        found, left = {}, sorted(range(len(pairs)), key=lambda i: -lengths[i])
-        while (
-            left
-        ):  # a batch is padded to its first pair, so it takes only those that are near that
+        left = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+        while left:
             rows = [i for i in left[:_BATCH] if lengths[i] >= _LEAST_FILLED * lengths[left[0]]]
-            left, some = (
-                left[len(rows) :],
-                {name: [x[i] for i in rows] for name, x in tokens.items()},
-            )
-            batch = self._tokenizer.pad(some, return_tensors="pt").to(self.model.device)
+            left = left[len(rows) :]
+            some = {name: [column[i] for i in rows] for name, column in tokens.items()}
             self.before_a_batch(lengths[rows[0]])
-            for i, row in zip(
-                rows, self.model(**batch).logits.float().log_softmax(-1).tolist(), strict=True
-            ):
-                found[i] = (
-                    row[self._entailment],
-                    _NEVER if self._contradiction is None else row[self._contradiction],
-                )
+            yield rows, self._tokenizer.pad(some, return_tensors="pt").to(self.model.device)
+
+    @torch.inference_mode()
+    def logprobs(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float | None]]:
+        """Give each premise and hypothesis the log-probabilities of entailment and contradiction.
+
+        The second is None if the model has no such label.
+        """
+        found = {}
+        for rows, batch in self._batches(self._tokens(*zip(*pairs, strict=True))):
+            logprobs = self.model(**batch).logits.float().log_softmax(-1).tolist()
+            for i, row in zip(rows, logprobs, strict=True):
+                contradiction = None if self._contradiction is None else row[self._contradiction]
+                found[i] = row[self._entailment], contradiction
         return [found[i] for i in range(len(pairs))]
+
+    @torch.inference_mode()
+    def embeddings(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        """Average each text's hidden rows in the middle layer: [texts, hidden size]."""
+        found: dict[int, NDArray[np.float32]] = {}
+        for rows, batch in self._batches(self._tokens(texts)):
+            output = self.model(**batch, output_hidden_states=True)
+            layers = output.get("hidden_states") or output["encoder_hidden_states"]
+            mask = batch["attention_mask"][..., None]
+            means = (layers[len(layers) // 2].float() * mask).sum(1) / mask.sum(1)
+            found.update(zip(rows, means.cpu().numpy(), strict=True))
+        return np.array([found[i] for i in range(len(texts))])
 
     def entailment(self, texts: Sequence[str], question: str) -> NDArray[np.float64]:
         """[N, N]: the probability that text i implies text j."""
@@ -97,7 +115,7 @@ class Nli:
         result = np.eye(len(texts))
         if pairs:
             logprobs = self.logprobs([(replies[i], replies[j]) for i, j in pairs])
-            result[(*zip(*pairs, strict=True),)] = np.exp(logprobs)[:, 0]
+            result[(*zip(*pairs, strict=True),)] = np.exp([row[0] for row in logprobs])
         return result
 
 

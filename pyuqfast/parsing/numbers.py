@@ -54,6 +54,9 @@ _WORDS = re.compile(
 )
 _AND_A_HALF = re.compile(r" and a half\b", re.I)
 _PART = re.compile(rf"[- ]({'|'.join(_PARTS)})s?\b", re.I | re.A)
+# A path that is stuck in a loop writes digits or scales without end. Those are no answer.
+_MOST_CHARACTERS = 400
+_MOST_BITS = 1400  # of a number with so many digits
 _GOES_ON = re.compile(r"[.,/]?\d")  # 3,5 and 1.2.3 are not 3 and 1.2
 
 
@@ -77,6 +80,8 @@ def read_number(text: str, start: int = 0) -> Number | None:
         value, end = value / _PARTS[part[1].lower()], part.end()
     while scale := _SCALE.match(text, end):
         value, end = value * _SCALES[scale[1].lower()], scale.end()
+    if max(value.numerator.bit_length(), value.denominator.bit_length()) > _MOST_BITS:
+        return None
     return Number(-value if prefix["a"] or prefix["b"] else value, end, in_words)
 
 
@@ -97,10 +102,14 @@ def _decimal(digits: str) -> Fraction:
 
 def _read_digits(text: str, start: int) -> Number | None:
     if match := _REPEATING.match(text, start):
+        if len(match[0]) > _MOST_CHARACTERS:
+            return None
         fixed, period = match[2], match[3] or match[4]
         tail = Fraction(int(period), (10 ** len(period) - 1) * 10 ** len(fixed))
         return Number(Fraction(f"{match[1] or 0}.{fixed or 0}") + tail, match.end())
     if match := _FRACTION.match(text, start):
+        if len(match[0]) > _MOST_CHARACTERS:
+            return None
         if match["vulgar"]:
             top, bottom = unicodedata.normalize("NFKC", match["vulgar"]).split("⁄")
         else:
@@ -112,6 +121,8 @@ def _read_digits(text: str, start: int) -> Number | None:
             _decimal(match["whole"] or "0") + _decimal(top) / _decimal(bottom), match.end()
         )
     if match := _PLAIN.match(text, start):
+        if len(match[0]) > _MOST_CHARACTERS:
+            return None
         power = int((match["power"] or "0").strip("{}").translate(_SUPERSCRIPTS))
         return Number(_decimal(match["digits"]) * Fraction(10) ** power, match.end())
     return None

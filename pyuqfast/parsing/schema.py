@@ -118,21 +118,24 @@ class Schema:
 
     def calls_in(self, text: str, first: int = 0) -> list[Node]:
         """Valid or not. Where nothing marks them as calls, one at least must be valid."""
-        calls, mark = (
-            self.call_format.calls(text, first, self._takes_text),
-            self.call_format.opening,
-        )
-        is_marked = mark.strip() and mark.strip() in text
+        calls = self.call_format.calls(text, first, self._is_text)
+        is_marked = self.call_format.mark_in(text, first)
         return calls if is_marked or not all(map(self._fault, calls)) else []
 
-    def _takes_text(self, tool: str, parameter: str) -> bool:
+    def _is_text(self, tool: str, parameter: str, written: str) -> bool:
+        """Whether an argument that stands between tags, with no quotes, is a string."""
         root = _loaded(self.text)
         calls = [call["properties"] for call in root.get("anyOf", ())]
         own = [call["arguments"] for call in calls if call["name"]["const"] == tool]
-        some = [one.get("properties", {}).get(parameter) for one in alternatives(own, root)]
+        declared = [one.get("properties", {}).get(parameter) for one in alternatives(own, root)]
+        allowed = alternatives(declared, root)
+        if any(written in one.get("enum", [one.get("const")]) for one in allowed):
+            return True
+        if written.strip() in ("null", "None") and any(map(_allows_null, allowed)):
+            return False
+        unlisted = [one for one in allowed if not one.keys() & {"enum", "const"}]
         return any(
-            "string" in one.get("type", "") or str in map(type, one.get("enum", ()))
-            for one in alternatives(some, root)
+            "string" in one.get("type", "") and _fits_its_pattern(written, one) for one in unlisted
         )
 
     def typed(self, node: Node) -> Node:
@@ -213,6 +216,16 @@ class Schema:
     def grammar(self) -> str:
         """For llguidance. Raises InputError, which names a keyword that it cannot enforce."""
         return _grammar(self)
+
+
+def _allows_null(schema: dict[str, Any]) -> bool:
+    return "null" in schema.get("type", "") or None in schema.get("enum", ())
+
+
+def _fits_its_pattern(text: str, schema: dict[str, Any]) -> bool:
+    if "pattern" not in schema:
+        return True
+    return _validator(json.dumps({"type": "string", "pattern": schema["pattern"]})).is_valid(text)
 
 
 def _not_valid(place: Sequence[Any], cause: str) -> str:

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator
 
-# A fenced block of code is one unit. Any other line is one too, with the lines that it wraps into.
+# A fenced block of code is one unit, and so is a row of a table. Any other line is a block of
+# sentences, together with the lines that it wraps into.
 _BLOCK = re.compile(
     r"(?P<code>^[ \t]*(?P<fence>```|~~~)(?s:.*?)(?:^[ \t]*(?P=fence)[`~]*|\Z))"
+    r"|(?P<row>\|.*\|.*+)"
     r"|\S.*+(?:(?:(?<![.!?:\r])\r?\n[ \t]*(?![a-z][.)] )[a-z].*+){1,30}(?<=[.!?:\r)\"]))?",
     re.M,
 )
@@ -23,7 +25,8 @@ def sentence_spans(text: str) -> list[tuple[int, int]]:
     """In order and without overlap. Only white space lies between them."""
     spans = []
     for block in _BLOCK.finditer(text):
-        ends = [len(block[0])] if block["code"] else list(_ends(block[0]))
+        is_one_unit = block["code"] or block["row"]
+        ends = [len(block[0])] if is_one_unit else list(_ends(block[0]))
         for start, end in zip([0, *ends], ends, strict=False):
             piece = block[0][start:end]
             if piece.strip():

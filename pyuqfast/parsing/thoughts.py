@@ -14,8 +14,13 @@ class Marks(NamedTuple):
     closing: str
     to_reply: str  # what ends an unfinished thought, as the family's template writes it
 
+    def closing_in(self, text: str) -> re.Match[str] | None:
+        return re.search(_closing_pattern(self), text)
+
 
 _HARMONY_REPLY = "<|channel|>final<|message|>"
+# gpt-oss also leaves its thought to call a tool, and then never opens the final channel.
+_HARMONY_CALL = r"<\|end\|><\|start\|>assistant(?= to=|<\|channel\|>commentary)"
 _TAGS = "think", "thinking", "thought", "reasoning", "mm:think", "longcat_think"
 _KNOWN = (
     *(Marks(f"<{tag}>", f"</{tag}>", f"\n</{tag}>\n\n") for tag in _TAGS),
@@ -50,9 +55,14 @@ def marks_among(texts: Iterable[str]) -> list[Marks]:
     return known + [Marks(*pair, pair[1]) for pair in sorted(pairs) if pair[1] in text]
 
 
+def _closing_pattern(marks: Marks) -> str:
+    closing = re.escape(marks.closing)
+    return f"{closing}|{_HARMONY_CALL}" if marks.closing == _HARMONY_REPLY else closing
+
+
 @functools.cache
 def _pattern(families: tuple[Marks, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(re.escape(mark) for marks in families for mark in marks[:2]))
+    return re.compile("|".join(f"{re.escape(x.opening)}|{_closing_pattern(x)}" for x in families))
 
 
 def _is_quoted(text: str, start: int, at: int) -> bool:
@@ -122,8 +132,8 @@ class Thoughts:
         marks = self.opened or next((m for m in self.families if start.startswith(m[0])), None)
         if marks is None:
             return None, 0
-        at = text.find(marks.closing)
-        return marks, None if at < 0 else at + len(marks.closing)
+        closing = marks.closing_in(text)
+        return marks, closing.end() if closing else None
 
     def split(self, text: str) -> tuple[str, str]:
         """The thought and the reply, without their marks."""

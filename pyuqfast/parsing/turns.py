@@ -21,6 +21,11 @@ _SETTING_OUT = re.compile(
 # A word, or a few that end in a number, and then a blank line: an answer, though it has no cue.
 _A_BRIEF_REPLY = re.compile(r"(?!Step)(?:\S+|(?:\S+ ){1,5}\S*\d\.?) ?\n\s*")
 _BRIEF_REACH = 300  # characters that hold such a reply and the heading after it
+# A chat template's own header for a turn, whose marks a server or a log has left out.
+_BARE_ROLE = re.compile(
+    r"(?:(?<![:\s])(?<!\bis)\s{0,8}\n[ \t]{0,8}(?i:user|human|system|assistant|model)"
+    r"|(?<=[.!?\d])(?:user|assistant))(?=[ \t]*\r?\n\s*\S)"
+)
 _LABEL = re.compile(r"^[#* ]{0,6}([^\W\d][\w ]{0,24}):", re.M)
 
 
@@ -45,7 +50,7 @@ class Turns:
     def end_of_reply(self, text: str, first: int, cues: re.Pattern[str]) -> int:
         last = len(text)
         begun = last - len(text[first:].lstrip())
-        for pattern in _NEXT_EXAMPLE, END_OF_TURN:
+        for pattern in _NEXT_EXAMPLE, END_OF_TURN, _BARE_ROLE:
             last = end.start() if (end := pattern.search(text, begun, last)) else last
         question = self._question.search(text, begun, last)
         if question and not _SETTING_OUT.match(text[begun : question.start()][:2000]):

@@ -6,7 +6,7 @@ further, so what the others leave open goes into the upper bounds alone.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ _UNLISTED = -9999.0  # OpenAI's value for a drawn token that is not among the to
 _SPACE_MARKS = [
     (mark.encode(), space) for mark, space in zip("Ġ▁Ċ", (b" ", b" ", b"\n"), strict=True)
 ]
+_MOST_TOTAL = 1.02  # of the tokens that are listed at one place, whose values are rounded
 _MALFORMED = "A choice's `logprobs` are not in OpenAI's format."
 
 
@@ -124,6 +125,15 @@ class _Outcome(NamedTuple):
     if_over: str | None  # the answer, if the reply ends here
 
 
+class _Share(NamedTuple):
+    """Some of a path's probability, and the answers that it may belong to."""
+
+    probability: float
+    answers: Set[str | None]
+    is_listed: bool = True  # if not, it is what the listed tokens leave over
+    spells: str | None = None  # the answer that its tokens spell in full
+
+
 class Follower:
     """For one ballot."""
 
@@ -136,15 +146,33 @@ class Follower:
         """Of each candidate's log-probability. A path with no answer leaves its share open."""
         low, high = dict.fromkeys(self._candidates, 0.0), dict.fromkeys(self._candidates, 0.0)
         shares = list(self._shares(path, Log(path.logprobs))) if path.logprobs else []
-        for share, answers in shares or [(1.0, {*low, None})]:
+        for share, answers, *_ in shares or [_Share(1.0, {*low, None})]:
             for answer in answers:
                 if answer in high:
                     high[answer] += share
                     low[answer] += share if len(answers) == 1 else 0
         return [(_log(low[answer]), _log(high[answer])) for answer in self._candidates]
 
-    def _shares(self, path: LoggedPath, log: Log) -> Iterator[tuple[float, Any]]:
-        """Shares of the probability, each with the answers that it may belong to."""
+    def ratings(self, path: LoggedPath) -> list[float]:
+        """Give each candidate, which is a number, the log-probability of the tokens listed for it.
+
+        A listed "1" may be the start of "10". It is not if "10" is a token of its own. Otherwise it
+        counts for whichever of the two is nearer to the likeliest rating.
+        """
+        shares = list(self._shares(path, Log(path.logprobs))) if path.logprobs else []
+        shares = [share for share in shares if share.is_listed and share.answers - {None}]
+        spelled = [share for share in shares if share.spells in self._candidates]
+        found = dict.fromkeys(self._candidates, 0.0)
+        if spelled:
+            likeliest = float(max(spelled, key=lambda share: share.probability).spells or 0)
+            whole = {share.spells for share in spelled}
+            for share in shares:
+                possible = [x for x in found if x in share.answers]
+                possible = [x for x in possible if x == share.spells or x not in whole] or possible
+                found[min(possible, key=lambda x: abs(float(x) - likeliest))] += share.probability
+        return [_log(probability) for probability in found.values()]
+
+    def _shares(self, path: LoggedPath, log: Log) -> Iterator[_Share]:
         if not path.answer_span:
             return
         text, (start, end) = path.text, path.answer_span
@@ -163,23 +191,29 @@ class Follower:
         reached, so_far = 1.0, b""
         for i in range(first, len(log)):
             if not log.is_known(i):
-                yield reached, self._after(lead, so_far).answers | {None}
+                yield _Share(reached, self._after(lead, so_far).answers | {None}, is_listed=False)
                 return
             own = math.exp(log.logprob(i))
             left = 1 - own
             for token, logprob in log.others(i):
                 left -= (share := math.exp(logprob))
-                answers = self._after(lead, so_far + token).answers
+                answers, spells = self._after(lead, so_far + token)
                 if log.lost_spaces:  # so this one may have lost a space too
                     answers |= self._after(lead, so_far + b" " + token).answers
-                yield reached * share, answers
-            yield reached * max(left, 0), self._after(lead, so_far).answers | {None}
+                yield _Share(reached * share, answers, spells=spells)
+            if 1 - left > _MOST_TOTAL:
+                raise InputError(
+                    f"The probabilities of the tokens at one place add up to {1 - left:.2f}."
+                )
+            unlisted = self._after(lead, so_far).answers | {None}
+            yield _Share(reached * max(left, 0), unlisted, is_listed=False)
             reached, so_far = reached * own, so_far + log.token(i)
             if len(answers := self._after(lead, so_far).answers) == 1:
-                yield reached, answers
+                yield _Share(reached, answers, spells=next(iter(answers)))
                 return
         # OpenAI lists nothing at the token that ends a reply, so the reply's end counts as certain.
-        yield reached, {self._after(lead, so_far).if_over}
+        answer = self._after(lead, so_far).if_over
+        yield _Share(reached, {answer}, spells=answer)
 
     def _after(self, lead: bytes, text: bytes) -> _Outcome:
         if not text.startswith(lead):
@@ -238,7 +272,9 @@ class LogExecutor(Executor):
 
 def _answer(request: LogRequest) -> list[Any]:
     if request.candidates is not None:
-        return list(map(Follower(request.candidates, request.spellings).bounds, request.logged))
+        follower = Follower(request.candidates, request.spellings)
+        follow = follower.ratings if request.as_listed else follower.bounds
+        return [follow(path) for path in request.logged]
     if not all(path.logprobs for path in request.logged):
         raise InputError("The token measures need the `logprobs` of every choice.")
     return [Log(path.logprobs).readings() for path in request.logged]

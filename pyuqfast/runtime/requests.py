@@ -153,6 +153,7 @@ class LogRequest:
     logged: Sequence[LoggedPath]
     candidates: Sequence[str] | None
     spellings: Sequence[tuple[str, str, str]]  # each one's text, answer and kind
+    as_listed: bool = False  # then the reply has no bounds: a listed token counts for one rating
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """The bodies of requests and replies."""
 
+import io
+import zlib
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError
 from pydantic.json_schema import SkipJsonSchema
+from xopen import xopen
 
 from pyuqfast import config
 from pyuqfast._checks import MAX_PATHS
@@ -14,6 +17,7 @@ from pyuqfast.estimate import Estimate
 from pyuqfast.io import json_rows
 from pyuqfast.parsing.completions import Completion
 
+_FORMATS = {"gzip": "gz", "x-gzip": "gz", "zstd": "zst"}  # as xopen names them
 _M = TypeVar("_M", bound=BaseModel)
 _Answer = str | int | float | bool
 _Json = dict[str, Any] | Annotated[list[dict[str, Any]], Field(min_length=1)]
@@ -101,6 +105,22 @@ def schema_of(kind: type[Common]) -> dict[str, Any]:
     schema = kind.model_json_schema()
     schema["properties"] |= options_class(kind).model_json_schema()["properties"]
     return schema
+
+
+def unpacked(body: bytes, encoding: str, most_bytes: int) -> bytes:
+    """Undo a `Content-Encoding`, but unpack no more than `most_bytes`."""
+    encoding = encoding.strip().lower()
+    if encoding in ("", "identity"):
+        return body
+    if encoding not in ("deflate", *_FORMATS):
+        raise RefusalError(415, "Its Content-Encoding must be gzip, deflate or zstd.", "body")
+    try:
+        if encoding == "deflate":
+            return zlib.decompressobj().decompress(body, most_bytes)
+        with xopen(io.BytesIO(body), "rb", threads=0, format=_FORMATS[encoding]) as file:
+            return file.read(most_bytes)
+    except Exception:  # each codec has errors of its own
+        raise RefusalError(400, f"It is not valid {encoding}.", "body") from None
 
 
 def json_object(body: bytes) -> dict[str, Any]:

@@ -37,7 +37,8 @@ def _texts(reader: PathReader, text: str) -> dict[str, str]:
     marks, end = thoughts.leading(text)
     if marks is None:
         return {"content": text}
-    thought = text if end is None else text[: end - len(marks.closing)]
+    closing = marks.closing_in(text)
+    thought = text[: closing.start()] if closing else text
     reply = "" if end is None else text[end:].lstrip()
     return {"reasoning_content": thoughts.split(thought + marks.closing)[0], "content": reply}
 

@@ -115,14 +115,17 @@ def _text_of(content: Any) -> str:
 def _turn(item: Json) -> Json:
     kind = item.get("type", "message")
     if kind == "message":
-        return {"role": item.get("role"), "content": _text_of(item.get("content"))}
+        content = _text_of(item.get("content"))
+        return {"role": item.get("role"), "name": item.get("name"), "content": content}
     if kind in ("function_call", "custom_tool_call"):
         return {
             "role": "assistant",
             "content": f"{item.get('name')}({item.get('arguments', item.get('input'))})",
+            "call_id": item.get("call_id"),
         }
     if kind in ("function_call_output", "custom_tool_call_output"):
-        return {"role": "tool", "content": _text_of(item.get("output"))}
+        output = _text_of(item.get("output"))
+        return {"role": "tool", "content": output, "call_id": item.get("call_id")}
     raise InputError(f"An item has the type {kind!r:.40}, which is not read.")
 
 

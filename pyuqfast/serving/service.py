@@ -259,7 +259,11 @@ class Service:
             raise RefusalError(408, f"It took over {_BODY_SECONDS} s to arrive.", "body") from None
         except ClientDisconnect:
             raise RefusalError(_HUNG_UP, "The client hung up.") from None
-        return bodies.json_object(bytes(body))
+        encoding = request.headers.get("content-encoding", "identity")
+        unpacked = bodies.unpacked(bytes(body), encoding, limit + 1)
+        if len(unpacked) > limit:
+            raise too_large
+        return bodies.json_object(unpacked)
 
     def _check_template(self, body: bodies.Common) -> None:
         own = self._settings["chat_template_kwargs"] or {}

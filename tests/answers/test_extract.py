@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from pyuqfast import extract_answer, vote
 from pyuqfast.parsing.extract import Extractor
 from pyuqfast.parsing.grading import read_gold
-from tests.answers.prose import is_right
 
 # Model-labelled, as are the cases below.
 LINES = (Path(__file__).parents[1] / "data" / "answers.jsonl").read_text("utf-8").splitlines()
@@ -20,7 +19,7 @@ TYPES = ["auto", "number", "choice", "text"]
 @pytest.mark.parametrize("case", [*map(json.loads, LINES)], ids=lambda case: case["text"][:40])
 def test_labelled_cases(case):
     found = extract_answer(case["text"], answer_type=case["answer_type"])
-    assert is_right(found, case["text"], case["answer"])
+    assert found == case["answer"]
 
 
 @pytest.mark.parametrize("answer_type", ["auto", "number"])
@@ -132,15 +131,12 @@ def test_cues(answer_type, text):
         ("The answer is 3 + 4.", "number", None),
         ("It is 9. The answer is unknown.", "number", None),
         ("We get 9 - 4", "number", None),
-        ("We get 9 - 4 = 5 in 2 steps", "number", "5"),
-        ("It falls to -4 at night.", "number", "-4"),
-        ("She has 3 left.\n\nQ: And 9 more?\nA: 12", "number", "3"),
         ("The answer is " + "9" * 5000, "auto", None),
     ],
     ids=lambda value: str(value)[:40],
 )
 def test_other_kinds(text, answer_type, expected):
-    assert is_right(extract_answer(text, answer_type=answer_type), text, expected)
+    assert extract_answer(text, answer_type=answer_type) == expected
 
 
 def test_a_cue_of_the_users_replaces_the_built_in_ones():

@@ -3,6 +3,7 @@
 With $PYUQFAST_TEMPLATES set to llama.cpp's `models/templates`, the real chat templates are tried.
 """
 
+import copy
 import json
 import os
 from dataclasses import replace
@@ -15,9 +16,10 @@ from transformers import AutoTokenizer
 
 from pyuqfast import Scorer
 from pyuqfast.method import tools
+from pyuqfast.method.chat import ChatOptions, checked_messages
 from pyuqfast.parsing.calls import CallFormat
 from pyuqfast.parsing.schema import Schema
-from tests.models import recite, tiny_tokenizer, tiny_writer
+from tests.models import CHAT, recite, tiny_tokenizer, tiny_writer
 from tests.serving.test_replies import Chat
 
 PARAMETERS = {"city": {"type": "string"}, "days": {"type": "integer"}, "zip": {"type": "string"}}
@@ -44,6 +46,20 @@ TEMPLATES = [
     "ibm-granite-granite-4.0",
     "GLM-4.6",
 ]
+WITH_PARALLEL_CALLS = [
+    "Apertus-8B-Instruct",
+    "CohereForAI-c4ai-command-r7b-12-2024-tool_use",
+    "moonshotai-Kimi-K2",
+    "upstage-Solar-Open-100B",
+    "Qwen3-Coder",
+    "GLM-4.6",
+    "google-gemma-4-31B-it",
+    "mistralai-Mistral-Nemo-Instruct-2407",
+    "Mistral-Small-3.2-24B-Instruct-2506",
+]
+needs_templates = pytest.mark.skipif(
+    "PYUQFAST_TEMPLATES" not in os.environ, reason="needs real chat templates"
+)
 SHOWN_AND_WRITTEN = {
     "json": (
         '<call>\n{"name": "Zq7tool", "arguments": {"Zq7a": "Zq7x", "Zq7b": "Zq7y"}}\n</call>',
@@ -83,6 +99,178 @@ def test_a_format_is_learnt_from_one_call(kind):
     assert schema.find(f"{written}\n{written.replace('3', '[]')}")[0] is None
 
 
+def read(kind, text, tools=TOOLS):
+    """The arguments of each call in a reply, or None if the reply is not valid."""
+    own = CallFormat.shown_by(SHOWN_AND_WRITTEN[kind][0]) if kind else CallFormat()
+    calls = replace(Schema.of_tools(tools, None, is_optional=True), call_format=own).find(text)[0]
+    return calls and [call["arguments"] for call in calls.value]
+
+
+@pytest.mark.parametrize("gap", ["\n\n", "\n  ", "\r\n", "", " \t\n"])
+def test_white_space_between_tags_loses_no_argument(gap):
+    pieces = ["<f=weather>", "<p=days>\n3\n</p>", "<p=zip>\r\n7\r\n</p>", "</f>"]
+    assert read("tagged", gap.join(pieces)) == [{"days": 3, "zip": "7"}]
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        "<p=days>\n3\n</p>\nand also\n<p=zip>\n7\n</p>",
+        "<p=days>\n3\n</p>\n<p zip>\n7\n</p>",
+        "<p=days>\n3\n</p>\n<p=days>\n4\n</p>",
+        "<p=city>\nOslo\n<p=zip>\n7\n</p>",
+        '{"days": 3}',
+    ],
+)
+def test_unread_text_makes_a_tagged_call_invalid(inside):
+    assert read("tagged", f"<f=weather>\n{inside}\n</f>") is None
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"anyOf": [{"type": "string", "enum": ["asc"]}, {"type": "null"}]}, "null", None),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"enum": ["None", "all", None]}, "None", "None"),
+        ({"type": "string"}, "null", "null"),
+        ({"anyOf": [{"type": "integer"}, {"type": "string", "enum": ["all"]}]}, "5", 5),
+        ({"anyOf": [{"type": "boolean"}, {"const": "auto"}]}, "true", True),
+        ({"anyOf": [{"type": "integer"}, {"type": "string", "pattern": "^x"}]}, "5", 5),
+        ({"enum": ["5", "all"]}, "5", "5"),
+    ],
+)
+def test_a_tagged_value_has_a_type_that_its_schema_allows(schema, written, value):
+    parameters = {"type": "object", "properties": {"a": schema}}
+    own = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    assert read("tagged", f"<f=weather>\n<p=a>\n{written}\n</p>\n</f>", own) == [{"a": value}]
+
+
+ONE = '{"name": "weather", "arguments": {"days": 3}}'
+
+
+@pytest.mark.parametrize(("kind", "call"), [("json", "<call>\n{}\n</call>"), (None, "{}")])
+@pytest.mark.parametrize(
+    ("second", "count"),
+    [
+        (ONE, 2),
+        (ONE.replace("3}", "3,}"), None),
+        (ONE.replace("3}", '3}, "zip": "7"'), None),
+        (ONE[:-5], None),
+    ],
+)
+def test_every_call_is_read_or_the_reply_is_invalid(kind, call, second, count):
+    first = call.format(ONE)
+    assert read(kind, f"{first}\n{call.format(second)}") == (count and [{"days": 3}] * count)
+    assert read(kind, f"{first}\nI will not call {second}") == [{"days": 3}]
+
+
+def real_template(name):
+    return (Path(os.environ["PYUQFAST_TEMPLATES"]) / f"{name}.jinja").read_text()
+
+
+def call_of(city):
+    function = {"name": "weather", "arguments": {"city": city}}
+    return {"type": "function", "id": city.ljust(9, "0"), "function": function}
+
+
+@needs_templates
+@pytest.mark.parametrize("name", WITH_PARALLEL_CALLS)
+def test_parallel_calls_are_all_read(name):
+    tokenizer, cities = tiny_tokenizer(chat=real_template(name)), ["Oslo", "Rome", "Lima"]
+    said = {"role": "assistant", "content": "", "tool_calls": [*map(call_of, cities)]}
+    chat = [{"role": "user", "content": "Weather?"}, said]
+    reply = tokenizer.apply_chat_template(chat, tools=TOOLS, tokenize=False).partition("Weather?")[
+        2
+    ]
+
+    own = tools.call_format(tokenizer, {"tools": TOOLS})
+    schema = replace(Schema.of_tools(TOOLS, None, is_optional=True), call_format=own)
+    assert [call["arguments"]["city"] for call in schema.find(reply)[0].value] == cities
+
+
+ONLY_WITHOUT_CONTENT = (
+    "{% for m in messages %}{% if m.content is none %}{{ m.tool_calls | tojson }}"
+    "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+)
+ONLY_THE_FIRST = (
+    "{% for m in messages %}{{ m.content }}"
+    "{% if m.tool_calls %}{{ m.tool_calls[0] | tojson }}{% endif %}{% endfor %}"
+)
+LOSING_CALLS = [
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        ONLY_WITHOUT_CONTENT,
+        ONLY_THE_FIRST,
+        *(pytest.param(x, marks=needs_templates) for x in LOSING_CALLS),
+    ],
+    ids=range(4),
+)
+@pytest.mark.parametrize("content", [None, "Let me look."])
+def test_an_earlier_call_is_shown(template, content):
+    tokenizer = tiny_tokenizer(chat=template if "{%" in template else real_template(template))
+    older = {"role": "assistant", "content": content, "function_call": call_of("Lima")["function"]}
+    chat = [
+        {"role": "user", "content": "Weather?"},
+        {"role": "assistant", "content": content, "tool_calls": [call_of("Oslo"), call_of("Rome")]},
+        {"role": "tool", "content": "Sunny."},
+        older,
+        {"role": "function", "name": "weather", "content": "Rain."},
+    ]
+    options = ChatOptions({"tools": TOOLS} if "Hermes" in template else {})
+    text = options.text(tokenizer, checked_messages(chat))
+    assert [f'"{city}"' in text for city in ("Oslo", "Rome", "Lima")] == [True] * 3
+
+
+def test_a_template_that_is_named_for_tools_is_used_for_tools():
+    with_calls = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}"
+        "{% endfor %}"
+    )
+    tokenizer = copy.deepcopy(tiny_tokenizer(chat=with_calls))
+    asked = [{"role": "user", "content": "Weather?"}]
+    alone = ChatOptions(tools=TOOLS).text(tokenizer, asked)
+    tokenizer.chat_template = {"default": CHAT, "tool_use": with_calls}
+    assert ChatOptions(tools=TOOLS).text(tokenizer, asked) == alone
+    assert ChatOptions().text(tokenizer, asked) == "<s>user: Weather?</s>\nassistant:\n"
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        " to=functions.weather<|channel|>commentary json",
+        "<|channel|>commentary to=functions.weather <|constrain|>json",
+    ],
+)
+def test_a_call_ends_a_thought_that_has_no_final_channel(header):
+    template = (
+        "{% for m in messages %}<|start|>{{ m.role }}{% for c in m.tool_calls or [] %}"
+        " to=functions.{{ c.function.name }}<|channel|>commentary json<|message|>"
+        "{{ c.function.arguments | tojson }}<|call|>{% else %}<|message|>{{ m.content }}<|end|>"
+        "{% endfor %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+        "{# tools #}"
+    )
+    tokenizer, asked = tiny_tokenizer(chat=template), [{"role": "user", "content": "Weather?"}]
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+    thought = "<|channel|>analysis<|message|>I need the tool.<|end|><|start|>assistant"
+    script = prompt, f'{thought}{header}<|message|>{{"days": 3}}</s>'
+    scorer = Scorer(model := tiny_writer(tokenizer), tokenizer)
+    recite(model, [x for text in script for x in tokenizer.encode(text, add_special_tokens=False)])
+
+    message, reason, _ = Chat(scorer, checks=False)(asked, tools=TOOLS, max_tokens=300)
+    assert (reason, message["reasoning_content"]) == ("tool_calls", "I need the tool.")
+    assert (message["content"], message["tool_calls"][0]["function"]["arguments"]) == (
+        None,
+        '{"days": 3}',
+    )
+
+
 def test_a_format_that_cannot_be_read_is_an_error():
     template = (
         "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}"
@@ -93,10 +281,10 @@ def test_a_format_that_cannot_be_read_is_an_error():
         tools.call_format(tiny_tokenizer(chat=template), {})
 
 
-@pytest.mark.skipif("PYUQFAST_TEMPLATES" not in os.environ, reason="needs real chat templates")
+@needs_templates
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_two_turns_of_a_tool_loop(name):
-    source = (Path(os.environ["PYUQFAST_TEMPLATES"]) / f"{name}.jinja").read_text()
+    source = real_template(name)
     tokenizer, asked = tiny_tokenizer(chat=source), [{"role": "user", "content": "Weather?"}]
     call = {
         "type": "function",

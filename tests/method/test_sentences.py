@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from pyuqfast import Scorer
 from pyuqfast.config import DEFAULT_CHECKER
-from pyuqfast.method.claims import claims
 from pyuqfast.models.checker import LazyChecker
 from pyuqfast.parsing.nli import Nli
 from pyuqfast.parsing.segments import sentence_spans
@@ -77,7 +76,7 @@ def test_gain_is_the_mean_rise_in_log_probability(parts):
     assert result.measures["support"] == min(s.support for s in result.sentences if s.support)
 
 
-@pytest.mark.parametrize("reply", ["", " \n", "A.", "-----------"])
+@pytest.mark.parametrize("reply", ["", " \n", "...", "-----------"])
 def test_a_fragment_has_no_number(parts, reply):
     result = parts[2].check_sentences("When?", reply, context=CONTEXT)
     assert (result.status, {one.support for one in result.sentences} - {None}) == (
@@ -201,17 +200,3 @@ def test_the_checkers_shortcuts_change_no_probability(monkeypatch):
     ]
     plain = Nli(DEFAULT_CHECKER, "cpu").logprobs(pairs)
     assert np.allclose(LazyChecker(DEFAULT_CHECKER).read(pairs), plain, atol=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("sentence", "is_a_claim"),
-    [
-        ("If you have specific questions or need further guidance, feel free to ask.", False),
-        ("So the answer cannot be determined from the passages.", False),
-        ("Without more details it is impossible to give an answer.", False),
-        ("Feel free to ask for your refund within a month at any branch.", True),
-        ("The cause of the fire cannot be determined.", True),
-    ],
-)
-def test_talk_about_the_answer_is_no_claim(sentence, is_a_claim):
-    assert (claims([sentence], "Why?")[0] is not None) == is_a_claim

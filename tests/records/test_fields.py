@@ -117,7 +117,7 @@ def test_calibrate_counts_a_repeat_once(cli, with_questions):
     results = [r if with_questions else replace(r, question=None) for r in graded(14, 0)]
     write("out.jsonl", [result.line() for result in results] * 40)
     status, _, err = cli("calibrate", "out.jsonl", "-o", "policy.json")
-    assert (status, "546 results repeat" in err, "14 answers cannot" in err) == (2, True, True)
+    assert (status, "546 results repeat" in err, "14 distinct inputs" in err) == (2, True, True)
 
 
 def test_a_new_policy_knows_the_form_of_its_prompts_and_any_policy_the_new_options():

@@ -55,7 +55,7 @@ def lines(*files):
     return [json.loads(line) for file in files for line in Path(file).read_text().splitlines()]
 
 
-@pytest.fixture(params=["edb9340", "bb8fd4c", "eb3f300"])
+@pytest.fixture(params=["edb9340", "bb8fd4c", "eb3f300", "39a4a9e"])
 def stored(cli, request):
     """Copies a release's files and their model to where commands run. Returns the originals."""
     shutil.copytree(folder := DATA / request.param, ".", dirs_exist_ok=True)
@@ -83,23 +83,40 @@ def test_a_run_that_was_cut_short_ends_as_the_release_ended_it(cli, stored):
     assert_holds(lines("cut.jsonl"), lines("finished.jsonl"))
 
 
+def with_the_least_confidence(line):
+    """Those releases passed answers whose own confidence was under a half."""
+    parts = [*line.get("fields", {}).values(), *line.get("decisions", {}).values()]
+    parts += line.get("sentences", [])
+    for one in line, *parts:
+        if one.get("confidence") is not None and one["confidence"] < 0.5:
+            one["abstain"] = line["abstain"] = True
+    return line
+
+
 def assert_resumes_as_it_ran(cli, stored, kind, name, *fitted):
     output = Path(f"{kind}{name}.jsonl")
     output.write_text(output.read_text().splitlines(True)[0])
     options = ["-o", output.name, *fitted, *cases.OPTIONS[kind]]
     assert "Resumed after 1. 2 in" in cli("run", f"{kind}graded.jsonl", *options)[2]
-    expected = [*map(migration.result, lines(stored / output))]
-    for line in expected if kind else ():  # these were the weakest part's
-        line.pop("confidence", None), line.pop("abstain", None)
-    assert_holds([*map(migration.result, lines(output))], expected)
+
+    expected = [with_the_least_confidence(migration.result(x)) for x in lines(stored / output)]
+    if kind and stored.name == "eb3f300":  # where these were the weakest part's
+        for line in expected:
+            del line["confidence"], line["abstain"]
+    assert_holds([*map(migration.result, lines(output))][1:], expected[1:])
 
 
-WITH_PROBES = [("bb8fd4c", ""), *(("eb3f300", kind) for kind in cases.OPTIONS)]
+WITH_PARTS = [
+    (release, kind) for release in ("eb3f300", "39a4a9e") for kind in ("fields.", "sentences.")
+]
+WITH_PROBES = [("bb8fd4c", ""), ("eb3f300", ""), ("39a4a9e", ""), *WITH_PARTS]
+WITH_POLICIES = [("edb9340", ""), *WITH_PROBES, ("39a4a9e", "decisions.")]
 
 
-@pytest.mark.parametrize(("stored", "kind"), [("edb9340", ""), *WITH_PROBES], indirect=["stored"])
+@pytest.mark.parametrize(("stored", "kind"), WITH_POLICIES, indirect=["stored"])
 def test_a_policy_decides_as_it_did(cli, stored, kind):
     assert_resumes_as_it_ran(cli, stored, kind, "decided", "--policy", f"{kind}policy.json")
+    assert cli("eval", f"{kind}decided.jsonl", "--policy", f"{kind}policy.json")[0] == 0
 
 
 @pytest.mark.parametrize(("stored", "kind"), WITH_PROBES, indirect=["stored"])

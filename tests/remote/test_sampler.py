@@ -155,6 +155,7 @@ def test_ollama_is_asked_on_its_own_route_where_top_k_holds(stub):
     stub.reply = reply
     assert scorer_of(stub).ask("Why?", n_paths=1).answer == "5"
     assert (stub.seen[-1]["raw"], stub.seen[-1]["options"]["top_k"]) == (True, 0)
+    assert (stub.seen[-1]["truncate"], stub.seen[-1]["shift"]) == (False, False)
 
 
 def test_sglang_gets_a_seed_for_each_path(stub):

@@ -44,6 +44,11 @@ class Request(ABC):
     def kind(self) -> dict[str, str]:
         """The settings `mode` and, if it is known before the work, `parts`."""
 
+    @property
+    @abstractmethod
+    def input_digest(self) -> str | None:
+        """A digest of what was asked, without any paths. None if a log does not say."""
+
     @abstractmethod
     def option_settings(self, setup: Setup) -> dict[str, Any]:
         """The options that shape every request of this `kind`. It refuses any that cannot work."""

@@ -10,8 +10,8 @@ from pyuqfast.api.requests.base import Grades, Request, Setup, question_of
 from pyuqfast.calibration.policy import check_questions
 from pyuqfast.errors import InputError, InputTypeError, checking
 from pyuqfast.estimate import Estimate
-from pyuqfast.method.chat import checked_messages
 from pyuqfast.method.decisions import Decider
+from pyuqfast.parsing.completions import text_of
 from pyuqfast.questions import TypedQuestion, Value, as_text
 from pyuqfast.runtime.requests import Job
 
@@ -30,13 +30,19 @@ class DecisionsRequest(Request):
             raise InputError(f"Questions do not work with `{name}`: leave one out.", name)
         typed, context = questions.parse(record.questions), question_of(record).context
         with checking("input"):
-            if not (text := _as_text(record.prompt)).strip():
+            text = _as_text(record.prompt)
+            if not text.strip() or _is_hollow(record.prompt):
                 raise InputError("The input is empty.")
         return cls(f"{context}\n\n{text}" if context else text, typed, record.system)
 
     @property
     def kind(self) -> dict[str, str]:
         return {"mode": "decide", "parts": "decisions"}
+
+    @property
+    def input_digest(self) -> str:
+        asked = sorted(question.digest for question in self.questions.values())
+        return config.input_digest(self.text, self.system, asked)
 
     def option_settings(self, setup: Setup) -> dict[str, Any]:
         pipeline, sampling = setup.pipeline, setup.sampling
@@ -61,7 +67,7 @@ class DecisionsRequest(Request):
         digests = {name: question.digest for name, question in self.questions.items()}
         if setup.pipeline.policy and not setup.is_lenient:
             check_questions(setup.pipeline.policy, digests)
-        return {"questions": config.digest(" ".join(sorted(digests.values())))}
+        return {"questions": questions.digest_of_set(digests.values())}
 
     def run(self, setup: Setup) -> Job[Estimate]:
         decider = Decider(setup.pipeline.method.members[0], self.text, self.system)
@@ -100,19 +106,34 @@ class DecisionsRequest(Request):
         return all(grades.values()), grades
 
 
+def _is_hollow(given: Any) -> bool:
+    """Whether it is a list or an object with nothing in it to judge, as ``[]`` and ``[""]`` are."""
+    if isinstance(given, Mapping):
+        return not given
+    if isinstance(given, (list, tuple)):
+        return all(item is None or _is_hollow(item) for item in given)
+    return isinstance(given, str) and not given.strip()
+
+
+def _is_message(given: Any) -> bool:
+    has_role = isinstance(given, Mapping) and isinstance(given.get("role"), str)
+    return has_role and bool(given.keys() & {"content", "tool_calls", "function_call"})
+
+
 def _as_text(given: Any) -> str:
     """Messages become a transcript, since the question is about them and is not their next turn."""
-    is_chat = isinstance(given, (list, tuple)) and given
-    if not (
-        is_chat
-        and all(
-            isinstance(x, Mapping) and "role" in x and x.keys() & {"content", "tool_calls"}
-            for x in given
-        )
-    ):
+    if not (isinstance(given, (list, tuple)) and given and all(map(_is_message, given))):
         return as_text(given, "The input")
-    turns = (
-        (m["role"], m.get("content"), as_text(m.get("tool_calls") or None, "A call"))
-        for m in checked_messages(given)
-    )
-    return "\n".join(f"{role}: {' '.join(filter(None, said))}" for role, *said in turns)
+    turns = [turn for turn in map(_turn, given) if turn]
+    return as_text("\n".join(turns), "The input")
+
+
+def _turn(message: Mapping[str, Any]) -> str:
+    """Write out all that a message holds, since any of it may bear on a question."""
+    fields = {name: x for name, x in message.items() if x is not None and not _is_hollow(x)}
+    speaker = fields.pop("role", "")
+    if "name" in fields:
+        speaker += f" ({as_text(fields.pop('name'), 'A name')})"
+    said = [text_of(fields.pop("content", None)), as_text(fields.pop("tool_calls", None), "A call")]
+    said.append(as_text(fields or None, "A message"))
+    return f"{speaker}: {' '.join(filter(None, said))}" if any(said) else ""

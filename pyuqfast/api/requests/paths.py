@@ -1,5 +1,6 @@
 """What the requests that vote have in common: their paths are sampled, given or logged."""
 
+import contextlib
 import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -7,9 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pyuqfast.api.requests.base import Request, Setup, form_of
-from pyuqfast.config import Scoring
+from pyuqfast.config import Scoring, input_digest
 from pyuqfast.errors import InputError
 from pyuqfast.estimate import Estimate, Usage
+from pyuqfast.method.chat import checked_messages
 from pyuqfast.method.groups import Group, LoggedPaths, ModelPaths
 from pyuqfast.method.render import Question, last_message
 from pyuqfast.parsing.completions import Completion
@@ -27,6 +29,19 @@ class PathsRequest(Request):
     @property
     def mode(self) -> str:
         return "check" if self.reply else "ask" if self.paths is None else "score"
+
+    @property
+    def input_digest(self) -> str | None:
+        question = self.question
+        if question.prompt is None:
+            return None
+        prompt = question.prompt
+        if isinstance(prompt, (list, tuple)):
+            with contextlib.suppress(InputError):  # a log's messages may hold more than text
+                prompt = checked_messages(prompt)
+        schema = question.schema.text if question.schema else None
+        reply = self.reply.with_calls if self.reply else None
+        return input_digest(prompt, question.context, question.system, schema, reply)
 
     def option_settings(self, setup: Setup) -> dict[str, Any]:
         method, sampling, sampler = setup.pipeline.method, setup.sampling, setup.pipeline.sampler

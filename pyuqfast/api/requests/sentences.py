@@ -6,7 +6,7 @@ from typing import Any, Self
 from pyuqfast import _checks
 from pyuqfast.api.requests.base import Grades, Request, Setup, form_of
 from pyuqfast.calibration.probing.examples import Example, examples_of_sentences
-from pyuqfast.config import Scoring
+from pyuqfast.config import Scoring, input_digest
 from pyuqfast.errors import InputError, checking
 from pyuqfast.estimate import Estimate
 from pyuqfast.method.member import Member
@@ -47,6 +47,10 @@ class SentencesRequest(Request):
     @property
     def kind(self) -> dict[str, str]:
         return {"mode": "sentences", "parts": "sentences"}
+
+    @property
+    def input_digest(self) -> str:
+        return input_digest(self.question.prompt, self.question.context, self.reply)
 
     def option_settings(self, setup: Setup) -> dict[str, Any]:
         pipeline, checker = setup.pipeline, setup.pipeline.checker

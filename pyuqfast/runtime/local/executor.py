@@ -55,6 +55,7 @@ class LocalExecutor(Executor):
         if any(hasattr(module, bnb.REPACKS) for module in self.model.module.modules()):
             self.describe()  # before a pass rounds its scales
         self._is_tried = False
+        self.model.watch.snapshot()  # which notes the state of the model's files
         self._choose()
 
     def _choose(self) -> None:

@@ -186,12 +186,15 @@ class Scheduler:
 
     def _read(self, readout: Readout) -> Values | None:
         """None if memory ran out."""
+        self._model.watch.check_files()
         try:
             with self._model.inference():
                 results = readout.launch(self._backend)
-                return (
+                values = (
                     self._lookahead.finish(readout, results) if self._lookahead else results.wait()
                 )
+            self._model.watch.check_files()  # in case it was written during the pass
+            return values
         except (MemoryError, RuntimeError) as error:
             # torch's CPU allocator raises a plain RuntimeError.
             known = isinstance(error, (MemoryError, torch.OutOfMemoryError))

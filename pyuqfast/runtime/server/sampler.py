@@ -142,6 +142,8 @@ class OpenAISampler:
         options = llama_options(options_of(sampling), sampling.max_new_tokens)
         options |= {"seed": numeric_seed(seed), "num_predict": sampling.max_new_tokens}
         body: dict[str, Any] = {"model": self.model, "stream": False, "options": options}
+        # By default it cuts a long prompt in silence, and we would score paths of another prompt.
+        body |= {"truncate": False, "shift": False}
         options |= {"stop": stop} if stop else {}
         body |= {"format": form["json_schema"]["schema"]} if form else {}
         body |= {"messages": request.prompt} if is_chat else {"prompt": request.prompt, "raw": True}
