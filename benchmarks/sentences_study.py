@@ -42,9 +42,12 @@ def main(
     records = read(ragtruth)
     for task in sorted({x["task"] for x in records}):
         some, began = [x for x in records if x["task"] == task][skip:][:limit], time.perf_counter()
+        estimates = checked(scorer, some)
+        sound = [e for x, e in zip(some, estimates, strict=True) if not x["unsupported"]]
+        marked = np.mean([e.measures["support"] < LOW_SUPPORT for e in sound])
         rows = [
             (sentence.support, grade)
-            for x, estimate in zip(some, checked(scorer, some), strict=True)
+            for x, estimate in zip(some, estimates, strict=True)
             for sentence, grade in zip(
                 estimate.sentences, grade_sentences(estimate, x["unsupported"]), strict=True
             )
@@ -57,7 +60,7 @@ def main(
             f"AUROC {roc_auc_score(right, support):.3f}, "
             f"balanced accuracy {balanced_accuracy_score(right, passed):.3f}, marked: "
             f"{1 - passed[right].mean():.2f} of the sound, {1 - passed[~right].mean():.2f} of the "
-            f"unsupported; {time.perf_counter() - began:.0f} s",
+            f"unsupported, {marked:.2f} of the sound replies; {time.perf_counter() - began:.0f} s",
             flush=True,
         )
 

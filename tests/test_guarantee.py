@@ -3,6 +3,7 @@
 `make test-guarantee` runs the simulations over 1,000 draws, of which 100 may exceed the risk.
 """
 
+import itertools
 import json
 import os
 import warnings
@@ -139,6 +140,27 @@ def test_the_guarantee_holds_for_a_question_that_is_seldom_graded():
         risks.append(max(np.mean(some or [0]) for some in wrong.values()))
         shares.append(len(wrong["easy"] + wrong["hard"]) / (2 * len(leads)))
     assert_holds("a question that is seldom graded", risks, shares)
+
+
+def test_the_guarantee_holds_over_draws_of_questions_that_are_too_small_to_pass_alone():
+    leads = np.linspace(-6, 6, 40)
+    slopes = {"a": 1.2, "b": 0.8, "c": 0.6, "d": 0.4}
+    rng, risks, shares = np.random.default_rng(0), [], []
+    for _ in range(DRAWS):
+        pairs = []
+        for i, lead in enumerate(rng.choice(leads, 480)):
+            name = "abcd"[i % 4]
+            gold = rng.random() < expit(slopes[name] * lead)
+            pairs.append((decided(str(i), **{name: lead}), {name: gold}))
+
+        policy, wrong = fitted_or_none(pairs, rng), []
+        for name, lead in itertools.product(slopes, leads if policy else ()):
+            one = policy.apply(decided(**{name: lead})).decisions[name]
+            if not one.abstain:
+                wrong.append(expit(slopes[name] * (-lead if one.value else lead)))
+        risks.append(np.mean(wrong or [0]))
+        shares.append(len(wrong) / (len(slopes) * len(leads)))
+    assert_holds("four small questions", risks, shares)
 
 
 @settings(max_examples=15)

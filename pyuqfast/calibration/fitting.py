@@ -1,7 +1,7 @@
 """From graded estimates to a confidence and a threshold: for each part, and for a whole record."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from pyuqfast.calibration.threshold import Split
 from pyuqfast.estimate import Decision, Estimate, can_be_wrong, least_confidence, parts_of
 
 _RISKS = 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9
+_WELL_GRADED = 0.95  # the share of the records that ask a question, and have its gold
 
 
 class Rule(NamedTuple):
@@ -49,7 +50,7 @@ def rules(
     graded = [[_rows_of(one, may_pass) for one in half] for half in both]
     parts = [[row for rows, _ in half for row in rows] for half in graded]
     is_answer = None in parts_of(both[0][0].estimate)
-    for_parts = _rule(parts, _fitted(parts, is_answer), risk, answer_rate)
+    for_parts = _rule(parts, _fitted(parts, is_answer), risk, answer_rate, _seldom_graded(both))
 
     records = [
         [(rows, whole) for rows, whole in half if rows and whole is not None] for half in graded
@@ -135,19 +136,40 @@ def _fitted(both: list[list[_Row]], is_answer: bool) -> Regression:
     return Regression.fit(rows, correct, features.forms(names, is_answer))
 
 
-def _rule(both: list[list[_Row]], regression: Regression, risk: float, answer_rate: float) -> Rule:
+def _seldom_graded(both: list[list[Graded]]) -> set[str]:
+    """Find the questions that the graded decisions hold less often than the traffic does."""
+    is_graded = defaultdict[str, list[bool]](list)
+    for one in both[0] + both[1]:
+        for name, decision in one.estimate.decisions.items():
+            is_graded[decision.question_digest].append(name in one.grades)
+    return {question for question, some in is_graded.items() if np.mean(some) < _WELL_GRADED}
+
+
+def _rule(
+    both: list[list[_Row]],
+    regression: Regression,
+    risk: float,
+    answer_rate: float,
+    seldom_graded: Collection[str] = (),
+) -> Rule:
     by_question = defaultdict[str, list[list[_Row]]](lambda: [[], []])
     for number, half in enumerate(both):
         for row in half:
             by_question[row.question][number].append(row)
     splits = {question: _splits(some, regression) for question, some in by_question.items()}
 
+    well_graded = [question for question in splits if question not in seldom_graded]
+    pooled_rows = [[row for row in half if row.question in well_graded] for half in both]
+    pooled = _splits(pooled_rows, regression) if len(well_graded) > 1 else None
+
     def at(risk: float) -> Rule:
-        thresholds: dict[str, float | None] = {}
+        thresholds = {name: threshold.choose(*halves, risk) for name, halves in splits.items()}
+        if pooled:
+            own = {name: (splits[name], thresholds[name]) for name in well_graded}
+            thresholds |= threshold.with_one_shared(pooled, own, risk)
         given = 0
-        for question, (fitted, held_out) in splits.items():
-            least = thresholds[question] = threshold.choose(fitted, held_out, risk)
-            if least is not None:
+        for question, (_, held_out) in splits.items():
+            if (least := thresholds[question]) is not None:
                 given += held_out.is_given(np.array([least]), least_confidence(risk)).sum()
         return Rule(regression, thresholds, float(answer_rate * given / max(len(both[1]), 1)))
 
@@ -158,7 +180,7 @@ def _rule(both: list[list[_Row]], regression: Regression, risk: float, answer_ra
     return rule._replace(other_risks=_advice(both, coverages))
 
 
-def _splits(both: list[list[_Row]], regression: Regression) -> list[Split]:
+def _splits(both: list[list[_Row]], regression: Regression) -> tuple[Split, Split]:
     are_independent = all(len({row.group for row in half}) == len(half) for half in both)
     splits = []
     for rows in both:
@@ -172,7 +194,7 @@ def _splits(both: list[list[_Row]], regression: Regression) -> list[Split]:
                 groups=None if are_independent else np.array([row.group for row in rows], int),
             )
         )
-    return splits
+    return splits[0], splits[1]
 
 
 def _advice(both: list[list[_Row]], coverages: dict[float, float]) -> str:

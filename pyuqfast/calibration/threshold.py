@@ -1,5 +1,7 @@
 """Picks a confidence threshold with a guarantee, by Learn then Test (Angelopoulos et al. 2021)."""
 
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +47,9 @@ class Split(NamedTuple):
         return np.array(given_counts), np.array(wrong_counts)
 
 
+Halves = tuple[Split, Split]  # the one that was fitted on, and the one that was held out
+
+
 def choose(fitted: Split, held_out: Split, risk: float) -> float | None:
     """The lowest threshold that `held_out` proves safe; None if it proves none.
 
@@ -66,6 +71,39 @@ def choose(fitted: Split, held_out: Split, risk: float) -> float | None:
     start = np.argmin(p_values[0])
     passed = np.logical_and.accumulate(p_values[1, start:] <= MISS)
     return float(thresholds[start:][passed][-1]) if passed.any() else None
+
+
+def with_one_shared(
+    pooled: Halves, own: Mapping[str, tuple[Halves, float | None]], risk: float
+) -> dict[str, float | None]:
+    """Let questions that are too small to prove a threshold alone prove one together.
+
+    `own` has each question's halves and own threshold. The guarantee is then over all of them
+    together, so none may keep a lower threshold. Returns the thresholds that change.
+    """
+    unproven = [halves for halves, threshold in own.values() if threshold is None]
+    shared = choose(*pooled, risk) if unproven else None
+    if shared is None or not any(_bears_out(halves, shared, risk) for halves in unproven):
+        return {}
+    thresholds: dict[str, float | None] = {}
+    for name, (halves, threshold) in own.items():
+        if _bears_out(halves, shared, risk):
+            thresholds[name] = shared
+        elif threshold is not None:
+            thresholds[name] = max(threshold, shared)
+    return thresholds
+
+
+def _bears_out(halves: Halves, threshold: float, risk: float) -> bool:
+    """Whether enough of these answers reach the threshold, and those are within the risk."""
+    fewest = 2 * math.log(MISS) / math.log1p(-risk)  # as many in each half as a proof would take
+    for splits in halves, [half.without_repeats() for half in halves]:
+        counts = [split.counts(np.array([threshold]), least_confidence(risk)) for split in splits]
+        given = sum(count.sum() for count, _ in counts)
+        wrong = sum(count.sum() for _, count in counts)
+        if given < fewest or wrong > risk * given:
+            return False
+    return True
 
 
 def _p_values(fitted: Split, held_out: Split, thresholds: Array, risk: float) -> Array:
