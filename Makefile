@@ -8,7 +8,7 @@ NATIVE := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # A file's tests stay in one process, since they share models, servers and builds.
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
-FLOOR_TESTS := $(addprefix tests/,cli test_identity.py evaluation method records serving test_checkpoints.py test_ensemble.py test_parts.py)
+FLOOR_TESTS := $(addprefix tests/,calibration cli kinds method prompts records serving test_ensemble.py engine/models/test_checkpoints.py engine/models/test_identity.py)
 
 .PHONY: demo test test-manual test-other-dtype test-long test-guarantee lint pins format bench wheels gpu-packages gpu-check gpu-proofs test-emulated test-sanitized test-floors test-peers test-servers test-templates test-vocabularies test-families clean
 
@@ -31,7 +31,7 @@ test-long: $(VENV)/.dev  ## The slow tests: killed processes, broken kernels, mo
 	$(PYTEST) -m long $(ARGS)
 
 test-guarantee: $(VENV)/.dev  ## The policies' guarantee, over 1,000 simulated draws of each kind
-	PYUQFAST_DRAWS=1000 $(BIN)/pytest -s -k "draws or seldom" tests/test_guarantee.py tests/test_policy.py tests/test_parts.py $(ARGS)
+	PYUQFAST_DRAWS=1000 $(BIN)/pytest -s -k "draws or seldom" tests/calibration/test_guarantee.py tests/calibration/test_policy.py tests/calibration/test_parts.py $(ARGS)
 
 lint: $(VENV)/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -62,7 +62,7 @@ gpu-check:  ## On a GPU, offline, with the torch that $(PYTHON) has: tests, sani
 	.ci/gpu_check $(PYTHON)
 
 gpu-proofs: $(VENV)/.dev  ## Without a GPU: every kernel's registers, and the cost of a decode step
-	$(BIN)/python -m tests.gpu.compile_ahead
+	$(BIN)/python -m tests.engine.gpu.compile_ahead
 	$(BIN)/python -m benchmarks.decode_step
 
 # The 16-lane and bfloat16 dot-product code, on a processor that has only AVX2.
@@ -103,15 +103,15 @@ test-families: $(VENV)/.dev  ## A tiny model of every causal type in transformer
 
 # Against a real vLLM and a real llama.cpp. PYUQFAST_RECORD=1 renews what the other tests replay.
 test-servers: $(VENV)/.dev build/servers/model.gguf
-	PYUQFAST_SERVERS=build/servers $(BIN)/pytest tests/remote/test_real_servers.py $(ARGS)
+	PYUQFAST_SERVERS=build/servers $(BIN)/pytest tests/engine/remote/test_real_servers.py $(ARGS)
 
 # Tool calls under the real chat templates that llama.cpp keeps.
 test-templates: $(VENV)/.dev | $(LLAMA_CPP)
-	PYUQFAST_TEMPLATES=$(LLAMA_CPP)/models/templates $(BIN)/pytest tests/method/test_calls.py $(ARGS)
+	PYUQFAST_TEMPLATES=$(LLAMA_CPP)/models/templates $(BIN)/pytest tests/kinds/fields/test_calls.py $(ARGS)
 
 # Our GGUF tokenizers against llama.cpp's vocabulary files and their expected tokens.
 test-vocabularies: $(VENV)/.dev | $(LLAMA_CPP)
-	PYUQFAST_LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/formats/test_vocabularies.py $(ARGS)
+	PYUQFAST_LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/engine/models/test_vocabularies.py $(ARGS)
 
 $(LLAMA_CPP): | $(VENV)/.dev
 	.ci/llama_cpp fetch build/servers/llama.cpp $(BIN)/python

@@ -11,8 +11,8 @@ from typing import Any
 
 from benchmarks.study.chats import FACTUAL, LOOK_UPS, OPEN_ENDED, REPLIES
 from pyuqfast import Estimate, Scorer
-from pyuqfast.parsing.extract import Extractor
-from pyuqfast.parsing.grading import Gold
+from pyuqfast.kinds.answer.extract import Extractor
+from pyuqfast.kinds.answer.grading import Gold
 
 
 def chat(text: str) -> list[dict[str, str]]:

@@ -11,8 +11,8 @@ import torch
 
 from benchmarks import measure, report, shapes
 from benchmarks.workloads import FULL
-from pyuqfast.models import loading
-from pyuqfast.models.loading import adopt
+from pyuqfast.engine.models import loading
+from pyuqfast.engine.models.loading import adopt
 
 ROWS = pytest.StashKey[list[report.Row]]()
 

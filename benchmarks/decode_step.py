@@ -27,12 +27,12 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.shapes import random_model
 from benchmarks.workloads import FULL, request
 from pyuqfast import Engine
-from pyuqfast.config import Batching, Sampling
-from pyuqfast.kernels.triton_tiles import TritonPlans
-from pyuqfast.models.loading import adopt
-from pyuqfast.runtime.local import graphs, readout
-from pyuqfast.runtime.local.executor import LocalExecutor
-from pyuqfast.runtime.requests import PathStart, SampleRequest
+from pyuqfast.engine.kernels.triton_tiles import TritonPlans
+from pyuqfast.engine.local import graphs, readout
+from pyuqfast.engine.local.executor import LocalExecutor
+from pyuqfast.engine.models.loading import adopt
+from pyuqfast.engine.requests import PathStart, SampleRequest
+from pyuqfast.options import Batching, Sampling
 
 PROMPTS, PATHS, PROMPT_TOKENS, PATH_TOKENS = 64, 16, 768, 96
 MIDWAY = PATH_TOKENS // 2

@@ -17,7 +17,7 @@ from pyuqfast import Scorer
 from pyuqfast.calibration import features
 from pyuqfast.calibration.probing import regression
 from pyuqfast.calibration.regression import Regression, common_names
-from pyuqfast.parsing.grading import grade_fields
+from pyuqfast.kinds.answer.grading import grade_fields
 
 FOLDS = 5
 

@@ -8,7 +8,7 @@ import typer
 
 from benchmarks.workloads import problems
 from pyuqfast import Engine
-from pyuqfast.models import loading
+from pyuqfast.engine.models import loading
 
 FIRST = 8
 

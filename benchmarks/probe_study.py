@@ -17,18 +17,18 @@ from pathlib import Path
 from typing import Any
 
 from pyuqfast import Scorer
-from pyuqfast.api.call import Call
-from pyuqfast.api.columns import Columns
-from pyuqfast.api.pipeline import Pipeline
-from pyuqfast.api.records import Record
-from pyuqfast.api.requests import request_for
-from pyuqfast.api.scorer import pipeline_of
 from pyuqfast.calibration.probing.examples import candidate_layers, example_of
-from pyuqfast.io import files
+from pyuqfast.engine.requests import Job
+from pyuqfast.kinds.answer.grading import Gold
 from pyuqfast.method.groups import ModelPaths
-from pyuqfast.method.jobs import Part
-from pyuqfast.parsing.grading import Gold
-from pyuqfast.runtime.requests import Job
+from pyuqfast.method.steps import Part
+from pyuqfast.pipeline.call import Call
+from pyuqfast.pipeline.pipeline import Pipeline
+from pyuqfast.records import files
+from pyuqfast.records.columns import Columns
+from pyuqfast.records.rows import Record
+from pyuqfast.registry import request_for
+from pyuqfast.scorer import pipeline_of
 
 
 def comparisons() -> Iterator[Record]:

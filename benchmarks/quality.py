@@ -17,19 +17,19 @@ from typing import Any
 
 from benchmarks.study.questions import SCHEMA, SIZES
 from pyuqfast import Scorer
-from pyuqfast.api.columns import Columns
-from pyuqfast.api.pipeline import Pipeline
-from pyuqfast.api.records import Record
-from pyuqfast.api.requests.base import question_of
-from pyuqfast.api.scorer import pipeline_of
-from pyuqfast.config import Sampling
-from pyuqfast.io import files
-from pyuqfast.io.results import Result
+from pyuqfast.engine.requests import Job
+from pyuqfast.kinds.answer.grading import Gold
+from pyuqfast.kinds.base import question_of
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.method.groups import ModelPaths
-from pyuqfast.method.jobs import Part
-from pyuqfast.parsing.grading import Gold
-from pyuqfast.runtime.requests import Job
+from pyuqfast.method.steps import Part
+from pyuqfast.options import Sampling
+from pyuqfast.pipeline.pipeline import Pipeline
+from pyuqfast.records import files
+from pyuqfast.records.columns import Columns
+from pyuqfast.records.results import Result
+from pyuqfast.records.rows import Record
+from pyuqfast.scorer import pipeline_of
 
 SAMPLING = Sampling(
     n_paths=max(SIZES), max_new_tokens=256, temperature=0.7, seed=0, measures=OPTIONAL_MEASURES

@@ -10,8 +10,8 @@ from benchmarks import shapes
 from benchmarks.report import OURS
 from benchmarks.workloads import TEMPERATURE, problems, request
 from pyuqfast import Engine, Scorer
-from pyuqfast.config import Sampling
-from pyuqfast.runtime.requests import PathStart, SampleRequest
+from pyuqfast.engine.requests import PathStart, SampleRequest
+from pyuqfast.options import Sampling
 
 pytestmark = pytest.mark.long
 

@@ -8,7 +8,7 @@ import pytest
 from benchmarks import measure
 from benchmarks.report import Row
 from pyuqfast import Engine
-from pyuqfast.models.view import OURS
+from pyuqfast.engine.models.view import OURS
 
 STEPS, ROUNDS = 16, 15
 

@@ -15,11 +15,11 @@ from benchmarks.report import OURS, Row
 from benchmarks.test_engine import vllm_worker
 from benchmarks.workloads import TEMPERATURE, problems, request
 from pyuqfast import Engine, Scorer
-from pyuqfast.method.render import Question
-from pyuqfast.runtime.local.drafts import Drafts
-from pyuqfast.runtime.local.readout import DRAWN, Draw
-from pyuqfast.runtime.local.runner import Pass, Runner
-from pyuqfast.runtime.local.sample_task import SampleTask
+from pyuqfast.engine.local.drafts import Drafts
+from pyuqfast.engine.local.readout import DRAWN, Draw
+from pyuqfast.engine.local.runner import Pass, Runner
+from pyuqfast.engine.local.sample_task import SampleTask
+from pyuqfast.prompts.prompter import Question
 
 NO_DRAFTS = "draft_rows=0"
 OPTIONS = {"max_new_tokens": 256, "seed": 0}

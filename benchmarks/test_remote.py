@@ -13,10 +13,10 @@ import pytest
 
 from benchmarks.report import OURS, Row
 from pyuqfast import Scorer
-from pyuqfast.api.call import Call
-from pyuqfast.api.records import Record
-from pyuqfast.api.requests import request_for
-from pyuqfast.api.scorer import pipeline_of
+from pyuqfast.pipeline.call import Call
+from pyuqfast.records.rows import Record
+from pyuqfast.registry import request_for
+from pyuqfast.scorer import pipeline_of
 
 PATHS = 8
 

@@ -12,7 +12,7 @@ from benchmarks.report import OURS, Row
 from benchmarks.workloads import Size, problems, request
 from pyuqfast import Engine, Probe, Scorer
 from pyuqfast.calibration.probing.fitted import Fitted
-from pyuqfast.method.jobs import Method
+from pyuqfast.method.steps import Method
 
 pytestmark = pytest.mark.long
 

@@ -16,7 +16,7 @@ sys.path.append(str(Path(__file__).parents[1]))  # last, so that the checkout hi
 from benchmarks import measure
 from benchmarks.workloads import FULL, TEMPERATURE, Size, request, with_examples
 from pyuqfast import Engine, Scorer
-from pyuqfast.models import loading
+from pyuqfast.engine.models import loading
 
 
 class Work:

@@ -1,11 +1,10 @@
 from . import ops as ops
 from . import reference as reference
-from .api.engine import Engine as Engine
-from .api.ensemble import Ensemble as Ensemble
-from .api.logs import score_completion as score_completion
-from .api.probe import Probe as Probe
-from .api.scorer import Scorer as Scorer
 from .calibration.policy import Policy as Policy
+from .engine.kernels.build import build_info as build_info
+from .engine.remote.sampler import OpenAISampler as OpenAISampler
+from .engine.token_engine import Engine as Engine
+from .ensemble import Ensemble as Ensemble
 from .estimate import Decision as Decision
 from .estimate import Estimate as Estimate
 from .estimate import Evidence as Evidence
@@ -13,14 +12,15 @@ from .estimate import Field as Field
 from .estimate import Path as Path
 from .estimate import Sentence as Sentence
 from .estimate import Usage as Usage
-from .kernels.build import build_info as build_info
+from .kinds.answer.extract import extract_answer as extract_answer
+from .kinds.answer.voting import Vote as Vote
+from .kinds.answer.voting import vote as vote
+from .logs import score_completion as score_completion
 from .measures.catalog import MEASURES as MEASURES
 from .measures.statistics import Summary as Summary
 from .measures.statistics import summarize as summarize
 from .measures.texts import text_measures as text_measures
-from .parsing.extract import extract_answer as extract_answer
-from .parsing.voting import Vote as Vote
-from .parsing.voting import vote as vote
-from .runtime.server.sampler import OpenAISampler as OpenAISampler
+from .probe import Probe as Probe
+from .scorer import Scorer as Scorer
 
 __version__: str

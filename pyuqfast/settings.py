@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pyuqfast import config, migration
+from pyuqfast.options import BUILT_IN_TEMPLATES, Options
+from pyuqfast.records import migration
 
 # These follow from the input of a request, and not from the options of its call.
 OF_THE_INPUT = "mode", "parts", "schema", "prompt", "questions"
@@ -49,10 +50,10 @@ class Settings(Mapping[str, Any]):
                 return Difference(name, _in_words(name, self), _in_words(name, other))
         return None
 
-    def options(self, *kinds: type[config.Options]) -> dict[str, Any]:
+    def options(self, *kinds: type[Options]) -> dict[str, Any]:
         """Those of these classes that can be given again. A long one is stored as its digest."""
         names = {name for kind in kinds for name in kind.names()} - {"labels", "system"}
-        if self.get("template") not in config.BUILT_IN_TEMPLATES:
+        if self.get("template") not in BUILT_IN_TEMPLATES:
             names -= {"template"}
         if self.get("temperature") is None:  # the paths were given
             names -= {"n_paths"}

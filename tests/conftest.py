@@ -15,7 +15,7 @@ pytest.register_assert_rewrite(
     "tests.ops.contract",
     "tests.ops.gradients",
     "tests.ops.linear",
-    "tests.executors.draws",
+    "tests.engine.local.draws",
     "tests.models",
 )
 
@@ -40,7 +40,7 @@ def default_dtype(pytestconfig):
     if not (name := pytestconfig.getoption("--default-dtype", None)):
         yield []
         return
-    from pyuqfast.models import loading
+    from pyuqfast.engine.models import loading
 
     if name == "the-other":
         is_float32 = loading.fastest_dtype(torch.device("cpu")) == torch.float32

@@ -75,7 +75,9 @@ print([i for i, (a, b) in enumerate(zip(before, state())) if a != b])
 
 
 def test_the_method_runs_without_torch():
-    script = "import sys, pyuqfast.api.call; print({'torch', 'transformers'} & set(sys.modules))"
+    script = (
+        "import sys, pyuqfast.pipeline.call; print({'torch', 'transformers'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
@@ -111,6 +113,6 @@ async def ask():
     "option", [{"tempalte": None}, {"template": "Q:"}, {"probe": "probe.safetensors"}]
 )
 def test_a_bad_option_is_refused_before_the_model_loads(option, monkeypatch):
-    monkeypatch.setattr("pyuqfast.models.loading.load", None)
+    monkeypatch.setattr("pyuqfast.engine.models.loading.load", None)
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
         Scorer.from_pretrained("a model", **option)

@@ -9,8 +9,8 @@ from pathlib import Path
 import typer
 
 import pyuqfast
-from pyuqfast import config
 from pyuqfast.cli import app
+from pyuqfast.options import Sampling, SamplingKeywords, Scoring, ScoringKeywords
 
 PINNED = Path(__file__).parent / "data" / "public_api.txt"
 
@@ -63,5 +63,5 @@ def test_the_package_is_marked_as_typed():
 
 
 def test_type_checkers_are_told_of_every_option():
-    assert config.SamplingKeywords.__annotations__.keys() == config.Sampling.model_fields.keys()
-    assert config.ScoringKeywords.__annotations__.keys() == config.Scoring.model_fields.keys()
+    assert SamplingKeywords.__annotations__.keys() == Sampling.model_fields.keys()
+    assert ScoringKeywords.__annotations__.keys() == Scoring.model_fields.keys()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pyuqfast import Scorer
-from pyuqfast.models import loading
+from pyuqfast.engine.models import loading
 from tests.models import (
     CHAT,
     GPT2,

@@ -12,8 +12,8 @@ from benchmarks.study.questions import SIZES, Questions
 from benchmarks.study.statistics import HeldOut, auroc, resampled
 from pyuqfast import Estimate, Scorer
 from pyuqfast import Path as Reasoning
-from pyuqfast.config import Sampling
-from pyuqfast.io.results import Result
+from pyuqfast.options import Sampling
+from pyuqfast.records.results import Result
 
 
 def test_a_resumed_study_stores_what_ask_gives(folder, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from scipy.special import expit
 from pyuqfast.calibration.fitting import of_answers
 from pyuqfast.calibration.probing import regression
 from pyuqfast.calibration.probing.examples import candidate_layers
-from pyuqfast.parsing.voting import ROUND, WEIGHTED_ROUND, is_settled_by_weight, weighed
+from pyuqfast.kinds.answer.voting import ROUND, WEIGHTED_ROUND, is_settled_by_weight, weighed
 
 _SHUFFLES = 5
 _DEPTHS = {960: 32, 576: 30}  # by hidden size: SmolLM2-360M and 135M

@@ -8,10 +8,10 @@ from typing import Self
 import numpy as np
 
 from pyuqfast.calibration.metrics import Array
-from pyuqfast.io.results import Result, from_line
-from pyuqfast.parsing.extract import Extractor
-from pyuqfast.parsing.grading import read_gold
-from pyuqfast.parsing.voting import ROUND, is_settled, tally
+from pyuqfast.kinds.answer.extract import Extractor
+from pyuqfast.kinds.answer.grading import read_gold
+from pyuqfast.kinds.answer.voting import ROUND, is_settled, tally
+from pyuqfast.records.results import Result, from_line
 
 SIZES = (2, 4, 8, 16)
 SCHEMA = 1

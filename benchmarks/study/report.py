@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 from benchmarks.study.questions import SIZES, Questions
 from benchmarks.study.statistics import HeldOut, auroc, resampled
+from pyuqfast.calibration.evaluation.comparison import Comparison, cell
 from pyuqfast.calibration.metrics import Array
-from pyuqfast.evaluation.comparison import Comparison, cell
 
 PLOTTED = ("confidence", "mean", "vote_share", "predictive_entropy", "perplexity", "std")
 _Rows = dict[str, list[str]]

@@ -7,9 +7,9 @@ import numpy as np
 from sklearn.model_selection import RepeatedKFold
 
 from benchmarks.study.questions import Questions
+from pyuqfast.calibration.evaluation.comparison import RESAMPLES
 from pyuqfast.calibration.fitting import of_answers
 from pyuqfast.calibration.metrics import Array, Ranking, ece_interval
-from pyuqfast.evaluation.comparison import RESAMPLES
 
 _FOLDS, _SHUFFLES = 5, 10
 

@@ -1,4 +1,4 @@
-// Reads a layer of pyuqfast/kernels/spec.py, and checks that its parts fit together.
+// Reads a layer of pyuqfast/engine/kernels/spec.py, and checks that its parts fit together.
 #pragma once
 
 #include "bindings/argument.h"

@@ -1,5 +1,5 @@
 // Attention's work for one pass on a GPU, as one array. Its layout is in
-// pyuqfast/kernels/attention_kernel.py and chain_kernel.py.
+// pyuqfast/engine/kernels/attention_kernel.py and chain_kernel.py.
 #pragma once
 
 #include <cstdint>

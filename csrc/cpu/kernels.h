@@ -106,7 +106,7 @@ struct ConvolveCall {
 };
 
 // Each head has a state S [key size, value size]. A token decays it, adds key x update to it, and
-// reads query @ S. See pyuqfast/kernels/spec.py for the delta rule's and Mamba-2's terms.
+// reads query @ S. See pyuqfast/engine/kernels/spec.py for the delta rule's and Mamba-2's terms.
 struct RecurrentShape {
   bool is_delta_rule;
   int64_t heads, key_heads, key_size, value_size;

@@ -11,9 +11,9 @@ from typing import Any
 from pyuqfast import _checks
 from pyuqfast.calibration.regression import TERMS, Features, Form, Regression, logit
 from pyuqfast.estimate import Decision, Estimate, Field, Sentence
-from pyuqfast.measures import support
+from pyuqfast.kinds.fields.leaves import general_name
+from pyuqfast.kinds.sentences import support
 from pyuqfast.measures.catalog import OF_SENTENCES, OPTIONAL_MEASURES
-from pyuqfast.parsing.leaves import general_name
 
 _OF_PROBE = "logit_probe", "logit_probe_support", "probe_share"
 _OF_RECORDS = "logit_product", "logit_lowest", "log_parts"

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyuqfast import _checks, config
+from pyuqfast import _checks
+from pyuqfast._digests import digest_of_input
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures.catalog import SEEN_BY_PROBE
 from pyuqfast.settings import Settings
@@ -44,7 +45,7 @@ def input_of(estimate: Estimate) -> str | None:
     paths = [(x.text, None if x.logprob == -math.inf else x.logprob) for x in estimate.paths]
     fields = {name: field.mean for name, field in estimate.fields.items()}
     decisions = [decision.logprobs for decision in estimate.decisions.values()]
-    return config.input_digest(estimate.mean, estimate.reply, paths, fields, decisions)
+    return digest_of_input(estimate.mean, estimate.reply, paths, fields, decisions)
 
 
 def answered(estimates: Iterable[Estimate], correct: Iterable[Any]) -> tuple[list[Graded], float]:

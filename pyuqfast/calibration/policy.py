@@ -14,9 +14,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 
-from pyuqfast import _checks, _files, config, migration
+from pyuqfast import _checks, _files
 from pyuqfast.calibration import features, input_sample
-from pyuqfast.calibration.options import QuestionModels
 from pyuqfast.calibration.regression import Regression
 from pyuqfast.errors import InputError
 from pyuqfast.estimate import (
@@ -27,9 +26,12 @@ from pyuqfast.estimate import (
     parts_of,
     with_parts,
 )
+from pyuqfast.kinds.decisions.option_model import QuestionModels
+from pyuqfast.kinds.decisions.probabilities import with_probabilities
+from pyuqfast.kinds.decisions.questions import digest_of_set
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
-from pyuqfast.measures.decisions import with_probabilities
-from pyuqfast.questions import digest_of_set
+from pyuqfast.options import Options
+from pyuqfast.records import migration
 from pyuqfast.settings import Difference, Settings
 
 SCHEMA = 1
@@ -95,7 +97,8 @@ class Policy:
         Needs the `eval` extra.
         """
         _checks.installed("eval", "sklearn")
-        from pyuqfast.calibration import fitting, graded, questions
+        from pyuqfast.calibration import fitting, graded
+        from pyuqfast.kinds.decisions import calibration
 
         if not 0 < _checks.real_number("risk", risk) < 1:
             raise ValueError(f"risk must be between 0 and 1, and it is {risk}.")
@@ -104,14 +107,14 @@ class Policy:
         both = graded.halves(answered)
         models = thresholds = None
         if answered[0].estimate.decisions:
-            both, models = questions.with_options_learnt(both)
+            both, models = calibration.with_options_learnt(both)
         parts, records = fitting.rules(both, risk, answer_rate, partial(_may_pass, models))
         if parts.lowest is None:
             raise ValueError(f"These data cannot support a risk of {risk:g}: {parts.other_risks}")
         if models is not None:
             asked = (x.question_digest for one in answered for x in one.estimate.decisions.values())
             thresholds = dict.fromkeys(asked) | parts.thresholds
-            questions.warn_of_unproven(both, thresholds)
+            calibration.warn_of_unproven(both, thresholds)
 
         policy = cls(
             float(risk),
@@ -290,7 +293,7 @@ def measures_needed(policy: Policy) -> tuple[str, ...]:
     return tuple(name for name in policy._regression.weights if name in OPTIONAL_MEASURES)
 
 
-def defaults(policy: Policy | None, probe: Any, *kinds: type[config.Options]) -> dict[str, Any]:
+def defaults(policy: Policy | None, probe: Any, *kinds: type[Options]) -> dict[str, Any]:
     """The options of these classes that a policy was fitted with. A probe gives its token limit."""
     limit = {"max_new_tokens": probe.settings["max_new_tokens"]} if probe else {}
     return Settings(limit | (policy.settings if policy else {})).options(*kinds)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pyuqfast.cli import options
-from pyuqfast.config import Deciding, Sampling
+from pyuqfast.options import Deciding, Sampling
 
 
 @options.with_shared
@@ -29,10 +29,10 @@ def ask(
         raise ValueError("--sentences needs a --reply and a --context.")
     from rich.console import Console
 
-    from pyuqfast.api import call
-    from pyuqfast.api.records import Record
     from pyuqfast.cli.display import show
-    from pyuqfast.parsing.schema import Schema
+    from pyuqfast.kinds.fields.schema import Schema
+    from pyuqfast.pipeline import call
+    from pyuqfast.records.rows import Record
 
     asked = shared.questions_in(questions, reply=reply, schema=schema, sentences=sentences)
     if not asked:

@@ -8,19 +8,20 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pyuqfast import _checks, migration
-from pyuqfast.api.assembly import Assembly
-from pyuqfast.api.call import Call
-from pyuqfast.api.progress import progress_bar
-from pyuqfast.api.records import Record
+from pyuqfast import _checks
+from pyuqfast._progress import progress_bar
 from pyuqfast.cli.options import Shared, resolved
-from pyuqfast.config import Answers, Checking, Deciding, Prompts, Sampling
-from pyuqfast.io.output import SYNC_EVERY, Counts, OutputFile, OutputStream
-from pyuqfast.io.process import line_of
-from pyuqfast.io.shards import OutputFolder
-from pyuqfast.io.sidecar import Sidecar
-from pyuqfast.io.tally import Tally
-from pyuqfast.runtime.requests import Job
+from pyuqfast.engine.requests import Job
+from pyuqfast.options import Answers, Checking, Deciding, Prompts, Sampling
+from pyuqfast.pipeline.building import Assembly
+from pyuqfast.pipeline.call import Call
+from pyuqfast.pipeline.result_lines import line_of
+from pyuqfast.records import migration
+from pyuqfast.records.output import SYNC_EVERY, Counts, OutputFile, OutputStream
+from pyuqfast.records.rows import Record
+from pyuqfast.records.shards import OutputFolder
+from pyuqfast.records.sidecar import Sidecar
+from pyuqfast.records.tally import Tally
 
 _MOST_HELD_ON_A_SERVER = 256  # one slow record must not leave a large server idle
 

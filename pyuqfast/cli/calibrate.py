@@ -21,7 +21,7 @@ def calibrate(
     _checks.installed("eval", "sklearn")
     from pyuqfast.calibration.graded import input_of
     from pyuqfast.calibration.policy import Policy
-    from pyuqfast.io.results import read
+    from pyuqfast.records.results import read
 
     options.check_replaceable(output, '"kind": "pyuqfast policy"', "a policy")
     estimates, correct = [], []

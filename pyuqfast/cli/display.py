@@ -7,7 +7,7 @@ from rich.text import Text
 from pyuqfast import tables
 from pyuqfast.cli.options import printable
 from pyuqfast.estimate import Estimate
-from pyuqfast.evaluation import marking
+from pyuqfast.kinds.sentences import view
 
 _BAR_WIDTH = 30
 
@@ -64,7 +64,7 @@ def _show_answer(estimate: Estimate, console: Console) -> None:
 def _marked(estimate: Estimate) -> Text:
     """Brackets mark a doubtful sentence, so that it shows without colour too."""
     reply = Text()
-    for text, doubtful in marking.pieces(estimate):
+    for text, doubtful in view.pieces(estimate):
         text = "".join(
             c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text.replace("\r\n", "\n")
         )

@@ -23,10 +23,11 @@ def evaluate(
     policy: Annotated[Path | None, Option(help="Show its real risk and coverage here.")] = None,
 ) -> None:
     """Show how well each measure tells right answers from wrong ones."""
+    from pyuqfast.calibration.evaluation import breakdown
+    from pyuqfast.calibration.evaluation.comparison import Comparison
     from pyuqfast.calibration.policy import Policy
-    from pyuqfast.evaluation import breakdown, decisions
-    from pyuqfast.evaluation.comparison import Comparison
-    from pyuqfast.io.results import read
+    from pyuqfast.kinds.decisions import view
+    from pyuqfast.records.results import read
 
     if report:
         _checks.installed("eval", "matplotlib")
@@ -69,14 +70,14 @@ def evaluate(
     if fields := breakdown.by_field(parts["fields"]):
         summary["fields"]["groups"] = {name: summarised(x.copy)[1] for name, x in fields.items()}
     if "decisions" in summary:
-        summary["decisions"]["questions"] = decisions.by_question(decided)
+        summary["decisions"]["questions"] = view.by_question(decided)
     if by:
         summary |= {
             "by": by,
             "groups": {name: summarised(some.copy)[1] for name, some in groups.items()},
         }
     if report:
-        from pyuqfast.evaluation.report import page
+        from pyuqfast.calibration.evaluation.report import page
 
         text = page(results.name, comparison, summary, plotted, doubtful)
         _files.write_whole(report, text.encode(errors="replace"))
@@ -104,7 +105,7 @@ def _show_by_question(questions: dict[str, Any]) -> None:
     from rich.console import Console
 
     from pyuqfast.cli.display import in_rich
-    from pyuqfast.evaluation.decisions import tables
+    from pyuqfast.kinds.decisions.view import tables
 
     for name, figures in questions.items():
         print(
@@ -122,7 +123,7 @@ def _show_by_field(groups: dict[str, Any]) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from pyuqfast.evaluation.comparison import cell
+    from pyuqfast.calibration.evaluation.comparison import cell
 
     names = [
         n
@@ -144,8 +145,8 @@ def _show(summary: dict[str, Any], kind: str = "results") -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from pyuqfast.evaluation.breakdown import policy_sentence
-    from pyuqfast.evaluation.comparison import COLUMNS, cell
+    from pyuqfast.calibration.evaluation.breakdown import policy_sentence
+    from pyuqfast.calibration.evaluation.comparison import COLUMNS, cell
 
     print(
         f"{summary['n']:,} graded {kind}, {summary['n_unscored']:,} with no answer. Accuracy "

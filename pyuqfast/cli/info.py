@@ -24,7 +24,7 @@ def info(
     """Show the instruction set in use, the state of CUDA, and versions. Check a GPU's kernel."""
     import torch
 
-    from pyuqfast.kernels.build import build_info
+    from pyuqfast.engine.kernels.build import build_info
 
     facts: dict[str, Any] = {"python": platform.python_version()}
     facts |= {name: version(name) for name in ("pyuqfast", "torch", "transformers")}
@@ -38,14 +38,14 @@ def info(
     else:
         works, verdict = check_kernel("cuda")
         facts["cuda"] = f"{torch.cuda.get_device_name()}: {verdict}"
-    from pyuqfast.kernels.checks import why_no_triton
+    from pyuqfast.engine.kernels.checks import why_no_triton
 
     cause = why_no_triton(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     facts["triton"] = f"not used: {cause}, so a GPU takes the torch route" if cause else "installed"
     if model is not None:
         options.quieten_transformers()
-        from pyuqfast.models import loading
-        from pyuqfast.runtime.local.executor import LocalExecutor
+        from pyuqfast.engine.local.executor import LocalExecutor
+        from pyuqfast.engine.models import loading
 
         more = options.parsed("model_kwargs", model_kwargs)
         executor = LocalExecutor(loading.adopt(loading.load(model, device, dtype, None, more)[0]))

@@ -1,4 +1,4 @@
-"""The flags that commands share. They are derived from `pyuqfast.config`."""
+"""The flags that commands share. They are derived from `pyuqfast.options`."""
 
 import contextlib
 import functools
@@ -15,17 +15,32 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
 from typer import Argument, Context, Option
 
-from pyuqfast import _checks, config
-from pyuqfast.config import Answers, Batching, Checkpoint, Prompts, Role, Sampling, Server
+from pyuqfast import _checks
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
+from pyuqfast.options import (
+    Answers,
+    Batching,
+    Calibration,
+    Checking,
+    Checkpoint,
+    Deciding,
+    Options,
+    Prompts,
+    Role,
+    Sampler,
+    Sampling,
+    Scoring,
+    Server,
+    default_of,
+)
 
 if TYPE_CHECKING:
-    from pyuqfast.api.pipeline import Pipeline
+    from pyuqfast.pipeline.pipeline import Pipeline
 
-_O = TypeVar("_O", bound=config.Options)
+_O = TypeVar("_O", bound=Options)
 
-_KINDS: list[type[config.Options]] = [Checkpoint, Batching, Server, config.Sampler, Prompts]
-_KINDS += [config.Scoring, Sampling, Answers, config.Checking, config.Deciding, config.Calibration]
+_KINDS: list[type[Options]] = [Checkpoint, Batching, Server, Sampler, Prompts]
+_KINDS += [Scoring, Sampling, Answers, Checking, Deciding, Calibration]
 # Of --model-kwargs: secrets, and what only says where files and weights go.
 _NOT_RECORDED = {"token", "proxies", "cache_dir", "local_files_only", "device_map", "max_memory"}
 
@@ -52,7 +67,7 @@ class Shared:
     def of(self, kind: type[_O]) -> _O:
         return kind.among(self.given)
 
-    def keywords(self, *kinds: type[config.Options]) -> dict[str, Any]:
+    def keywords(self, *kinds: type[Options]) -> dict[str, Any]:
         return {name: value for kind in kinds for name, value in self.of(kind).given().items()}
 
     def with_defaults(self, **defaults: Any) -> Self:
@@ -64,12 +79,10 @@ class Shared:
 
     def schema_in(self, path: Path | None, *, sentences: bool = False) -> Any:
         """Reads --schema, and refuses the options that it or --sentences leaves with no effect."""
-        from pyuqfast.parsing.schema import MAX_CHARACTERS, Schema
+        from pyuqfast.kinds.fields.schema import MAX_CHARACTERS, Schema
 
         if sentences:
-            self.refuse(
-                [*Sampling.names(), *Answers.names(), *config.Sampler.names()], "on sentences"
-            )
+            self.refuse([*Sampling.names(), *Answers.names(), *Sampler.names()], "on sentences")
         else:
             self.refuse(["checker"], "without --sentences")
         if path is None:
@@ -88,15 +101,13 @@ class Shared:
 
     def questions_in(self, path: Path | None, **others: Any) -> Any:
         """Reads --questions. `others` are the options that do not work with it."""
-        from pyuqfast import questions
+        from pyuqfast.kinds.decisions import questions
 
         if path is None:
             return None
         for name in filter(others.get, others):
             raise ValueError(f"{_flag(name)} does not work with --questions: leave one out.")
-        self.refuse(
-            [*Answers.names(), "template", "probe", *config.Sampler.names()], "with --questions"
-        )
+        self.refuse([*Answers.names(), "template", "probe", *Sampler.names()], "with --questions")
         try:
             found = json.loads(path.read_bytes(), object_pairs_hook=_checks.unique_names)
             questions.parse(found)
@@ -110,9 +121,9 @@ class Shared:
         if "probe" not in self.given:
             self.refuse(["weighted"], "without --probe")
         if "sampler_url" not in self.given:
-            self.refuse(config.Sampler.names(), "without --sampler-url")
+            self.refuse(Sampler.names(), "without --sampler-url")
         if "server" in self.given:
-            local = [*Checkpoint.names(), *Batching.names(), *config.Sampler.names()]
+            local = [*Checkpoint.names(), *Batching.names(), *Sampler.names()]
             self.refuse({*local} - {"model"}, "with --server")
         else:
             self.refuse(Server.names(), "without --server")
@@ -122,7 +133,7 @@ class Shared:
         """The policy and the probe, loaded."""
         from pyuqfast import Policy, Probe
 
-        files = self.of(config.Calibration)
+        files = self.of(Calibration)
         probe = {"probe": Probe.load(files.probe)} if files.probe else {}
         return probe | {"policy": files.policy and Policy.load(files.policy)}
 
@@ -131,7 +142,7 @@ class Shared:
         from pyuqfast.calibration.policy import defaults
 
         fitted = self.fitted["policy"], self.fitted.get("probe")
-        options = defaults(*fitted, Sampling, Answers, Prompts, config.Checking, config.Deciding)
+        options = defaults(*fitted, Sampling, Answers, Prompts, Checking, Deciding)
         stored: dict[str, Any] = next((one.settings for one in fitted if one), {})
         if loads_a_model and "server" not in self.given:
             if source := stored.get("source"):
@@ -146,13 +157,13 @@ class Shared:
         from pyuqfast import OpenAISampler
 
         options, server = (
-            self.keywords(Answers, Prompts, config.Checking) | self.fitted,
+            self.keywords(Answers, Prompts, Checking) | self.fitted,
             self.of(Server),
         )
         if server.server:
             options |= {"timeout": server.server_timeout, "concurrency": server.server_concurrency}
             return options | {"tokenizer": server.tokenizer, "model": self.given.get("model")}
-        api, checkpoint = self.of(config.Sampler), dict(self.of(Checkpoint))
+        api, checkpoint = self.of(Sampler), dict(self.of(Checkpoint))
         if api.sampler_url:
             name = api.sampler_model or checkpoint["model"]
             options["sampler"] = OpenAISampler(api.sampler_url, name, timeout=api.sampler_timeout)
@@ -161,8 +172,8 @@ class Shared:
 
     def of_a_run(self) -> dict[str, Any]:
         """The options that a resumed run must share."""
-        from pyuqfast.api.probe import fitted_of
         from pyuqfast.calibration.policy import as_stored
+        from pyuqfast.probe import fitted_of
 
         own = {n: getattr(self.of(k), n) for k in _KINDS for n in k.names(without=[Role.FREE])}
         loading, (policy, probe) = (
@@ -185,10 +196,10 @@ class Shared:
         server = self.given.get("server")
         with _without_collection():
             quieten_transformers()
-            from pyuqfast.api.scorer import Scorer, pipeline_of
+            from pyuqfast.scorer import Scorer, pipeline_of
 
             if not server:
-                importlib.import_module("pyuqfast.models.loading")
+                importlib.import_module("pyuqfast.engine.models.loading")
         if server:
             return pipeline_of(Scorer.from_server(server, **options))
         return pipeline_of(Scorer.from_pretrained(**options))
@@ -247,9 +258,9 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _parameter(kind: type[config.Options], name: str) -> inspect.Parameter:
+def _parameter(kind: type[Options], name: str) -> inspect.Parameter:
     field = kind.model_fields[name]
-    typed, text, default = field.annotation, field.description, config.default_of(field)
+    typed, text, default = field.annotation, field.description, default_of(field)
     if "tuple" in str(typed):
         typed, text, default = list[str], f"{text} Repeatable.", None
     elif "dict" in str(typed):

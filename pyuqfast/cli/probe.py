@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from pyuqfast import _checks
 from pyuqfast.cli import options, run
-from pyuqfast.config import Sampling
+from pyuqfast.options import Sampling
 
 _PATHS = 4  # more questions teach a probe more than more paths do
 
@@ -34,10 +34,10 @@ def probe(
     A record that brings no `paths` gets four, unless --n-paths is given. With a schema the probe
     rates fields, and with --sentences it rates sentences.
     """
-    from pyuqfast.api.columns import Columns
     from pyuqfast.calibration.probing.fitted import KIND
-    from pyuqfast.io import files
-    from pyuqfast.io.survey import survey
+    from pyuqfast.records import files
+    from pyuqfast.records.columns import Columns
+    from pyuqfast.records.survey import survey
 
     _checks.installed("eval", "sklearn")
     if "server" in shared.given:
@@ -61,8 +61,8 @@ def probe(
         if record.fault or record.truth is None:
             lacks = "`unsupported`" if sentences else f"`{gold_column}`: check --gold-column"
             raise ValueError(f"{record.place}: {record.fault or f'The record has no {lacks}.'}")
-    from pyuqfast.api import probe_fitting as fitting
     from pyuqfast.calibration.probing import regression
+    from pyuqfast.pipeline import probe_fitting as fitting
 
     regression.check_count(len(records))
     sampling = shared.with_defaults(n_paths=_PATHS, seed=0).keywords(Sampling)

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
-from pyuqfast import config
 from pyuqfast.cli import options
+from pyuqfast.options import Answers
 
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines"]
 Decimal = Literal["point", "comma"]
@@ -67,14 +67,14 @@ def run(
     For decisions it has `input`, perhaps `questions`, and `gold` or a column for each question.
     The same command again resumes a run that was cut off. The exit status is 1 if a record failed.
     """
-    from pyuqfast.api.columns import Columns
     from pyuqfast.cli import batch
-    from pyuqfast.io import files
-    from pyuqfast.io.survey import names_in, survey
-    from pyuqfast.io.text import STANDARD_INPUT
+    from pyuqfast.records import files
+    from pyuqfast.records.columns import Columns
+    from pyuqfast.records.survey import names_in, survey
+    from pyuqfast.records.text_lines import STANDARD_INPUT
 
     if no_model:
-        used = {*config.Answers.names(), "measures", "policy", "checker"}
+        used = {*Answers.names(), "measures", "policy", "checker"}
         shared.refuse(shared.given.keys() - used, "with --no-model")
     if ray and (no_model or "server" in shared.given):
         raise ValueError("--ray spreads copies of a local model, and here there is none.")

@@ -10,7 +10,7 @@ from typer import Option
 
 from pyuqfast import _checks
 from pyuqfast.cli import options
-from pyuqfast.config import Deciding, Sampling
+from pyuqfast.options import Deciding, Sampling
 
 API_KEY_VARIABLE = "PYUQFAST_API_KEY"
 

@@ -10,8 +10,8 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 from tqdm import tqdm
 
-from pyuqfast.runtime.local.executor import LocalExecutor
-from pyuqfast.runtime.requests import Job, TokenStatsRequest
+from pyuqfast.engine.local.executor import LocalExecutor
+from pyuqfast.engine.requests import Job, TokenStatsRequest
 
 __all__ = ["PyuqfastLM"]
 

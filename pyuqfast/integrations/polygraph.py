@@ -10,9 +10,9 @@ from lm_polygraph.utils.factory_stat_calculator import StatCalculatorContainer
 from numpy.typing import NDArray
 
 from pyuqfast import _checks
-from pyuqfast.api.scorer import Scorer
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures.catalog import FIELDS, MEASURES, OPTIONAL_MEASURES
+from pyuqfast.scorer import Scorer
 
 __all__ = ["PyuqfastCalculator", "PyuqfastEstimator"]
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from pyuqfast.api.call import Call
-from pyuqfast.api.columns import Columns
-from pyuqfast.api.records import Record, Row
-from pyuqfast.api.scorer import Scorer, pipeline_of
-from pyuqfast.config import Sampling, takes
-from pyuqfast.io import files
-from pyuqfast.io.process import line_of
 from pyuqfast.measures import catalog
+from pyuqfast.options import Sampling, takes
+from pyuqfast.pipeline.call import Call
+from pyuqfast.pipeline.result_lines import line_of
+from pyuqfast.records import files
+from pyuqfast.records.columns import Columns
+from pyuqfast.records.rows import Record, Row
+from pyuqfast.scorer import Scorer, pipeline_of
 
 __all__ = ["ScoreBatch"]
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from pyuqfast._checks import MAX_PATHS
+from pyuqfast.kinds.answer.statement import StatementReader
 from pyuqfast.measures.catalog import of_source
+from pyuqfast.measures.similarity import Similarity
 from pyuqfast.parsing.reading import MAX_LENGTH
-from pyuqfast.parsing.similarity import Similarity
-from pyuqfast.parsing.statement import StatementReader
 
 _KEPT_EIGENVALUES = 0.9
 _QUICKLY_COMPARED = 64  # distinct texts

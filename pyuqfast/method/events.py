@@ -11,10 +11,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pyuqfast.engine.requests import Bounds, Query
 from pyuqfast.errors import ModelError
-from pyuqfast.method.vocabulary import Vocabulary, common_length
 from pyuqfast.parsing.endings import CLOSED, WORD, ends
-from pyuqfast.runtime.requests import Bounds, Query
+from pyuqfast.prompts.vocabulary import Vocabulary, common_length
 
 # In 16 bits, probabilities from two forward passes may disagree by several percent.
 _MOST_TOTAL = 1.1

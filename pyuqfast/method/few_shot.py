@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pyuqfast.method import score
+from pyuqfast.engine.requests import Job
+from pyuqfast.method import scoring
 from pyuqfast.method.member import Member
-from pyuqfast.runtime.requests import Job
 
 ANSWER_TOKENS = 16
 REQUEST_REACH = 200  # characters at each end of a request that the model is shown
@@ -47,7 +47,7 @@ def log_odds(member: Member, name: str, texts: Sequence[str]) -> Job[list[float]
     prompts = [with_examples(member, name, blocks, last, ANSWER_TOKENS) for last in lasts]
     if not all(prompts):
         return [0.0] * len(texts)
-    table = yield from score.logprobs_of(member, prompts, [f" {x}" for x in own["values"]])
+    table = yield from scoring.logprobs_of(member, prompts, [f" {x}" for x in own["values"]])
     pairs = table.clip(min=-30).tolist()
     return [
         second - first if max(first, second) > _LEAST_LOGPROB else 0.0 for first, second in pairs

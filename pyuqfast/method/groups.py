@@ -9,10 +9,14 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from pyuqfast.engine.requests import Job, LoggedPath, LogRequest, TokenReading
 from pyuqfast.errors import InputError
-from pyuqfast.method import score
+from pyuqfast.kinds.answer.extract import Extractor, Found
+from pyuqfast.kinds.fields.leaves import key_of
+from pyuqfast.kinds.fields.schema import Schema
+from pyuqfast.method import scoring
 from pyuqfast.method.member import ProbeFacts
-from pyuqfast.method.probed import probed
+from pyuqfast.method.probe_values import probed
 from pyuqfast.method.read import (
     CUT_OFF,
     PathReader,
@@ -23,11 +27,7 @@ from pyuqfast.method.read import (
     typed_path,
 )
 from pyuqfast.method.vote import Ballot
-from pyuqfast.parsing.completions import Completion
-from pyuqfast.parsing.extract import Extractor, Found
-from pyuqfast.parsing.leaves import key_of
-from pyuqfast.parsing.schema import Schema
-from pyuqfast.runtime.requests import Job, LoggedPath, LogRequest, TokenReading
+from pyuqfast.records.completions import Completion
 
 LogprobBounds = NDArray[np.float64]  # the lower and the upper ones: [2, paths, candidates]
 _UNREAD = "Its answer is not unmistakable, and there is no model to ask."
@@ -124,13 +124,13 @@ class ModelPaths(Group):
         return replace(self, paths=(yield from probed(self.reader, self.paths, self.probe)))
 
     def support(self, ballot: Ballot) -> Job[dict[str, float]]:
-        return score.support_of_answers(self.reader, self.paths, ballot)
+        return scoring.support_of_answers(self.reader, self.paths, ballot)
 
     def token_readings(self) -> Job[list[list[TokenReading]]]:
-        return score.token_readings(self.reader, self.paths)
+        return scoring.token_readings(self.reader, self.paths)
 
     def table(self, ballot: Ballot, **how: bool) -> Job[LogprobBounds | None]:
-        return score.TableScorer(self.reader, ballot).fill(self.paths, **how)
+        return scoring.TableScorer(self.reader, ballot).fill(self.paths, **how)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pyuqfast.method.render import Prompter
-from pyuqfast.method.vocabulary import Vocabulary
-from pyuqfast.parsing.extract import Extractor
+from pyuqfast.kinds.answer.extract import Extractor
+from pyuqfast.prompts.prompter import Prompter
+from pyuqfast.prompts.vocabulary import Vocabulary
 
 
 class ProbeFacts(NamedTuple):

@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 from pyuqfast import _checks
 from pyuqfast.errors import InputError, InputTypeError, checking
+from pyuqfast.kinds.answer.extract import DEFAULT_CUE, Extractor, Found
+from pyuqfast.kinds.answer.refusals import is_refusal
+from pyuqfast.kinds.answer.statement import as_statement
+from pyuqfast.kinds.fields.schema import Schema
 from pyuqfast.measures.statistics import sigmoid
-from pyuqfast.method.chat import begun_reply
 from pyuqfast.method.member import Member
-from pyuqfast.method.prompt import PromptTokens
-from pyuqfast.method.render import Question
-from pyuqfast.method.vocabulary import common_length
-from pyuqfast.parsing.completions import Completion
+from pyuqfast.method.prompt_tokens import PromptTokens
 from pyuqfast.parsing.endings import CLOSED
-from pyuqfast.parsing.extract import DEFAULT_CUE, Extractor, Found
 from pyuqfast.parsing.json_tree import Node
 from pyuqfast.parsing.reading import sentence_end
-from pyuqfast.parsing.refusals import is_refusal
-from pyuqfast.parsing.schema import Schema
-from pyuqfast.parsing.statement import as_statement
+from pyuqfast.prompts.chat import begun_reply
+from pyuqfast.prompts.prompter import Question
+from pyuqfast.prompts.vocabulary import common_length
+from pyuqfast.records.completions import Completion
 
 CUT_OFF = "It was cut off before its answer."
 REFUSED = "It declines to answer."

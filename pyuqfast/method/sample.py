@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from pyuqfast.config import Sampling
-from pyuqfast.method import stated
-from pyuqfast.method.probed import probed
+from pyuqfast.engine.requests import CompletionRequest, Job
+from pyuqfast.kinds.answer import model_reading
+from pyuqfast.kinds.answer.voting import ROUND, WEIGHTED_ROUND, is_settled, is_settled_by_weight
+from pyuqfast.measures.similarity import Similarity
+from pyuqfast.method.probe_values import probed
 from pyuqfast.method.read import PathReader, Reasoning, Written
 from pyuqfast.method.vote import ballot_of, with_words_kept
 from pyuqfast.method.write import Unfinished, Writer
-from pyuqfast.parsing.similarity import Similarity
-from pyuqfast.parsing.voting import ROUND, WEIGHTED_ROUND, is_settled, is_settled_by_weight
-from pyuqfast.runtime.requests import CompletionRequest, Job
+from pyuqfast.options import Sampling
 
 _FORCED_TOKENS = 16  # for an answer after a forced cue
 
@@ -38,7 +38,7 @@ def sample(
             writer = Writer(reader, sampling, to_end)
             written = yield from writer.write(some, stats_follow=stats_follow)
             new = yield from _read(reader, writer, some, written)
-        paths += yield from stated.read(reader, new)
+        paths += yield from model_reading.read(reader, new)
         if sampling.weighted:
             paths = yield from probed(reader, paths, reader.member.probe_of("answer"))
     return paths

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from pyuqfast.engine.requests import Job
+from pyuqfast.kinds.answer.extract import Extractor, Found
+from pyuqfast.kinds.answer.voting import representatives, tally, weighed
+from pyuqfast.measures.similarity import Similarity
+from pyuqfast.method.batched_jobs import in_a_thread
 from pyuqfast.method.events import Spelling
 from pyuqfast.method.read import Reasoning
-from pyuqfast.method.together import in_a_thread
-from pyuqfast.parsing.extract import Extractor, Found
 from pyuqfast.parsing.qualifiers import kept_apart
 from pyuqfast.parsing.reading import TEXTS, after_openers
-from pyuqfast.parsing.similarity import Similarity
-from pyuqfast.parsing.voting import representatives, tally, weighed
-from pyuqfast.runtime.requests import Job
 
 # A candidate costs a few tokens under every path, so their number is bounded.
 LEADING_CANDIDATES = 4

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from pyuqfast import _checks
-from pyuqfast.config import Sampling
+from pyuqfast.engine.grammar import Grammar
+from pyuqfast.engine.requests import Job, PathStart, Pause, Resume, SampleRequest, Tokens
+from pyuqfast.kinds.fields.schema import Schema
 from pyuqfast.method.read import PathReader, Written
-from pyuqfast.method.vocabulary import BROKEN, CLOSING_MARKS
-from pyuqfast.parsing import thoughts
-from pyuqfast.parsing.schema import Schema
-from pyuqfast.runtime.grammar import Grammar
-from pyuqfast.runtime.requests import Job, PathStart, Pause, Resume, SampleRequest, Tokens
+from pyuqfast.options import Sampling
+from pyuqfast.prompts import thoughts
+from pyuqfast.prompts.vocabulary import BROKEN, CLOSING_MARKS
 
 Listener = Callable[[int, str], None]  # is given a path's number and its text so far
 

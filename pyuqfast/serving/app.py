@@ -7,8 +7,8 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.security import HTTPBearer
 
 from pyuqfast import __version__
-from pyuqfast.api.pipeline import Pipeline
 from pyuqfast.errors import SamplerError
+from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.serving import bodies, chat, decisions, metrics
 from pyuqfast.serving.service import Config, Service
 

@@ -9,13 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError
 from pydantic.json_schema import SkipJsonSchema
 from xopen import xopen
 
-from pyuqfast import config
+from pyuqfast import options
 from pyuqfast._checks import MAX_PATHS
-from pyuqfast.api.columns import PROMPT_FIELDS, Columns
-from pyuqfast.api.records import Record, Row, key
 from pyuqfast.estimate import Estimate
-from pyuqfast.io import json_rows
-from pyuqfast.parsing.completions import Completion
+from pyuqfast.options import Options, Sampling
+from pyuqfast.records import json_rows
+from pyuqfast.records.columns import PROMPT_FIELDS, Columns
+from pyuqfast.records.completions import Completion
+from pyuqfast.records.rows import Record, Row, key
 
 _FORMATS = {"gzip": "gz", "x-gzip": "gz", "zstd": "zst"}  # as xopen names them
 _M = TypeVar("_M", bound=BaseModel)
@@ -96,8 +97,8 @@ class Result(Estimate):
     question: str | None = None
 
 
-def options_class(kind: type[Common]) -> type[config.Options]:
-    return config.Scoring if kind is Scoring else config.Sampling
+def options_class(kind: type[Common]) -> type[Options]:
+    return options.Scoring if kind is Scoring else Sampling
 
 
 def schema_of(kind: type[Common]) -> dict[str, Any]:

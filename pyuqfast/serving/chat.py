@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from pyuqfast.config import Sampling
 from pyuqfast.errors import InputError, checking
-from pyuqfast.method.render import Question
-from pyuqfast.parsing.completions import text_of
-from pyuqfast.parsing.schema import Schema
+from pyuqfast.kinds.fields.schema import Schema
+from pyuqfast.options import Sampling
+from pyuqfast.prompts.prompter import Question
+from pyuqfast.records.completions import text_of
 from pyuqfast.serving import bodies
 from pyuqfast.serving.bodies import RefusalError
 

@@ -4,11 +4,11 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pyuqfast.engine.requests import Job, TokenStatsRequest
 from pyuqfast.method.read import PathReader, Written
-from pyuqfast.method.tokenised import Tokenised
-from pyuqfast.method.vocabulary import BROKEN
+from pyuqfast.method.reply_tokens import Tokenised
 from pyuqfast.parsing.json_tree import Node, dumps, values_in
-from pyuqfast.runtime.requests import Job, TokenStatsRequest
+from pyuqfast.prompts.vocabulary import BROKEN
 from pyuqfast.serving.chat import Chat
 
 Json = dict[str, Any]

@@ -5,25 +5,25 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from pyuqfast.api.call import Call
-from pyuqfast.api.records import Record
-from pyuqfast.api.requests import request_for
-from pyuqfast.api.requests.answer import AnswerRequest
-from pyuqfast.api.requests.base import question_of
-from pyuqfast.api.requests.fields import FieldsRequest
-from pyuqfast.api.requests.paths import PathsRequest
-from pyuqfast.config import Sampling
+from pyuqfast.engine.remote.connection import submit
+from pyuqfast.engine.remote.upstream import Upstream
+from pyuqfast.engine.requests import Job
 from pyuqfast.errors import SamplerError
 from pyuqfast.estimate import Estimate, Usage
-from pyuqfast.method import stated
+from pyuqfast.kinds.answer import model_reading
+from pyuqfast.kinds.answer.record import AnswerRequest
+from pyuqfast.kinds.base import question_of
+from pyuqfast.kinds.fields.record import FieldsRequest
+from pyuqfast.kinds.paths_record import PathsRequest
 from pyuqfast.method.groups import ModelPaths
 from pyuqfast.method.read import PathReader
 from pyuqfast.method.write import Writer
-from pyuqfast.parsing import completions
-from pyuqfast.parsing.completions import Completion
-from pyuqfast.runtime.requests import Job
-from pyuqfast.runtime.server.connection import submit
-from pyuqfast.runtime.server.upstream import Upstream
+from pyuqfast.options import Sampling
+from pyuqfast.pipeline.call import Call
+from pyuqfast.records import completions
+from pyuqfast.records.completions import Completion
+from pyuqfast.records.rows import Record
+from pyuqfast.registry import request_for
 from pyuqfast.serving.chat import OF_THE_CHECK, Chat
 from pyuqfast.serving.choices import Deltas, Json, Send, choices
 from pyuqfast.serving.relay import Heard
@@ -107,7 +107,11 @@ class Reply:
         is_lone = [message.get("role") for message in chat.messages] == ["user"]
         is_put = is_lone and policy is not None and policy.settings.get("prompt") == "text"
         if is_put or call.settings["template"] == "instruction":
-            if (yield from stated.names_a_format(call.pipeline.method.members[0], chat.requests())):
+            if (
+                yield from model_reading.names_a_format(
+                    call.pipeline.method.members[0], chat.requests()
+                )
+            ):
                 return AnswerRequest(question._replace(has_own_format=True))
             question = question._replace(prompt=chat.requests()) if is_put else question
         return AnswerRequest(question)

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from pyuqfast import questions
-from pyuqfast.api.records import Record
 from pyuqfast.errors import InputError, checking
 from pyuqfast.estimate import Decision, Estimate, Usage
-from pyuqfast.questions import MAX_QUESTIONS, Option, TypedQuestion, as_text
+from pyuqfast.kinds.decisions import questions
+from pyuqfast.kinds.decisions.questions import MAX_QUESTIONS, Option, TypedQuestion, as_text
+from pyuqfast.records.rows import Record
 from pyuqfast.serving import bodies
 
 Json = dict[str, Any]

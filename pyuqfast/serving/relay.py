@@ -3,8 +3,8 @@
 from typing import Any
 
 from pyuqfast.errors import SamplerError
-from pyuqfast.parsing import completions
-from pyuqfast.parsing.completions import Completion
+from pyuqfast.records import completions
+from pyuqfast.records.completions import Completion
 from pyuqfast.serving.choices import Json, Send
 
 

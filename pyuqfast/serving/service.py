@@ -14,17 +14,17 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from pyuqfast.api.call import Call
-from pyuqfast.api.pipeline import Pipeline
-from pyuqfast.api.records import Record
-from pyuqfast.api.requests import request_for
-from pyuqfast.config import Deciding, Options, Sampling
+from pyuqfast.engine.background import Background
+from pyuqfast.engine.remote.connection import ReplyError
+from pyuqfast.engine.requests import Job, SampleRequest
 from pyuqfast.errors import CapacityError, InputError, ModelError, SamplerError
 from pyuqfast.estimate import Estimate
-from pyuqfast.io import process
-from pyuqfast.runtime.background import Background
-from pyuqfast.runtime.requests import Job, SampleRequest
-from pyuqfast.runtime.server.connection import ReplyError
+from pyuqfast.options import Deciding, Options, Sampling
+from pyuqfast.pipeline import result_lines
+from pyuqfast.pipeline.call import Call
+from pyuqfast.pipeline.pipeline import Pipeline
+from pyuqfast.records.rows import Record
+from pyuqfast.registry import request_for
 from pyuqfast.serving import bodies, chat, decisions
 from pyuqfast.serving.bodies import RefusalError
 from pyuqfast.serving.completions import Reply
@@ -117,8 +117,8 @@ class Service:
             Call(self._pipeline, self._config.sampling | options.among(values).given()),
             request_for(record),
         )
-        estimate = yield from process.estimate_of(call, record, request)
-        return (yield from process.graded(call, record, request, estimate))
+        estimate = yield from result_lines.estimate_of(call, record, request)
+        return (yield from result_lines.graded(call, record, request, estimate))
 
     async def decide(self, kind: type[_Decisions], request: Request) -> Response:
         body = bodies.validated(values := bodies.by_key(await self._body(request)), kind)

@@ -14,7 +14,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pyuqfast import Engine
-from pyuqfast.config import Sampling
+from pyuqfast.options import Sampling
 from tests.families.shrink import build
 from tests.models import ids, plain_logprobs, plain_table
 

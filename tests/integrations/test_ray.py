@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from pyuqfast import Scorer
+from pyuqfast.engine.models import loading
 from pyuqfast.integrations.ray import ScoreBatch
-from pyuqfast.io.shards import OutputFolder
-from pyuqfast.models import loading
+from pyuqfast.records.shards import OutputFolder
+from tests.calibration.test_probe import PATHS, random_probe
 from tests.release import cases
 from tests.release.test_release import assert_holds, lines, stored  # noqa: F401
-from tests.test_probe import PATHS, random_probe
 
 ray = pytest.importorskip("ray")
 

@@ -11,11 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pyuqfast import Ensemble, Scorer
-from pyuqfast.config import Scoring
 from pyuqfast.method.groups import ModelPaths
-from pyuqfast.method.jobs import Part
 from pyuqfast.method.read import PathReader
-from pyuqfast.method.render import Question
+from pyuqfast.method.steps import Part
+from pyuqfast.options import Scoring
+from pyuqfast.prompts.prompter import Question
 from tests.models import (
     GPT2,
     SMOL,

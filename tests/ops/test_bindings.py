@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyuqfast import _C
-from pyuqfast.kernels import spec
-from pyuqfast.kernels.quantised import Quantised
-from pyuqfast.kernels.tiles import AttentionShape
+from pyuqfast.engine.kernels import spec
+from pyuqfast.engine.kernels.quantised import Quantised
+from pyuqfast.engine.kernels.tiles import AttentionShape
 
 pytestmark = pytest.mark.isa
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from pyuqfast.api.columns import Columns
-from pyuqfast.io import files
-from pyuqfast.io.survey import survey
+from pyuqfast.records import files
+from pyuqfast.records.columns import Columns
+from pyuqfast.records.survey import survey
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Windows-1252|read as a question)")
 

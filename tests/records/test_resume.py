@@ -18,7 +18,7 @@ from pyuqfast.cli import main
 QUICK = ["--n-paths", "2", "--max-new-tokens", "3", "--dtype", "float32", "--template", "none"]
 # Children start with the slow imports done.
 CHILDREN = multiprocessing.get_context("forkserver")
-CHILDREN.set_forkserver_preload(["pyuqfast.cli.batch", "pyuqfast.api.scorer", "pytest"])
+CHILDREN.set_forkserver_preload(["pyuqfast.cli.batch", "pyuqfast.scorer", "pytest"])
 
 
 def records(count):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pyuqfast import Policy, Probe, Scorer, migration
+from pyuqfast import Policy, Probe, Scorer
+from pyuqfast.records import migration
 from tests.release import cases
 
 DATA = Path(__file__).parents[1] / "data"

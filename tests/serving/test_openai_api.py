@@ -7,10 +7,10 @@ import openai
 import pytest
 
 from pyuqfast import Policy, Scorer
+from tests.calibration.test_policy import draw
+from tests.engine.remote.stand_in import Imitation, listening
 from tests.models import CHAT, brief_writer, tiny_tokenizer
-from tests.remote.stand_in import Imitation, listening
 from tests.servers import metric, served
-from tests.test_policy import draw
 
 MESSAGES = [{"role": "user", "content": "Why?"}]
 HOW = {"n_paths": 3, "max_new_tokens": 5, "seed": 0}

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import pytest
 
 from pyuqfast import OpenAISampler, Scorer
-from tests.method.test_fields import TOOLS
+from tests.engine.remote.stand_in import Imitation, listening
+from tests.kinds.fields.test_fields import TOOLS
 from tests.models import tiny_writer
-from tests.remote.stand_in import Imitation, listening
 from tests.serving.test_replies import TOKENIZER, Chat, user
 
 ROUTE = "/v1/chat/completions"

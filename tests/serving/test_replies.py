@@ -8,10 +8,10 @@ from fastapi.testclient import TestClient
 from pyuqfast import Scorer
 from pyuqfast.serving.app import create_app
 from pyuqfast.serving.service import Config
-from tests.method.test_fields import TOOLS, Item, Order
-from tests.method.test_thinking import Thinker
+from tests.engine.remote.stand_in import Imitation, listening
+from tests.kinds.fields.test_fields import TOOLS, Item, Order
 from tests.models import CHAT, plain_logprobs, recite, tiny_tokenizer, tiny_writer
-from tests.remote.stand_in import Imitation, listening
+from tests.prompts.test_thinking import Thinker
 
 TOKENIZER = tiny_tokenizer(chat=CHAT)
 CALL = {"id": "a", "type": "function", "function": {"name": "wait", "arguments": '{"s": 1}'}}
@@ -94,7 +94,9 @@ def scripted(messages, text, checks, **options):
     ],
 )
 def test_the_content_is_one_whole_path(checks, question, text, answer, monkeypatch):
-    monkeypatch.setattr("pyuqfast.method.stated._NAMES_A_FORMAT", -1e9)  # the weights are random
+    monkeypatch.setattr(
+        "pyuqfast.kinds.answer.model_reading._NAMES_A_FORMAT", -1e9
+    )  # the weights are random
     template = "auto" if question.startswith("Hi") else "instruction"
     message, reason, whole = scripted(user(question), text, checks, template=template)(
         user(question)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pyuqfast.engine.requests import Job
 from pyuqfast.estimate import Estimate
+from pyuqfast.kinds.answer.grading import Gold
+from pyuqfast.kinds.sentences.long_reply import LongReply
 from pyuqfast.method.groups import Group
-from pyuqfast.method.probed import hidden_means
-from pyuqfast.method.sentences import LongReply
-from pyuqfast.parsing.grading import Gold
-from pyuqfast.runtime.requests import Job
+from pyuqfast.method.probe_values import hidden_means
 
 _DEPTHS = (0.375, 0.5, 0.625, 0.75, 0.875)  # the shares of a model's layers that are tried
 

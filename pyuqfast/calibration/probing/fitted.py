@@ -13,8 +13,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pyuqfast import _files, config, migration
+from pyuqfast import _files
 from pyuqfast.errors import InputError
+from pyuqfast.options import Prompts
+from pyuqfast.records import migration
 from pyuqfast.settings import Settings
 
 SCHEMA = 1
@@ -24,7 +26,7 @@ SETTINGS: tuple[str, ...] = (
     "weights",
     "weights_sample",
     "tokenizer_digest",
-    *config.Prompts.names(),
+    *Prompts.names(),
 )
 SETTINGS += ("answer_type", "cue", "labels", "parts")
 

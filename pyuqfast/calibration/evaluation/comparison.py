@@ -1,0 +1,175 @@
+"""Every measure side by side, with bootstrap intervals."""
+
+import heapq
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from pyuqfast.calibration.metrics import Array, Ranking, ece_interval
+from pyuqfast.measures.catalog import FIELDS, MEASURES, SEEN_BY_PROBE, Measure
+from pyuqfast.records.results import Result
+
+BASELINE = "vote_share"
+RESAMPLES = 1000
+_MISTAKES = 10
+_OF_SENTENCES = "support", "logprob"
+
+
+class Comparison:
+    """It keeps a few numbers of each result, and the most confident mistakes whole."""
+
+    def __init__(self, results: Iterable[Result]) -> None:
+        self.notes: list[str] = []
+        self.mistakes: list[Result] = []
+        self._ungraded = self._seen = 0
+        self._groups: list[str | None] = []
+        labels, scored, values = self._collect(results)
+        scores = {}
+        for name in sorted(values, key=lambda name: (name not in MEASURES, _place(name), name)):
+            if len(values[name]) < scored.sum():
+                self.notes.append(f"{name} is left out, since only some of the answers have it.")
+                continue
+            if np.isnan(values[name]).all():
+                self.notes.append(f"{name} is left out, since no answer has a finite one.")
+                continue
+            if name not in (*MEASURES, *_OF_SENTENCES):
+                self.notes.append(f"{name} is unknown, so higher is taken as more confident.")
+            sign = 1 if _measure(name).higher_is_confident else -1
+            scores[name] = np.full(len(labels), -np.inf)
+            # A value that was not finite ranks below every other, but above no answer at all.
+            scores[name][scored] = np.nan_to_num(sign * np.array(values[name]), nan=-1e300)
+        # One order, whatever the file's, so that the bootstrap draws the same rows.
+        order = np.lexsort([labels, *scores.values()])
+        self.correct, self.scored = labels[order], scored[order]
+        # Fields of one record, and sentences of one context, are resampled together.
+        self._units = np.arange(len(labels))
+        if all(self._groups):
+            self._units = np.unique(np.array(self._groups), return_inverse=True)[1][order]
+        self.scores = {name: column[order] for name, column in scores.items()}
+        self.rankings = {
+            name: Ranking(column, self.correct, probability=_measure(name).is_probability)
+            for name, column in self.scores.items()
+        }
+        if labels.all() or not labels.any():
+            self.notes.append(
+                f"All {len(labels):,} answers are {'right' if labels.all() else 'wrong'}, so there "
+                "is nothing to rank: AUROC and PRR need both kinds."
+            )
+
+    def _collect(self, results: Iterable[Result]) -> tuple[Any, Any, dict[str, "array[float]"]]:
+        labels, scored = array("b"), array("b")
+        values: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        for result in results:
+            estimate = result.estimate
+            if result.correct is None:
+                self._ungraded += 1
+                continue
+            if estimate.seen_by_probe:
+                self._seen += 1
+                continue
+            self._groups.append(result.group)
+            scored.append(estimate.status == "ok")
+            labels.append(result.correct and scored[-1])
+            if not scored[-1]:
+                continue
+            fields = {name: getattr(estimate, name) for name in FIELDS}
+            for name, value in (estimate.measures | fields).items():
+                if value is not None:
+                    values[name].append(value if math.isfinite(value) else math.nan)
+            if not result.correct:
+                self.mistakes = heapq.nlargest(_MISTAKES, [*self.mistakes, result], _boldness)
+        if self._seen:
+            self.notes.append(SEEN_BY_PROBE.format(self._seen))
+        if self._seen and not labels:
+            raise ValueError(f"{self.notes[-1]} That leaves none: run on other questions.")
+        if not labels:
+            raise ValueError(
+                "No result says whether it is `correct`: run on records that have `gold`, or name "
+                "that field with --gold-column."
+            )
+        if self._ungraded:
+            self.notes.append(f"Results with no gold answer are left out: {self._ungraded:,}.")
+        return np.array(labels, dtype=bool), np.array(scored, dtype=bool), values
+
+    def summary(self) -> dict[str, Any]:
+        """Strict JSON. Intervals hold 95%, and all measures are judged on the same resamples."""
+        size, rng = len(self.correct), np.random.default_rng(0)
+        samples: dict[str, list[dict[str, float]]] = {name: [] for name in self.rankings}
+        gaps: dict[str, list[Array]] = {n: [] for n in samples if _measure(n).is_probability}
+        units = int(self._units.max()) + 1
+        counts = np.ones(size)  # the first sample is the data itself
+        for _ in range(1 + RESAMPLES):
+            for name, ranking in self.rankings.items():
+                samples[name].append(ranking.figures(counts))
+            for name, some in gaps.items():
+                some.append(self.rankings[name].gaps(counts))
+            drawn = np.bincount(rng.integers(units, size=units), minlength=units)
+            counts = drawn[self._units].astype(np.float64)
+        series = {
+            name: {metric: np.array([row[metric] for row in rows]) for metric in rows[0]}
+            for name, rows in samples.items()
+        }
+        measures: dict[str, dict[str, Any]] = {}
+        for name, metrics in series.items():
+            measures[name] = {"higher_is_confident": _measure(name).higher_is_confident}
+            for metric, values in metrics.items():
+                measures[name] |= _with_interval(metric, values)
+                if metric in series.get(BASELINE, ()):
+                    difference = values - series[BASELINE][metric]
+                    measures[name] |= _with_interval(f"{metric}_minus_{BASELINE}", difference)
+            if name in gaps:
+                measures[name]["ece_interval"] = ece_interval(np.array(gaps[name]))
+        return {
+            "schema": 1,
+            "n": size,
+            "n_unscored": int(size - self.scored.sum()),
+            "n_ungraded": self._ungraded,
+            "n_seen_by_probe": self._seen,
+            "accuracy": float(self.correct.mean()),
+            "measures": measures,
+            "notes": self.notes,
+        }
+
+
+def _measure(name: str) -> Measure:
+    return MEASURES.get(name, Measure(higher_is_confident=True))
+
+
+def _place(name: str) -> int:
+    return list(MEASURES).index(name) if name in MEASURES else 0
+
+
+def _boldness(result: Result) -> tuple[float, float, float, str]:
+    estimate = result.estimate
+    mean = estimate.measures.get("support", estimate.mean or 0)
+    return estimate.confidence or 0, mean, estimate.vote_share or 0, str(result.id)
+
+
+def _with_interval(name: str, values: Array) -> dict[str, Any]:
+    if np.isnan(values[0]):
+        return {name: None, f"{name}_interval": None}
+    interval = np.nanquantile(values[1:], [0.025, 0.975]).tolist()
+    return {name: float(values[0]), f"{name}_interval": interval}
+
+
+COLUMNS = {
+    "auroc": "AUROC",
+    f"auroc_minus_{BASELINE}": f"AUROC less {BASELINE}'s",
+    "aurc": "AURC",
+    "prr": "PRR",
+    "ece": "ECE",
+    "brier": "Brier",
+}
+
+
+def cell(figures: dict[str, Any], column: str) -> tuple[str, str]:
+    """A figure and its interval, as text."""
+    if figures.get(column) is None:
+        return "", ""
+    sign = "+" if BASELINE in column else ""
+    low, high = figures[f"{column}_interval"]
+    return f"{figures[column]:{sign}.3f}", f"{low:{sign}.2f} to {high:{sign}.2f}"

@@ -1,0 +1,62 @@
+"""Keeps a GPU at work while the host takes in a step's results.
+
+The drawn tokens go through the trunk before the host has seen them. Each gets a node under a
+provisional token, which is renamed once the draw is known. A path that goes on then finds its new
+node forwarded, and a path that has ended has wasted one row.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from pyuqfast.engine.local.inputs import Drawn
+from pyuqfast.engine.local.readout import DRAWN, Readout, Results, Values
+from pyuqfast.engine.local.shared import SharedBackend
+from pyuqfast.engine.local.store import Store
+
+
+class Lookahead:
+    def __init__(self, backend: SharedBackend, store: Store) -> None:
+        self._backend, self._store = backend, store
+        self._is_ahead = False  # the last step forwarded its draws
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Holds the provisional nodes until the paths have taken them over."""
+        self._lease, self._put_off = self._store.lease(-1), list[int]()
+        try:
+            yield
+        finally:
+            self._store.release(self._lease)
+
+    def puts_off(self, readout: Readout, start: int) -> bool:
+        """Take back the reads from `start` on, if they would need a pass of their own.
+
+        Their nodes then join the pass of the drawn tokens, and their task asks again next step.
+        """
+        if not self._is_ahead:
+            return False
+        nodes = readout.nodes[start:]
+        missing = [
+            n for n, has in zip(nodes, self._store.tree.has_hidden(nodes), strict=True) if not has
+        ]
+        if missing:
+            self._put_off += missing
+            readout.truncate(start)
+        return bool(missing)
+
+    def finish(self, readout: Readout, results: Results) -> Values:
+        """Start the next pass, and only then wait for this step's values."""
+        # With drafts, only the host can tell which of the draws the paths go on from.
+        room = self._backend.pass_tokens if self._backend.runs_ahead and not readout.drafting else 0
+        reads = np.array(readout.continued[:room], np.int64)
+        parents = [readout.nodes[read] for read in reads.tolist()]
+        nodes = self._lease.step(parents, range(-1, -1 - len(parents), -1))  # no token is negative
+        drawn = Drawn(*results.on_device(reads, DRAWN)) if nodes else None
+        self._is_ahead = False
+        self._backend.forward([*nodes, *dict.fromkeys(self._put_off)], drawn)
+        values = results.wait()
+        self._store.tree.rename(nodes, values[reads, DRAWN].astype(np.int64).tolist())
+        self._is_ahead = bool(nodes)
+        return values

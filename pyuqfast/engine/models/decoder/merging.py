@@ -1,0 +1,42 @@
+"""Puts the weights that share an input side by side in memory, so that they are one product."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pyuqfast.engine.kernels.spec import Linear, Spec
+
+
+@torch.no_grad()
+def merge_in_place(spec: Spec) -> None:
+    """Only for a model that is ours. Each tensor keeps its values, as a view of the merged ones."""
+    for layer in spec.layers:
+        for parts in layer.input.parts, layer.dense.gate_up if layer.dense else []:
+            for given in zip(*parts, strict=True):  # the weights, and then the biases
+                tensors = [x for x in given if isinstance(x, Tensor)]
+                if len(tensors) == len(parts) and _joined(tensors) is None:
+                    pieces = torch.cat(tensors).split([len(x) for x in tensors])
+                    for tensor, piece in zip(tensors, pieces, strict=True):
+                        tensor.data = piece
+
+
+def merged(linears: list[Linear]) -> list[Linear]:
+    """One layer in place of several, if their weights lie side by side. Nothing is copied."""
+    weights = [one.weight for one in linears if isinstance(one.weight, Tensor)]
+    biases = [one.bias for one in linears if one.bias is not None]
+    weight, bias = (_joined(x) if len(x) == len(linears) else None for x in (weights, biases))
+    return linears if weight is None or (biases and bias is None) else [Linear(weight, bias)]
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor | None:
+    first, end = tensors[0], tensors[0].storage_offset()
+    for tensor in tensors:
+        if (
+            tensor.untyped_storage() is not first.untyped_storage()
+            or tensor.storage_offset() != end
+        ):
+            return None
+        end += tensor.numel()
+    shape = sum(map(len, tensors)), *first.shape[1:]
+    return first if len(tensors) == 1 else first.detach().as_strided(shape, first.stride())

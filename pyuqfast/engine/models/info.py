@@ -1,0 +1,132 @@
+"""What the engine needs to know of a transformers model."""
+
+import inspect
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from pyuqfast.engine.models.stored import StoredLinear
+from pyuqfast.engine.models.watch import Watch
+
+_CPU_LOGITS_BYTES = 256 << 20
+_GPU_LOGITS_BYTES = 1 << 30  # the head's weight is read again for each such chunk
+
+
+class ModelInfo:
+    """Reads through to the model, which may be moved, cast or adapted between calls."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.module: Any = getattr(model, "_orig_mod", model)  # inside torch.compile
+        modules = self.module.modules() if isinstance(self.module, nn.Module) else ()
+        # PEFT wraps the transformers model.
+        self._core: Any = next((m for m in modules if isinstance(m, PreTrainedModel)), None)
+        if self._core is None:
+            raise TypeError(f"model must be a transformers model, not {type(model).__name__}.")
+        self.name = type(self._core).__name__
+        if self._core.config.is_encoder_decoder:
+            raise ValueError(
+                f"{self.name} is an encoder-decoder model, and pyuqfast needs a decoder-only one."
+            )
+        if not self._core.can_generate():
+            raise ValueError(
+                f"{self.name} does not predict next tokens: load a decoder-only model with "
+                "AutoModelForCausalLM."
+            )
+        self.origin: str = self._core.name_or_path or self.name
+        self.config = self._core.config.get_text_config()
+        self.keywords = frozenset(inspect.signature(self._core.forward).parameters)
+        self.keeps_logits = "logits_to_keep" in self.keywords
+        self.is_quantised = any(isinstance(m, StoredLinear) for m in self.module.modules())
+        self.watch = Watch(self.module)
+
+    @property
+    def device(self) -> torch.device:
+        device = next(self._core.parameters()).device
+        # accelerate leaves an offloaded weight on the meta device, and moves the inputs itself.
+        offloaded = device.type == "meta" and "forward" in vars(self._core)
+        return torch.device("cpu") if offloaded else device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._core.dtype
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def max_logit_rows(self) -> int:
+        budget = _CPU_LOGITS_BYTES if self.device.type == "cpu" else _GPU_LOGITS_BYTES
+        return max(1, budget // (4 * self.vocab_size))
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        ids: set[int] = set()
+        for source in self.config, getattr(self._core, "generation_config", None):
+            eos = getattr(source, "eos_token_id", None)
+            ids.update([eos] if isinstance(eos, int) else eos or ())
+        return frozenset(token for token in ids if 0 <= token < self.vocab_size)
+
+    @property
+    def caps_attention(self) -> bool:
+        """transformers' sdpa drops the soft cap, and we answer as the user's model does."""
+        return self.config._attn_implementation != "sdpa"  # noqa: SLF001
+
+    def _rope_kinds(self) -> list[dict[str, Any]]:
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return [rope, *(kind for kind in rope.values() if isinstance(kind, dict))]
+
+    @property
+    def fixed_rope_length(self) -> int | None:
+        """In a longer sequence, a token's logits depend on how many tokens follow it."""
+        most = getattr(self.config, "max_position_embeddings", 0)
+        trained = getattr(self.config, "original_max_position_embeddings", None) or most
+        lengths = [
+            min(kind.get("original_max_position_embeddings") or trained, trained)
+            for kind in self._rope_kinds()
+            if kind.get("rope_type") in ("dynamic", "longrope")
+        ]
+        return min(lengths, default=None)
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens in a sequence, if the model has a limit."""
+        limit = getattr(self.config, "max_position_embeddings", None)
+        limit = limit or getattr(self.config, "max_seq_len", None)
+        if not limit or limit < 0:
+            return None
+        for kind in self._rope_kinds():
+            if kind.get("rope_type") in ("dynamic", "yarn") and kind.get("factor"):
+                trained = kind.get("original_max_position_embeddings") or limit
+                return max(limit, int(trained * kind["factor"]))
+        return limit
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No gradients, and no autocast of the caller's. Never hold it across a ``yield``."""
+        device = self.device
+        kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
+        current = torch.cuda.device(device if kind == "cuda" else -1)  # where Triton launches
+        with torch.inference_mode(), torch.autocast(kind, enabled=False), current:
+            yield
+
+    def token_ids(self, name: str, tokens: Any) -> list[int]:
+        """A caller's `tokens`, checked."""
+        try:
+            listed = tokens.tolist() if isinstance(tokens, torch.Tensor) else tokens
+            checked = list(map(operator.index, listed))
+        except TypeError:
+            raise TypeError(f"{name} must be a flat list of integer token ids.") from None
+        vocab = self.vocab_size
+        if checked and not 0 <= min(checked) <= max(checked) < vocab:
+            token = next(token for token in checked if not 0 <= token < vocab)
+            raise ValueError(
+                f"{name} holds token id {token}, which is out of range for a vocabulary of "
+                f"{vocab:,}."
+            )
+        return checked

@@ -1,0 +1,250 @@
+"""Loads a model and its tokenizer by name, with one-sentence errors."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from transformers.utils.peft_utils import find_adapter_config_file
+
+from pyuqfast import _checks
+from pyuqfast.engine.kernels.build import build_info
+from pyuqfast.engine.models import fp8, safetensors_files, unused_weights
+from pyuqfast.engine.models.decoder.adapter import read_spec
+from pyuqfast.engine.models.decoder.merging import merge_in_place
+from pyuqfast.engine.models.gguf.finding import is_gguf
+from pyuqfast.engine.models.info import ModelInfo
+from pyuqfast.engine.models.view import OURS
+from pyuqfast.errors import UnsupportedModelError, first_sentence
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_MAPPINGS: dict[Any, Any] = {
+    AutoModelForCausalLM: MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForImageTextToText: MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+}
+# Those of `model_kwargs` that the config and the tokenizer need too.
+_OF_THE_SOURCE = (
+    "revision",
+    "trust_remote_code",
+    "token",
+    "cache_dir",
+    "local_files_only",
+    "subfolder",
+    "proxies",
+)
+
+
+def load(
+    name: str | os.PathLike[str],
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    revision: str | None,
+    model_kwargs: Mapping[str, Any] | None = None,
+) -> tuple[Any, Any]:
+    _checks.optional("model_kwargs", model_kwargs, Mapping)
+    name, options = os.fspath(name), {"trust_remote_code": False, **(model_kwargs or {})}
+    for ours, value, theirs in [
+        ("device", device, "device_map"),
+        ("dtype", dtype, "dtype"),
+        ("dtype", dtype, "torch_dtype"),
+        ("revision", revision, "revision"),
+    ]:
+        if value is not None and theirs in options:
+            raise ValueError(f"`{ours}` and `{theirs}` in model_kwargs set the same: give one.")
+    device = checked_device(device)
+    if dtype is not None and dtype not in _DTYPES.values():
+        _checks.one_of("dtype", dtype, _DTYPES)
+    options.setdefault("dtype", options.pop("torch_dtype", dtype or fastest_dtype(device)))
+    options.setdefault("revision", revision)
+    source = {key: options[key] for key in _OF_THE_SOURCE if key in options}
+    others = options.keys() - {"dtype", *_OF_THE_SOURCE}
+    if is_gguf(name):
+        from pyuqfast.engine.models.gguf import loading
+
+        for option in sorted(others):
+            raise ValueError(
+                f"`{option}` in model_kwargs has no effect on a GGUF file: leave it out."
+            )
+        return loading.load(name, device, _as_dtype(options["dtype"], device), _of_the_hub(source))
+    config, base = _config(name, source)
+    if not base and (commit := _cached_commit(name, source)):  # so the Hub is asked only once
+        options["revision"] = source["revision"] = commit
+    kind: Any = _model_class(name, config)
+    if "quantization_config" in options or getattr(config, "quantization_config", None):
+        options.setdefault("device_map", device)  # quantised weights may refuse to be moved
+    try:
+        tokenizer = _tokenizer(name, base, source)
+        hub = _of_the_hub(source)
+        tensors = {} if base or others else safetensors_files.slices(name, hub, "pread")
+        if fp8.is_ours(config, tensors):
+            model = fp8.load(name, config, tensors, device, _as_dtype(options["dtype"], device))
+            return _named(model, name, hub), tokenizer
+        is_plain = not (base or others or options.get("device_map"))
+        if is_plain and tensors and _has_experts(config) and type(config) in _MAPPINGS[kind]:
+            model, report = _read(name, kind, config, tensors, options)
+        else:
+            model, report = kind.from_pretrained(name, **options | {"output_loading_info": True})
+    except (ImportError, OSError, SafetensorError, ValueError) as error:
+        raise ValueError(f"Could not load the model {name!r}: {first_sentence(error)}.") from error
+    if kind is AutoModelForImageTextToText:
+        _drop_towers(model)
+    names = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+    if missing := sorted(names & report["missing_keys"]):  # they are random now
+        raise ValueError(
+            f"{name} lacks {len(missing):,} of the weights of {type(model).__name__}, such as "
+            f"{missing[0]}: give a whole checkpoint of a model that writes text."
+        )
+    if "num_hidden_layers" not in options:  # or else the user has chosen to leave some out
+        unused_weights.refuse(name, report["unexpected_keys"], config)
+    return model if options.get("device_map") else model.to(device), tokenizer
+
+
+def _cached_commit(name: str, source: dict[str, Any]) -> str | None:
+    if Path(name).is_dir():
+        return None
+    file = try_to_load_from_cache(name, "config.json", source.get("cache_dir"), source["revision"])
+    return Path(file).parent.name if isinstance(file, str) else None
+
+
+def _has_experts(config: Any) -> bool:
+    text = config.get_text_config()
+    return any(getattr(text, name, 0) for name in ("num_experts", "num_local_experts"))
+
+
+def _read(
+    name: str, auto: Any, config: Any, tensors: dict[str, Any], options: dict[str, Any]
+) -> Any:
+    """Experts are stacked as they load. From a mapped file, they would be in memory twice."""
+    kind = _MAPPINGS[auto][type(config)]
+    config = config if isinstance(config, kind.config_class) else config.get_text_config()
+    with safetensors_files.read_in_turn():
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=options["dtype"],
+            output_loading_info=True,
+        )
+    return _named(model, name, _of_the_hub(options)), report
+
+
+def _named(model: Any, name: str, hub: dict[str, Any]) -> Any:
+    """What `from_pretrained` takes from a checkpoint beside its weights."""
+    model.name_or_path = name
+    with contextlib.suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(name, **hub)
+    return model
+
+
+def _of_the_hub(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in options.keys() & {*_OF_THE_SOURCE} - {"trust_remote_code"}}
+
+
+def adopt(model: torch.nn.Module) -> torch.nn.Module:
+    """Mark a model that nobody else can reach. Its weights are never checked, and may be moved."""
+    vars(model)[OURS] = True
+    if not next(model.parameters()).is_cpu:  # the CPU's kernel takes several weights in one call
+        with contextlib.suppress(UnsupportedModelError):
+            merge_in_place(read_spec(ModelInfo(model)))
+    return model
+
+
+def _config(name: str, source: dict[str, Any]) -> tuple[Any, str | None]:
+    """And the name of the base model, if `name` holds only a PEFT adapter."""
+    hub = _of_the_hub(source)
+    try:
+        try:
+            return AutoConfig.from_pretrained(name, **source), None
+        except (OSError, ValueError):
+            if not (adapter := find_adapter_config_file(name, **hub)):
+                raise
+        _checks.installed("peft", "peft")
+        name = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"]
+        return AutoConfig.from_pretrained(name, **_of_base(source)), name
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise ValueError(
+                f"{name} brings code of its own. If you trust it, set trust_remote_code to true in "
+                "model_kwargs (--model-kwargs)."
+            ) from error
+        raise ValueError(
+            f"Could not find the model {name!r}: give a folder that holds one, a GGUF file, or "
+            "a name on the Hugging Face Hub, which for GGUF is like owner/repo:Q4_K_M "
+            f"({first_sentence(error)})."
+        ) from error
+
+
+def _of_base(source: dict[str, Any]) -> dict[str, Any]:
+    return source | {"revision": None, "subfolder": ""}
+
+
+def _model_class(name: str, config: Any) -> type:
+    if config.is_encoder_decoder:
+        raise ValueError(
+            f"{name} is an encoder-decoder model, and pyuqfast needs a decoder-only one."
+        )
+    if any(kind.endswith("ForMaskedLM") for kind in config.architectures or ()):
+        raise ValueError(f"{name} is an encoder model, and pyuqfast needs a decoder-only one.")
+    has_towers = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if has_towers and not is_causal else AutoModelForCausalLM
+
+
+def _tokenizer(name: str, base: str | None, source: dict[str, Any]) -> Any:
+    """An adapter is often saved without one."""
+    hub = _of_the_hub(source)
+    if base and not get_tokenizer_config(name, **hub):
+        return AutoTokenizer.from_pretrained(base, **_of_base(source))
+    return AutoTokenizer.from_pretrained(name, **source)
+
+
+def _drop_towers(model: Any) -> None:
+    """Text never reaches the encoders of images and sound."""
+    towers = [getattr(model.config, name, None) for name in ("vision_config", "audio_config")]
+    kinds = tuple(type(config) for config in towers if config)
+    for parent in model, model.base_model:
+        for name, child in list(parent.named_children()):
+            if isinstance(getattr(child, "config", None), kinds):
+                setattr(parent, name, None)
+
+
+def checked_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.empty(0, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = first_sentence(error)
+        raise ValueError(f"The device {str(device)!r} is not available: {reason}.") from error
+    return torch.device(device)
+
+
+def _as_dtype(dtype: Any, device: torch.device) -> torch.dtype:
+    """A quantised file has no dtype of its own to compute in."""
+    if dtype == "auto":
+        return fastest_dtype(device)
+    if dtype not in _DTYPES.values():
+        _checks.one_of("dtype", dtype, _DTYPES)
+    return _DTYPES.get(dtype, dtype)
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    fast = device.type == "cpu" and build_info()["cpu_bf16_dot"]
+    return torch.bfloat16 if fast else torch.float32

@@ -1,0 +1,75 @@
+"""Loads and identifies a tokenizer. It imports no torch."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from pyuqfast.engine.models.gguf import finding
+from pyuqfast.errors import first_sentence
+
+# It shows how a text is normalised and split, and which special tokens are added.
+_TRIAL = " The answer is 1,250.75 or (B),\n\n\tsaid  Zoe\u0308 in 東京. IT'S ﬁne!"
+
+
+def load_for_a_server(name: str | os.PathLike[str]) -> Any:
+    """As the checkpoint's files describe it. `AutoTokenizer` would import torch."""
+    from transformers import TokenizersBackend
+
+    if finding.is_gguf(name := os.fspath(name)):
+        from pyuqfast.engine.models.gguf.file import GgufFile, header_faults
+        from pyuqfast.engine.models.gguf.tokenizer import tokenizer_of
+
+        file = GgufFile(finding.files_of(name, {}))
+        with header_faults(name):
+            return tokenizer_of(file, name)
+    try:
+        return TokenizersBackend.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"Could not load the tokenizer {os.fspath(name)!r}: give the name or the folder of the "
+            f"model's own as `tokenizer` ({first_sentence(error)})."
+        ) from error
+
+
+def with_chat_template(tokenizer: Any) -> Any:
+    """Where mistral-common is installed, transformers loads Mistral's tokenizers without one."""
+    if not hasattr(tokenizer, "apply_chat_template"):
+        kind = type(tokenizer).__name__
+        raise TypeError(f"tokenizer must be a transformers tokenizer, not {kind}.")
+    if type(tokenizer).__name__ != "MistralCommonBackend":
+        return tokenizer
+    from transformers import AutoTokenizer
+
+    try:
+        folder = Path(tokenizer._tokenizer_path).parent  # noqa: SLF001
+        return AutoTokenizer.from_pretrained(folder, mistral_format=False)
+    except (ImportError, OSError, ValueError) as error:
+        raise ValueError(
+            "This tokenizer is mistral-common's, which has no chat template: load it with "
+            f"mistral_format=False ({first_sentence(error)})."
+        ) from error
+
+
+def eos_ids_beside(tokenizer: Any) -> frozenset[int]:
+    """Those of the tokenizer's GGUF file, or of the generation config that came with it."""
+    from transformers.utils.hub import cached_file
+
+    if ids := getattr(tokenizer, "init_kwargs", {}).get("end_ids"):
+        return frozenset(ids)
+    try:
+        file = cached_file(tokenizer.name_or_path, "generation_config.json")
+        ids = json.loads(Path(file or "").read_bytes()).get("eos_token_id")
+    except (OSError, ValueError):
+        return frozenset()
+    return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    """Of its tokens, its merges, and how it encodes a trial text."""
+    fast = getattr(tokenizer, "backend_tokenizer", None)
+    merges = json.loads(fast.model.__getstate__()).get("merges") if fast else None
+    parts = sorted(tokenizer.get_vocab().items()), merges, tokenizer.encode(_TRIAL, verbose=False)
+    return xxhash.xxh3_64_hexdigest(json.dumps([parts, tokenizer.eos_token_id]).encode())

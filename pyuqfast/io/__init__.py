@@ -1,1 +1,0 @@
-"""Records in, result lines out: the format that batch runs read and write."""

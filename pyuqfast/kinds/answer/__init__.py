@@ -1,0 +1,1 @@
+"""A short answer: it is found in each path, voted on, and scored under every path."""

@@ -1,0 +1,1 @@
+"""Typed questions about one input. Each option is scored by its name."""

@@ -1,0 +1,1 @@
+"""A long reply that should follow from its context. Each sentence is judged."""

@@ -1,0 +1,1 @@
+"""From a question or a chat to the tokens that the model sees."""

@@ -1,0 +1,124 @@
+"""The lines that a run writes, and reading them back."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from pyuqfast import _checks
+from pyuqfast.estimate import Decision, Estimate, Field, Sentence, parts_of
+from pyuqfast.parsing.json_tree import dumps
+from pyuqfast.records import json_rows, migration, text_lines
+
+SCHEMA = 1
+SHARDS = "part-*.jsonl"
+
+
+@dataclass(frozen=True)
+class Result:
+    id: Any
+    gold: Any
+    correct: bool | None
+    estimate: Estimate
+    question: str | None = None  # of a graded record, for the report
+    kept: dict[str, Any] | None = None
+    grades: dict[str, bool] | list[bool] | None = None  # of each field, or of each sentence
+    group: str | None = None  # results that share one are not independent
+
+    @property
+    def truth(self) -> Any:
+        """What `Policy.fit` takes for it. None if it is not graded."""
+        if self.estimate.decisions:
+            return self.gold if self.grades else None
+        return self.correct if None in parts_of(self.estimate) else self.grades
+
+    def parts(self) -> Iterator["Result"]:
+        """A result for each graded field, sentence or decision. Its `id` is the part's name."""
+        record, grades = self.estimate, self.grades or {}
+        parts, group = (
+            parts_of(record),
+            record.context_digest or record.input_digest or f"{self.id}",
+        )
+        for name, right in grades.items() if isinstance(grades, dict) else enumerate(grades):
+            alone = Estimate(status="no_answer", abstain=True, seen_by_probe=record.seen_by_probe)
+            if part := parts.get(name):
+                numbers = {n: x for n, x in vars(part).items() if hasattr(alone, n)}
+                alone = replace(alone, status="ok", **numbers)
+                if isinstance(part, (Field, Decision)):
+                    alone = replace(alone, answer=dumps(part.value))
+                elif isinstance(part, Sentence):
+                    probe = {n: x for n, x in part.measures.items() if n in ("probe", "logprob")}
+                    alone = replace(alone, measures={"support": part.support or 0.0} | probe)
+            if part or isinstance(grades, dict):
+                yield Result(name, None, right, alone, group=group)
+
+    def line(self) -> dict[str, Any]:
+        about = {
+            "gold": self.gold,
+            "correct": self.correct,
+            "grades": self.grades,
+            "question": self.question,
+            "input": self.kept,
+        }
+        about = {name: value for name, value in about.items() if value is not None}
+        fields = {name: x for name, x in self.estimate.to_dict().items() if name != "index"}
+        return {"schema": SCHEMA, "id": self.id, **about, **fields}
+
+
+def read(path: Path) -> Iterator[Result]:
+    """From a run's output: a file, or a folder of shards."""
+    empty = True
+    for part in sorted(path.glob(SHARDS)) if path.is_dir() else [path]:
+        with text_lines.opened(part) as file:
+            # A result holds all its paths, so it may be longer than any record.
+            for row in json_rows.lines(part.name, text_lines.lines(part.name, file, limit=1 << 30)):
+                try:
+                    if row.fault:
+                        raise ValueError(f"{row.fault} If a run was cut off, run it again first.")
+                    yield from_line(row.values)
+                except (OverflowError, TypeError, ValueError) as error:
+                    raise ValueError(f"{row.place}: {error}") from None
+                empty = False
+    if empty:
+        raise ValueError(f"{path} has no results.")
+
+
+def from_line(line: dict[str, Any]) -> Result:
+    if line.get("schema", SCHEMA) != SCHEMA:
+        raise ValueError(f"It has schema {line['schema']!r}, and this release reads {SCHEMA}.")
+    if "status" not in line and not line.keys() >= {"answer", "mean"}:
+        raise ValueError("This is not a result: give the output of `pyuqfast run`.")
+    line = {"status": "no_answer" if line.get("answer") is None else "ok"} | line
+    try:
+        line = migration.result(line) | {"input_digest": migration.input_digest(line)}
+        stored = _Line.model_validate(line)
+        found = _estimates().validate_python({n: x for n, x in line.items() if x is not None})
+    except (AttributeError, KeyError):
+        raise ValueError("Its settings or its sentences are damaged.") from None
+    except ValidationError as error:
+        raise _checks.input_error(error) from None
+    # What was not finite is stored as null.
+    nll = math.inf if "nll" in line and found.nll is None and found.mean == 0 else found.nll
+    found = replace(found, nll=nll, settings=migration.settings(found.settings))
+    about = stored.question, stored.input, stored.grades, found.context_digest
+    return Result(stored.id, stored.gold, stored.correct, found, *about)
+
+
+class _Line(BaseModel, defer_build=True):
+    """What a line has beside its estimate."""
+
+    id: Any = None
+    gold: Any = None
+    correct: bool | None = None
+    grades: dict[str, bool] | list[bool] | None = None
+    question: str | None = None
+    input: dict[str, Any] | None = None
+
+
+@functools.cache
+def _estimates() -> TypeAdapter[Estimate]:
+    return TypeAdapter(Estimate)

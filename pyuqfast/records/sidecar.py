@@ -1,0 +1,112 @@
+"""The file beside a run's output that says what the run is, so that only that run resumes it."""
+
+import errno
+import fcntl
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pyuqfast import _files
+from pyuqfast.records import migration
+from pyuqfast.records.tally import Tally
+
+SCHEMA = 1
+_KIND = "pyuqfast run"
+
+
+def lock(descriptor: int, output: Path) -> None:
+    """Held until the descriptor closes, so a killed run leaves no lock behind."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise OSError(errno.EBUSY, "Another run is writing to it", str(output)) from None
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """For a run's own files."""
+    try:
+        _files.write_whole(path, data)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+
+
+def cannot_write(path: Path, error: OSError) -> OSError:
+    advice = f"{error.strerror}. Once that is put right, the same command resumes the run"
+    return OSError(error.errno, advice, str(path))
+
+
+class Sidecar:
+    """`begun` is whether the output holds anything. If it does not, an old sidecar is ignored."""
+
+    def __init__(self, path: Path, output: Path, *, begun: bool) -> None:
+        self._path, self._output, self._begun = path, output, begun
+        self._fields: dict[str, Any] = {
+            "kind": _KIND,
+            "schema": SCHEMA,
+            "version": migration.VERSION,
+        }
+        self._saved: dict[str, Any] = {}
+        try:
+            stored = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            if begun:
+                raise ValueError(
+                    f"{output} already exists, and without {path.name} it is no run to resume: "
+                    "choose another --output."
+                ) from None
+            return
+        except (RecursionError, ValueError):
+            stored = None
+        if not isinstance(stored, dict) or stored.get("kind") != _KIND:
+            raise ValueError(f"{path} already exists and is not a run's: choose another --output.")
+        if begun and stored.get("schema") != SCHEMA:
+            raise ValueError(f"{path} is from a later release: upgrade pyuqfast to resume it.")
+        if begun:
+            self._fields, self._saved = migration.sidecar(stored), migration.sidecar(stored)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._fields
+
+    def get(self, name: str) -> Any:
+        return self._fields.get(name)
+
+    def set(self, name: str, value: Any) -> None:
+        self._fields[name] = value
+
+    def agree(self, settings: dict[str, Any]) -> None:
+        """Record the settings, or refuse them if the run began with others."""
+        for name, value in json.loads(json.dumps(settings)).items():
+            if name == migration.FORMER_WEIGHTS:
+                continue
+            if not self._begun:
+                self._fields.setdefault(name, value)
+            earlier = self._fields.get(name, value if name in migration.NOT_IN_OLD_FILES else None)
+            if earlier != value and not migration.is_renamed(name, self._fields, settings):
+                raise self.refusal(f"{name} {earlier!r:.80}, and it is now {value!r:.80}")
+
+    def agree_on_input(self, whole: Tally | None) -> None:
+        """`whole` is None for a stream."""
+        earlier = self._fields.setdefault("input", whole.state() if whole else "a stream")
+        if not (whole.matches(earlier) if whole else earlier == "a stream"):
+            raise self.refusal("other input")
+
+    def refusal(self, began_with: str) -> ValueError:
+        return ValueError(
+            f"Cannot resume {self._output}, which began with {began_with}: use the same, or "
+            "choose another --output."
+        )
+
+    def save(self) -> None:
+        if self._fields != self._saved:
+            write_whole(self._path, json.dumps(self._fields, indent=2).encode() + b"\n")
+            self._saved = dict(self._fields)
+
+    def update_in_place(self) -> None:
+        """For each record of a stream: one write and no sync, which a killed process completes."""
+        try:
+            with self._path.open("r+b", buffering=0) as file:
+                file.write(json.dumps(self._fields).encode().ljust(os.fstat(file.fileno()).st_size))
+        except OSError as error:
+            raise cannot_write(self._path, error) from None

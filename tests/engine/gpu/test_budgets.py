@@ -1,0 +1,33 @@
+"""A decode step of an 8B model, counted on the meta device. Its time is for the benchmark."""
+
+import pytest
+
+from benchmarks import decode_step
+from pyuqfast.engine.kernels import triton_tiles
+from pyuqfast.engine.models import info
+
+
+@pytest.fixture(autouse=True)
+def an_h100(interpreter, monkeypatch):
+    monkeypatch.setattr(triton_tiles, "_MULTIPROCESSORS", 132)
+
+
+def test_a_step_is_one_graph_and_reads_everything_once():
+    step = decode_step.count()
+    assert (step.graphs, step.uploads, step.downloads) == (1, 2, 1)
+    assert (step.graph_nodes <= 330, step.launches <= 12) == (True, True)
+    assert step.weight_passes == pytest.approx(1, abs=1e-3)
+    assert step.least_bytes <= step.weight_bytes + step.key_value_bytes <= 1.3 * step.least_bytes
+
+
+def test_the_count_sees_a_head_and_a_prompt_that_are_read_again(monkeypatch):
+    monkeypatch.setattr(info, "_GPU_LOGITS_BYTES", 128 << 20)
+    options = triton_tiles._options
+    monkeypatch.setattr(triton_tiles, "_options", lambda *given: options(*given)._replace(tile=4))
+    step = decode_step.count()
+    assert (step.uploads, step.launches > 12, step.weight_passes > 1.2) == (5, True, True)
+    assert step.key_value_bytes > step.least_bytes
+
+
+def test_score_is_one_graph():
+    assert decode_step.score(is_ours=False, calls=3)[1] == 1

@@ -1,0 +1,78 @@
+"""Each format's kernels against the gguf package's own expansion, and against torch's FP8."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from pyuqfast import _C
+from pyuqfast.engine.kernels.quantised import FORMATS, Quantised
+from tests.engine.local.test_native_layers import ACTIVATIONS, assert_rounded
+from tests.ops.contract import DTYPES
+
+pytestmark = pytest.mark.isa
+
+SCALES_AT = {"Q6_K": [208], "Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2]}
+
+
+def random_weight(kind, rows, blocks):
+    """Of any bytes but for finite scales, and its values."""
+    rng, (size, size_in_bytes) = np.random.default_rng(rows), FORMATS[kind]
+    data = rng.integers(256, size=(rows, blocks, size_in_bytes), dtype=np.uint8)
+    if kind == "FP8":
+        data[data & 127 == 127] = 1  # which is NaN
+        codes, scales = torch.from_numpy(data).flatten(1), torch.randn(rows, -(-blocks // 3)) / 99
+        values = (
+            codes.view(torch.float8_e4m3fn).float()
+            * scales.repeat_interleave(96, 1)[:, : blocks * size]
+        )
+        return Quantised(codes, kind, scales, 96), values
+    for at in SCALES_AT.get(kind, [0]):  # some are subnormal
+        data[..., at : at + 2] = rng.normal(0, 3e-4, (rows, blocks, 1)).astype("<f2").view(np.uint8)
+    data = data.reshape(rows, -1)
+    return Quantised(torch.from_numpy(data), kind), torch.from_numpy(
+        gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
+    )
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_rows_are_expanded_as_the_reference_expands_them(kind):
+    weight, values = random_weight(kind, 40, 7)
+    assert_close(weight.expanded(torch.float32), values, rtol=1e-6, atol=1e-6 * values.abs().max())
+    rows = torch.tensor([[39, 0], [7, 7]])
+    assert_rounded(weight.expanded(torch.bfloat16, rows), values[rows].double())
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@settings(max_examples=25)
+@given(
+    tokens=st.integers(1, 20) | st.sampled_from([50, 210]),
+    outputs=st.integers(1, 110),
+    blocks=st.sampled_from([1, 2, 9, 37]),
+    dtype=st.sampled_from(DTYPES),
+    gated=st.booleans(),
+)
+def test_products_match_float64(kind, tokens, outputs, blocks, dtype, gated):
+    torch.manual_seed(0)
+    weight, values = random_weight(kind, outputs, blocks)
+    x, bias = (
+        (torch.randn(tokens, values.shape[1]) / values.norm(dim=1).mean()).to(dtype),
+        torch.randn(outputs).to(dtype),
+    )
+    partner, output = (
+        values.flip(0).to(dtype),
+        torch.full((tokens, outputs), torch.nan, dtype=dtype),
+    )
+    expected = x.double() @ values.double().T + bias
+    if gated:  # with a plain partner, as a file may mix its formats
+        _C.linear(x, [weight, partner], [bias, None], [output], "silu")
+        expected = ACTIVATIONS["silu"](expected) * (x.double() @ partner.double().T)
+    else:
+        _C.linear(x, [weight], [bias], [output], "")
+    tolerance = 2 * torch.finfo(dtype).eps + 2e-5
+    assert_close(
+        output.double(), expected, rtol=tolerance, atol=tolerance * max(expected.abs().max(), 3)
+    )
