@@ -14,10 +14,10 @@ import typer
 from sklearn.metrics import roc_auc_score
 
 from pyuqfast import Scorer
-from pyuqfast.calibration import features
-from pyuqfast.calibration.probing import regression
-from pyuqfast.calibration.regression import Regression, common_names
-from pyuqfast.kinds.answer.grading import grade_fields
+from pyuqfast.calibration.confidence import Regression, common_names
+from pyuqfast.calibration.probing import training
+from pyuqfast.kinds.fields.calibration import FieldParts
+from pyuqfast.kinds.fields.grading import grade_fields
 
 FOLDS = 5
 
@@ -26,12 +26,12 @@ def with_interval(scores, right, groups):
     """The AUROC, and a 95% bootstrap interval over the records."""
     size, rng = groups.max() + 1, np.random.default_rng(0)
     counts = rng.multinomial(size, np.full(size, 1 / size), 500)[:, groups]
-    low, high = np.nanquantile(regression.aurocs(np.array(scores), right, counts), [0.025, 0.975])
+    low, high = np.nanquantile(training.aurocs(np.array(scores), right, counts), [0.025, 0.975])
     return f"{roc_auc_score(right, scores):.3f} ({low:.2f} to {high:.2f})"
 
 
 def held_out_confidence(rows, right, folds):
-    found, forms = np.empty(len(rows)), features.forms(common_names([*rows]), is_answer=False)
+    found, forms = np.empty(len(rows)), FieldParts().forms(common_names([*rows]))
     for own in (folds == fold for fold in range(FOLDS)):
         fitted = Regression.fit([*rows[~own]], right[~own].tolist(), forms)
         found[own] = [*map(fitted.confidence, rows[own])]
@@ -49,7 +49,7 @@ def main(
         for i, (estimate, record) in enumerate(zip(estimates, records, strict=True)):
             grades = grade_fields(estimate, record["gold"])
             for part, field in estimate.fields.items():
-                table.append((features.of_part(field, part), grades[part], i))
+                table.append((FieldParts().features(field, part), grades[part], i))
         seconds = time.perf_counter() - began
         rows, right, groups = map(np.array, zip(*table, strict=True))
         print(f"{name}: {len(rows)} fields, {right.mean():.3f} right, {seconds:.0f} s")

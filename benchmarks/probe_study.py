@@ -17,21 +17,20 @@ from pathlib import Path
 from typing import Any
 
 from pyuqfast import Scorer
-from pyuqfast.calibration.probing.examples import candidate_layers, example_of
+from pyuqfast.calibration.probing.examples import candidate_layers
 from pyuqfast.engine.requests import Job
+from pyuqfast.kinds.answer.estimation import estimate_answer
 from pyuqfast.kinds.answer.grading import Gold
-from pyuqfast.method.groups import ModelPaths
-from pyuqfast.method.steps import Part
-from pyuqfast.pipeline.call import Call
+from pyuqfast.kinds.answer.record import example_of
 from pyuqfast.pipeline.pipeline import Pipeline
-from pyuqfast.records import files
 from pyuqfast.records.columns import Columns
-from pyuqfast.records.rows import Record
-from pyuqfast.registry import request_for
+from pyuqfast.records.entries import Entry, entry_of
+from pyuqfast.records.rows import Row
+from pyuqfast.records.source import Source
 from pyuqfast.scorer import pipeline_of
 
 
-def comparisons() -> Iterator[Record]:
+def comparisons() -> Iterator[Entry]:
     """Three things are ordered by two statements, and one end of the order is asked for."""
     rng = random.Random(0)
     things = [
@@ -58,16 +57,17 @@ def comparisons() -> Iterator[Record]:
         ]
         end = rng.randrange(2)
         question = f"{' '.join(facts)} Which of the three is the {ends[end]}?"
-        yield Record(place="", id=number, prompt=question, gold=order[-end])
+        yield entry_of(Row("", {"question": question, "gold": order[-end]}), Columns(), number)
 
 
-def study(pipeline: Pipeline, record: Record, n_paths: int) -> Job[dict[str, Any]]:
-    call = Call(pipeline, {"n_paths": n_paths, "max_new_tokens": 256, "seed": 0})
-    (group,), estimates = (yield from request_for(record).model_paths(call.setup)), {}
+def study(pipeline: Pipeline, entry: Entry, n_paths: int) -> Job[dict[str, Any]]:
+    call = pipeline.for_call({"n_paths": n_paths, "max_new_tokens": 256, "seed": 0})
+    (group,) = yield from entry.checked_record().model_paths(call)
+    estimates = {}
     for size in sorted({4, len(group.paths)}):
-        part = Part([ModelPaths.of(group.reader, group.paths[:size])])
-        estimates[size] = yield from pipeline.method.estimate(part, call.sampling)
-    example = yield from example_of(group, estimates[size], Gold(record.gold, pipeline.extractor))
+        first = group.reader.group(group.paths[:size])
+        estimates[size] = yield from estimate_answer(call.method, [first], call.sampling)
+    example = yield from example_of(group, estimates[size], Gold(entry.truth, group.extractor))
     return {"example": example, "estimates": estimates, "tokens": [p.sampled for p in group.paths]}
 
 
@@ -76,7 +76,7 @@ def sample(options: argparse.Namespace) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     fields, done = Columns(gold=options.gold_column), len(list(folder.glob("*.pickle")))
     is_file = options.questions.name != "comparisons"
-    records = fields.records(files.read(options.questions, fields)) if is_file else comparisons()
+    records = Source(options.questions, fields).entries() if is_file else comparisons()
     pipeline = pipeline_of(Scorer.from_pretrained(options.model, answer_type=options.answer_type))
     executor = pipeline.executor.tapping(candidate_layers(pipeline.executor.depth))
     left = itertools.islice(records, done, options.limit)

@@ -11,24 +11,21 @@ import argparse
 import itertools
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.study.questions import SCHEMA, SIZES
 from pyuqfast import Scorer
 from pyuqfast.engine.requests import Job
+from pyuqfast.kinds.answer.estimation import estimate_answer
 from pyuqfast.kinds.answer.grading import Gold
-from pyuqfast.kinds.base import question_of
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
-from pyuqfast.method.groups import ModelPaths
-from pyuqfast.method.steps import Part
 from pyuqfast.options import Sampling
 from pyuqfast.pipeline.pipeline import Pipeline
-from pyuqfast.records import files
 from pyuqfast.records.columns import Columns
+from pyuqfast.records.entries import Entry
 from pyuqfast.records.results import Result
-from pyuqfast.records.rows import Record
+from pyuqfast.records.source import Source
 from pyuqfast.scorer import pipeline_of
 
 SAMPLING = Sampling(
@@ -36,14 +33,16 @@ SAMPLING = Sampling(
 )
 
 
-def study(pipeline: Pipeline, record: Record) -> Job[dict[str, Any]]:
+def study(pipeline: Pipeline, entry: Entry) -> Job[dict[str, Any]]:
     """Every size is scored while the paths' keys and values are still at hand."""
-    (group,) = yield from pipeline.method.sample(question_of(record), SAMPLING)
-    gold, lines = Gold(record.gold, pipeline.extractor), {}
+    reader = entry.checked_record().reader(pipeline.method.members[0])
+    (group,) = yield from pipeline.method.sample([reader], SAMPLING)
+    gold = Gold(entry.truth, group.extractor)
+    lines = {}
     for size in SIZES:
-        part = Part([ModelPaths.of(group.reader, group.paths[:size])])
-        estimate = yield from pipeline.method.estimate(part, SAMPLING)
-        lines[size] = Result(record.id, record.gold, gold.accepts(estimate), estimate).line()
+        first = reader.group(group.paths[:size])
+        estimate = yield from estimate_answer(pipeline.method, [first], SAMPLING)
+        lines[size] = Result(entry.id, entry.truth, gold.accepts(estimate), estimate).line()
     tokens = [len(path) for path in (yield from group.token_readings())]
     return {"schema": SCHEMA, "tokens": tokens, "results": lines}
 
@@ -56,7 +55,7 @@ def sample(options: argparse.Namespace) -> None:
         done = [len(line) for line in store if line.endswith(b"\n")]
         store.truncate(sum(done))
         fields = Columns(gold=options.gold_column)
-        records: Iterator[Record] = fields.records(files.read(options.questions, fields))
+        records = Source(options.questions, fields).entries()
         scorer = Scorer.from_pretrained(
             options.model,
             dtype="float32",

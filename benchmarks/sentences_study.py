@@ -15,7 +15,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from pyuqfast import Scorer
 from pyuqfast.estimate import LOW_SUPPORT
-from pyuqfast.kinds.answer.grading import grade_sentences
+from pyuqfast.kinds.sentences.grading import grade_sentences
 
 
 def read(source):

@@ -19,6 +19,7 @@ from pyuqfast.engine.local.drafts import Drafts
 from pyuqfast.engine.local.readout import DRAWN, Draw
 from pyuqfast.engine.local.runner import Pass, Runner
 from pyuqfast.engine.local.sample_task import SampleTask
+from pyuqfast.kinds.answer.record import AnswerRecord
 from pyuqfast.prompts.prompter import Question
 
 NO_DRAFTS = "draft_rows=0"
@@ -67,8 +68,8 @@ def test_one_question(benchmark, rows, loaded, questions, paths, pytestconfig):
 def test_one_question_beside_vllm(benchmark, rows, loaded, questions, pytestconfig):
     """The same prompts, and four paths of 96 tokens from each. Only the sampling is timed."""
     model, tokenizer = loaded
-    prompter = Scorer(model, tokenizer)._pipeline.method.members[0].prompter
-    prompts = [prompter.render(Question(question)).tokens for question in questions[:7]]
+    member = Scorer(model, tokenizer)._pipeline.method.members[0]
+    prompts = [AnswerRecord(Question(x)).reader(member).prompt.tokens for x in questions[:7]]
 
     def ours(engine):
         options = {"temperature": TEMPERATURE, "stop_token_ids": ()}

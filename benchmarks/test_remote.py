@@ -13,9 +13,8 @@ import pytest
 
 from benchmarks.report import OURS, Row
 from pyuqfast import Scorer
-from pyuqfast.pipeline.call import Call
-from pyuqfast.records.rows import Record
-from pyuqfast.registry import request_for
+from pyuqfast.kinds.answer.record import AnswerRecord
+from pyuqfast.prompts.prompter import Question
 from pyuqfast.scorer import pipeline_of
 
 PATHS = 8
@@ -25,7 +24,7 @@ def test_scoring_beside_sampling_alone(benchmark, rows, pytestconfig):
     if not (url := pytestconfig.option.server) or not pytestconfig.option.questions:
         pytest.skip("give --server, the URL of a vLLM, and --questions")
     pipeline = pipeline_of(Scorer.from_server(url))
-    call = Call(pipeline, {"n_paths": PATHS, "max_new_tokens": 256, "seed": 0})
+    call = pipeline.for_call({"n_paths": PATHS, "max_new_tokens": 256, "seed": 0})
     lines = pytestconfig.option.questions.read_text().splitlines()
     questions = (json.loads(line)["question"] for line in lines)
 
@@ -42,9 +41,9 @@ def test_scoring_beside_sampling_alone(benchmark, rows, pytestconfig):
             await asyncio.gather(*itertools.starmap(post, paths))
 
     def job(question):
-        request = request_for(Record(prompt=question))
-        groups = yield from request.model_paths(call.setup)
-        return (yield from request.finish(call.setup, groups)), groups
+        record = AnswerRecord(Question(question))
+        groups = yield from record.model_paths(call)
+        return (yield from record.finish(call, groups)), groups
 
     def both(count):
         jobs = [*map(job, itertools.islice(questions, count))]

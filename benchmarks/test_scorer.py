@@ -12,13 +12,13 @@ from benchmarks.report import OURS, Row
 from benchmarks.workloads import Size, problems, request
 from pyuqfast import Engine, Probe, Scorer
 from pyuqfast.calibration.probing.fitted import Fitted
-from pyuqfast.method.steps import Method
+from pyuqfast.kinds.answer.record import AnswerRecord
 
 pytestmark = pytest.mark.long
 
 
 def test_what_voting_and_scoring_add_to_sampling(benchmark, rows, loaded, monkeypatch):
-    scorer, marks, conclude = Scorer(*loaded), [], Method.estimate
+    scorer, marks, conclude = Scorer(*loaded), [], AnswerRecord.estimate_of
     assert scorer.ask("What is 2 + 3?", n_paths=4, seed=0).status == "ok"
 
     def marked(*arguments):
@@ -31,7 +31,7 @@ def test_what_voting_and_scoring_add_to_sampling(benchmark, rows, loaded, monkey
             scorer.ask(question, seed=0)
             marks.append(time.perf_counter())
 
-    monkeypatch.setattr(Method, "estimate", marked)
+    monkeypatch.setattr(AnswerRecord, "estimate_of", marked)
     benchmark.pedantic(run)
     starts, sampled, ends = (sum(marks[i::3]) for i in range(3))
     work = "ask, 8 questions x 16 paths"

@@ -12,14 +12,14 @@ from .estimate import Field as Field
 from .estimate import Path as Path
 from .estimate import Sentence as Sentence
 from .estimate import Usage as Usage
-from .kinds.answer.extract import extract_answer as extract_answer
-from .kinds.answer.voting import Vote as Vote
-from .kinds.answer.voting import vote as vote
+from .kinds.answer import extract_answer as extract_answer
+from .kinds.answer import text_measures as text_measures
+from .kinds.answer import vote as vote
 from .logs import score_completion as score_completion
 from .measures.catalog import MEASURES as MEASURES
 from .measures.statistics import Summary as Summary
 from .measures.statistics import summarize as summarize
-from .measures.texts import text_measures as text_measures
+from .method.vote import Vote as Vote
 from .probe import Probe as Probe
 from .scorer import Scorer as Scorer
 

@@ -14,11 +14,10 @@ from pyuqfast.engine.models import variants
 from pyuqfast.estimate import Estimate
 from pyuqfast.method.steps import Method
 from pyuqfast.options import Sampling, takes
-from pyuqfast.pipeline import call
 from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.prompts.prompter import Prompt
 from pyuqfast.records.columns import Columns
-from pyuqfast.records.rows import Record
+from pyuqfast.records.inputs import Inputs, inputs_of_item
 from pyuqfast.scorer import Scorer, pipeline_of
 
 _MAX_MEMBERS = 256
@@ -55,16 +54,15 @@ class Ensemble:
 
     @classmethod
     def _of(cls, scorer: Scorer, views: list[nn.Module]) -> Self:
-        """The scorer's options without its policy, probe and sampler, on each view of its model."""
-        base, local = pipeline_of(scorer), _executor_of(scorer)
+        """Make a member of each view of the scorer's model, with no policy, probe or sampler."""
+        base = pipeline_of(scorer)
         member = replace(base.method.members[0], sampler=None, probe=None)
-        plain = replace(
-            base, method=replace(base.method, members=[member]), policy=None, probe=None
-        )
+        method = replace(base.method, members=[member])
+        plain = replace(base, method=method, policy=None, probe=None)
+        batching = _executor_of(scorer).batching
+        members = [replace(plain, executor=LocalExecutor(view, batching)) for view in views]
         ensemble = object.__new__(cls)
-        ensemble._pipeline = _joined(
-            [replace(plain, executor=LocalExecutor(view, local.batching)) for view in views]
-        )
+        ensemble._pipeline = _joined(members)
         return ensemble
 
     @takes(Sampling)
@@ -73,7 +71,7 @@ class Ensemble:
     ) -> Estimate:
         """As `Scorer.ask`, with `n_paths` from each member: by default its most likely tokens."""
         options |= {"n_paths": n_paths, "temperature": temperature}
-        return call.one(self._pipeline, Record(prompt=prompt), options)
+        return self._pipeline.one(Inputs({"prompt": prompt}), options)
 
     @takes(Sampling)
     def ask_many(
@@ -81,8 +79,8 @@ class Ensemble:
     ) -> Iterator[Estimate]:
         """`ask` for each prompt, in the manner of `Scorer.ask_many`."""
         options |= {"n_paths": n_paths, "temperature": temperature}
-        record_of = functools.partial(Columns().of_item, second=None)
-        return call.many(self._pipeline, prompts, record_of, Record(), options)
+        inputs_of = functools.partial(inputs_of_item, columns=Columns())
+        return self._pipeline.many(prompts, inputs_of, options, mode="ask")
 
 
 def _executor_of(scorer: Scorer) -> LocalExecutor:
@@ -106,7 +104,7 @@ def _joined(parts: list[Pipeline]) -> Pipeline:
     executor = EnsembleExecutor([part.executor for part in parts])
     unavailable = {name: why for part in parts for name, why in part.unavailable.items()}
     settings = functools.partial(_settings, parts)
-    return Pipeline(method, executor, parts[0].extractor, settings, unavailable=unavailable)
+    return Pipeline(method, executor, parts[0].options, settings, unavailable=unavailable)
 
 
 def _settings(parts: list[Pipeline]) -> dict[str, Any]:

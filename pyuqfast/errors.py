@@ -20,6 +20,10 @@ class TooLongError(InputError):
     """The input does not fit the model's context."""
 
 
+class OtherRequestError(InputError):
+    """The scorer's policy, probe or options are for another kind of request than this one."""
+
+
 class ModelError(ValueError):
     """The model gave no usable numbers for this input."""
 

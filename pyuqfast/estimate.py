@@ -181,50 +181,34 @@ class Estimate:
     """In a `_many` call: the item's place, or its label in a pandas data frame or column."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON types; a number that is not finite becomes None."""
+        """Return it as plain JSON types. A number that is not finite becomes None."""
         parsed = json.loads(self.answer) if self.fields and self.answer else None
         return _plain(vars(self) | {"parsed": parsed})
 
     def _repr_html_(self) -> str:
-        from pyuqfast.tables import as_html
+        from pyuqfast import views
 
-        return as_html(self)
+        return views.as_html(self)
 
     def __str__(self) -> str:
-        if self.status == "error":
-            return f"error: {self.error}"
-        if judged := [(s.support, s.text) for s in self.sentences if s.support is not None]:
-            least, text = min(judged)
-            return f"{len(self.sentences)} sentences; the least support is {least:.2f}: {text}"
-        if self.decisions:
-            return "; ".join(
-                f"{name}: {one.name_of(one.value)} ({one.probabilities[one.value]:.2f}"
-                f"{', abstain' * bool(one.abstain)})"
-                for name, one in self.decisions.items()
-            )
-        if self.answer is None and self.reply is not None:
-            return f"nothing to check in the reply. {self.error or ''}".rstrip(". ")
-        if self.answer is None:
-            cause = (self.error or "").removeprefix(NO_ANSWER).replace(" ", ": ", 1)
-            return f"no answer in {len(self.paths)} paths{cause}".rstrip(".")
-        verdict = ", abstain" if self.abstain else ""
-        verdict = "" if self.confidence is None else f"; confidence {self.confidence:.2f}{verdict}"
-        statistics = ""
-        if self.mean is not None:
-            high = f" to {self.mean_bounds[1]:.3f}" if self.mean_bounds else ""
-            statistics = f"mean {self.mean:.3f}{high}, std {self.std:.3f}, nll {self.nll:.3f}; "
-        return (
-            f"{self.answer}  ({statistics}"
-            f"{self.vote_share:.0%} of {len(self.paths)} paths{', tied' if self.tied else ''}"
-            f"{verdict})"
-        )
+        from pyuqfast import views
+
+        return views.as_text(self)
 
 
-Part = Estimate | Field | Sentence | Decision
+AnyPart = Estimate | Field | Sentence | Decision
 
 
-def parts_of(estimate: Estimate) -> dict[Any, Part]:
-    """What has numbers of its own: fields and decisions by name, or sentences by number.
+def kind_by_shape(estimate: Estimate) -> str:
+    """Name the built-in kind whose estimates have such parts."""
+    for name in "sentences", "decisions", "fields":
+        if getattr(estimate, name):
+            return name
+    return "answer"
+
+
+def parts_of(estimate: Estimate) -> dict[Any, AnyPart]:
+    """Return what has numbers of its own: fields and decisions by name, or sentences by number.
 
     A short answer is the estimate's one part, under None.
     """
@@ -234,7 +218,7 @@ def parts_of(estimate: Estimate) -> dict[Any, Part]:
 
 
 def with_parts(estimate: Estimate, parts: dict[Any, Any]) -> Estimate:
-    """With these in the place of those that `parts_of` gave."""
+    """Put these parts in the place of those that `parts_of` gave."""
     fields = {name: parts.get(name, one) for name, one in estimate.fields.items()}
     decisions = {name: parts.get(name, one) for name, one in estimate.decisions.items()}
     sentences = tuple(parts.get(i, one) for i, one in enumerate(estimate.sentences))
@@ -246,16 +230,6 @@ def with_parts(estimate: Estimate, parts: dict[Any, Any]) -> Estimate:
 def least_confidence(risk: float) -> float:
     """No policy passes an answer below this, though the good answers could carry its mistakes."""
     return min(0.5, 1 - risk)
-
-
-def can_be_wrong(part: Part) -> bool:
-    return not (isinstance(part, Sentence) and part.verdict == "no_claim")
-
-
-def is_doubtful(sentence: Sentence) -> bool:
-    if sentence.abstain is not None:
-        return sentence.abstain
-    return sentence.support is not None and sentence.support < LOW_SUPPORT
 
 
 def _plain(value: Any) -> Any:

@@ -6,10 +6,9 @@ from typing import Any
 from pyuqfast.calibration.policy import Policy
 from pyuqfast.estimate import Estimate
 from pyuqfast.options import Answers, takes
-from pyuqfast.pipeline import call
-from pyuqfast.pipeline.building import Assembly
+from pyuqfast.pipeline import building
 from pyuqfast.records import completions
-from pyuqfast.records.rows import Record
+from pyuqfast.records.inputs import Inputs
 
 
 @takes(Answers)
@@ -28,8 +27,7 @@ def score_completion(
     and `mean_bounds`. If not, its `mean`, `std` and `nll` are None. With a `schema`, or for
     tool calls, each field gets those numbers.
     """
-    pipeline = Assembly(options, policy, Answers).without_model()
+    pipeline = building.without_a_model(building.checked_options(options, policy, Answers), policy)
     paths, model = completions.parse(completion, may_be_values=schema is not None)
-    return call.one(
-        pipeline, Record(paths=paths, model=model, schema=schema), {"measures": measures}
-    )
+    inputs = Inputs({"paths": paths, "model": model, "schema": schema})
+    return pipeline.one(inputs, {"measures": measures})

@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypedDict, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -26,12 +26,12 @@ from pydantic import (
 from pyuqfast import _checks
 from pyuqfast._digests import text_digest
 from pyuqfast.measures import catalog
-from pyuqfast.parsing import NLI_MODEL
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_CHECKER = "cross-encoder/nli-deberta-v3-base"
+NLI_MODEL = "facebook/bart-large-mnli"  # what the similarity "nli" stands for
 BUILT_IN_TEMPLATES = (None, "auto", "instruction")
 MAX_NEW_TOKENS = 1 << 20
 
@@ -65,6 +65,7 @@ class Options(BaseModel):
     model_config = ConfigDict(
         frozen=True, strict=True, extra="forbid", allow_inf_nan=False, defer_build=True
     )
+    heading: ClassVar[str]  # of these options in --help
 
     @classmethod
     def of(cls, **given: Any) -> Self:
@@ -76,7 +77,7 @@ class Options(BaseModel):
 
     @classmethod
     def among(cls, given: Mapping[str, Any]) -> Self:
-        """From those of the `given` options that belong to this class."""
+        """Take those of the `given` options that belong to this class."""
         return cls.of(**{name: given[name] for name in given.keys() & cls.model_fields.keys()})
 
     @classmethod
@@ -85,16 +86,18 @@ class Options(BaseModel):
         return [name for name, field in fields if not any(r in field.metadata for r in without)]
 
     def given(self) -> dict[str, Any]:
-        """The options that were not left at their defaults."""
+        """Return the options that were not left at their defaults."""
         return {name: getattr(self, name) for name in self.model_fields_set}
 
     def settings(self) -> dict[str, Any]:
-        """The options that shape a result, as JSON."""
+        """Return the options that shape a result, as JSON."""
         return self.model_dump(mode="json", include={*self.names(without=list(Role))})
 
 
 class Draws(Options):
-    """Paths"""
+    """How each token is drawn."""
+
+    heading = "Paths"
 
     n_paths: int = option(16, "Paths to sample for each prompt.", ge=1, le=_checks.MAX_PATHS)
     max_new_tokens: int = option(1024, "The most tokens in a path.", ge=1, le=MAX_NEW_TOKENS)
@@ -121,7 +124,7 @@ class Draws(Options):
         return bool(self.presence_penalty or self.frequency_penalty)
 
     def distribution(self) -> dict[str, Any]:
-        """The options that shape one draw. Servers get them under these names."""
+        """Return the options that shape one draw. Servers get them under these names."""
         return self.model_dump(include={*Draws.names()} - {"n_paths", "max_new_tokens", "seed"})
 
     def path_seeds(self, prefix: Sequence[int]) -> list[str]:
@@ -131,7 +134,9 @@ class Draws(Options):
 
 
 class Scoring(Options):
-    """Answers"""
+    """How paths are voted on and measured, wherever they came from."""
+
+    heading = "Answers"
 
     weighted: bool = option(False, "Count each vote by the probe's value of its path.")
     measures: Annotated[tuple[str, ...], AfterValidator(catalog.checked), Role.OF_A_RUN] = option(
@@ -140,7 +145,9 @@ class Scoring(Options):
 
 
 class Sampling(Scoring, Draws):
-    """Paths"""
+    """All that shapes a call which samples its own paths."""
+
+    heading = "Paths"
 
     max_thinking_tokens: int | None = option(
         None, "Close a thought that is still open after so many tokens.", ge=0, le=MAX_NEW_TOKENS
@@ -152,7 +159,9 @@ class Sampling(Scoring, Draws):
 
 
 class Checking(Options):
-    """Answers"""
+    """How sentences are checked."""
+
+    heading = "Answers"
 
     checker: str | None = option(
         DEFAULT_CHECKER, "The NLI model that checks sentences, or none.", min_length=1
@@ -160,7 +169,9 @@ class Checking(Options):
 
 
 class Deciding(Options):
-    """Answers"""
+    """How decisions are made."""
+
+    heading = "Answers"
 
     n_orders: int = option(
         3, "For a decision: the orders in which its options are listed.", ge=1, le=64
@@ -191,7 +202,9 @@ class SamplingKeywords(ScoringKeywords, total=False):
 
 
 class Answers(Options):
-    """Answers"""
+    """What a short answer looks like, and which answers count as one."""
+
+    heading = "Answers"
 
     answer_type: Literal["auto", "number", "choice", "text", "math"] = option(
         "auto", "What an answer looks like. Under math, equal formulas share a vote."
@@ -206,7 +219,9 @@ class Answers(Options):
 
 
 class Prompts(Options):
-    """Prompts"""
+    """How a question becomes a prompt."""
+
+    heading = "Prompts"
 
     template: Annotated[
         str | None,
@@ -221,7 +236,9 @@ class Prompts(Options):
 
 
 class Batching(Options):
-    """Model"""
+    """How a local model is run. None of these changes a result."""
+
+    heading = "Model"
 
     backend: Annotated[Literal["auto", "shared", "cached", "plain"], Role.FREE] = option(
         "auto", "auto takes the fastest backend that is exact for the model."
@@ -241,7 +258,9 @@ class Batching(Options):
 
 
 class Checkpoint(Options):
-    """Model"""
+    """Which model is loaded."""
+
+    heading = "Model"
 
     model: str = option(
         DEFAULT_MODEL, "A folder, a GGUF file, or a name on the Hub (for GGUF, owner/repo:TYPE)."
@@ -255,7 +274,9 @@ class Checkpoint(Options):
 
 
 class Server(Options):
-    """Model on a server"""
+    """The server that runs the model."""
+
+    heading = "Model on a server"
 
     server: Annotated[str | None, Role.FREE] = option(None, "The URL of vLLM, SGLang or llama.cpp.")
     tokenizer: str | None = option(None, "Default: the one that the server names.")
@@ -264,7 +285,9 @@ class Server(Options):
 
 
 class Sampler(Options):
-    """Paths from an API"""
+    """The API that writes the paths."""
+
+    heading = "Paths from an API"
 
     sampler_url: Annotated[str | None, Role.FREE] = option(None, "An OpenAI-compatible /v1.")
     sampler_model: str | None = option(None, "The API's name for its model. Default: --model.")
@@ -272,14 +295,16 @@ class Sampler(Options):
 
 
 class Calibration(Options):
-    """Answers"""
+    """What has been fitted on graded results."""
+
+    heading = "Answers"
 
     policy: Path | None = option(None, "From `pyuqfast calibrate`. Adds confidence and abstain.")
     probe: Path | None = option(None, "From `pyuqfast probe`. Rates each path.")
 
 
 def takes(*kinds: type[Options]) -> Callable[[_F], _F]:
-    """Lists these options in a function's signature and help, in place of its ``**options``."""
+    """List these options in a function's signature and help, in place of its ``**options``."""
 
     def decorate(function: _F) -> _F:
         signature = inspect.signature(function)

@@ -3,15 +3,15 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, Self
 
-from pyuqfast import _checks
+from pyuqfast import _checks, registry
 from pyuqfast.calibration.probing.fitted import Fitted
 from pyuqfast.options import Draws, takes
 from pyuqfast.prompts.prompter import Prompt
 from pyuqfast.records.columns import Columns
-from pyuqfast.records.rows import Record, indexed
+from pyuqfast.records.inputs import Inputs, inputs_of_item
+from pyuqfast.records.rows import indexed
 
 
 class Probe:
@@ -44,25 +44,29 @@ class Probe:
         Questions without `paths` get theirs as in `Scorer.ask`. With a `journal` file, the same
         call goes on from where it was cut off. Progress and the held-out gain go to standard error.
         """
-        from pyuqfast.calibration.probing.regression import verdict
-        from pyuqfast.pipeline.probe_fitting import fit
+        from pyuqfast.calibration.probing.training import verdict
+        from pyuqfast.pipeline.probe_fitting import GradedRecord, fit
 
         if not hasattr(scorer, "_pipeline"):
             raise TypeError(f"scorer must be a Scorer, not {type(scorer).__name__}.")
-        how = Draws.of(n_paths=n_paths, seed=seed, **options).given()
-        how["max_thinking_tokens"] = max_thinking_tokens
-        columns = [[item for _, item in indexed(questions)], list(_checks.items(golds))]
-        columns.append([None] * len(columns[0]) if paths is None else list(_checks.items(paths)))
-        for name, column in zip(("golds", "lists of paths"), columns[1:], strict=True):
-            if len(column) != len(columns[0]):
-                raise ValueError(
-                    f"There are {len(columns[0]):,} questions and {len(column):,} {name}."
-                )
-        graded = [
-            replace(_record(prompt, given, schema, gold), place=f"Question {i}")
-            for i, (prompt, gold, given) in enumerate(zip(*columns, strict=True))
-        ]
-        fitted = fit(vars(scorer)["_pipeline"], graded, how, journal)
+        sampling = Draws.of(n_paths=n_paths, seed=seed, **options).given()
+        sampling["max_thinking_tokens"] = max_thinking_tokens
+
+        items = [item for _, item in indexed(questions)]
+        truths = list(_checks.items(golds))
+        given = [None] * len(items) if paths is None else list(_checks.items(paths))
+        for name, column in ("golds", truths), ("lists of paths", given):
+            if len(column) != len(items):
+                raise ValueError(f"There are {len(items):,} questions and {len(column):,} {name}.")
+
+        graded = []
+        for i, (item, truth, own_paths) in enumerate(zip(items, truths, given, strict=True)):
+            try:
+                record = registry.record_for(_inputs(item, own_paths, schema, truth))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"Question {i}: {error}") from None
+            graded.append(GradedRecord(f"Question {i}", record, truth))
+        fitted = fit(vars(scorer)["_pipeline"], graded, sampling, journal)
         print(verdict(fitted.report), file=sys.stderr)
         return cls._of(fitted)
 
@@ -90,17 +94,19 @@ class Probe:
         return dict(self._fitted.report)
 
 
-def _record(question: Any, paths: Any, schema: Any, gold: Any) -> Record:
+def _inputs(question: Any, paths: Any, schema: Any, gold: Any) -> Inputs:
     if not isinstance(question, Mapping):
-        return Record(prompt=question, paths=paths, schema=schema, gold=gold)
+        return Inputs({"prompt": question, "paths": paths, "schema": schema})
     are_spans = isinstance(gold, list) and all(isinstance(x, (list, tuple, dict)) for x in gold)
     if "reply" in question and are_spans and schema is None and "schema" not in question:
-        record = Columns(reply="reply", sentences=True).of_item(question, "reply")
-        return replace(record, unsupported=gold)
-    record = Columns(schema=schema).of_item(question, "paths" if "paths" in question else None)
-    return replace(record, paths=record.paths or paths, gold=gold)
+        return inputs_of_item(question, Columns(reply="reply", kind="sentences"), "reply")
+
+    if paths is not None:
+        question = {"paths": list(_checks.items(paths, "paths")), **question}
+    second = "paths" if "paths" in question else None
+    return inputs_of_item(question, Columns(defaults={"schema": schema}), second)
 
 
 def fitted_of(probe: Probe) -> Fitted:
-    """For the rest of this package."""
+    """Give the rest of this package a probe's numbers."""
     return probe._fitted  # noqa: SLF001 (this module's own name)

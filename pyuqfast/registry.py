@@ -1,40 +1,73 @@
-"""The kinds of request. Each says what shapes its result, how it runs, and how it is graded."""
+"""The kinds of request. Everything outside `kinds` finds a kind here, and asks it what to do."""
 
-from pyuqfast.errors import InputError, InputTypeError, checking
-from pyuqfast.kinds.answer.record import AnswerRequest
-from pyuqfast.kinds.base import Request, question_of, reply_of
-from pyuqfast.kinds.decisions.record import DecisionsRequest
-from pyuqfast.kinds.fields.record import FieldsRequest
-from pyuqfast.kinds.fields.schema import ANY_CALL, Schema
-from pyuqfast.kinds.sentences.record import SentencesRequest
-from pyuqfast.method.read import checked_paths
-from pyuqfast.records.rows import Record
+import functools
+from typing import TYPE_CHECKING
 
+from pyuqfast.estimate import Estimate, kind_by_shape
 
-def request_for(record: Record) -> Request:
-    """The one place that looks at which fields a record has. Raises InputError for a bad one."""
-    if record.fault:
-        raise InputError(record.fault, record.faulty_field)
-    if record.questions is not None:
-        return DecisionsRequest.of(record)
-    reply = None if record.reply is None else reply_of(record)
-    if record.sentences and reply:
-        return SentencesRequest.of(question_of(record), record.context, reply)
-    with checking("paths"):
-        paths = None if record.paths is None else checked_paths(record.paths)
-    has_calls = any(one.calls for one in paths or filter(None, [reply]))
-    if not (schema := _schema_of(record) or (ANY_CALL if has_calls else None)):
-        return AnswerRequest(question_of(record), paths, reply, record.model, answer=record.answer)
-    if record.answer is not None:
-        raise InputError("A schema does not work with answer: leave one out.", "schema")
-    return FieldsRequest(question_of(record)._replace(schema=schema), paths, reply, record.model)
+if TYPE_CHECKING:
+    from pyuqfast.kinds.base import Kind, Record
+    from pyuqfast.records.inputs import Inputs
+    from pyuqfast.records.results import Result
+
+_registered: list["Kind"] = []
 
 
-def _schema_of(record: Record) -> Schema | None:
-    if not record.tools:
-        return None if record.schema is None else Schema.of(record.schema)
-    if record.schema is not None:
-        raise InputError("Give a schema or tools, and not both.", "schema")
-    if not isinstance(record.tools, (list, tuple)):
-        raise InputTypeError("tools must be a list, in OpenAI's format.", "tools")
-    return Schema.of_tools(record.tools, None, is_optional=record.paths is not None)
+@functools.cache
+def _built_in() -> tuple["Kind", ...]:
+    """The kinds build on the rest of the package, so they are imported at their first use."""
+    from pyuqfast.kinds import answer, decisions, fields, sentences
+
+    return decisions.KIND, sentences.KIND, fields.KIND, answer.KIND
+
+
+def register(kind: "Kind") -> None:
+    """Add a kind. It is offered each request before the kinds that are there already."""
+    if find(kind.name):
+        raise ValueError(f"There is a kind named {kind.name!r} already.")
+    _registered.insert(0, kind)
+
+
+def kinds() -> list["Kind"]:
+    return [*_registered, *_built_in()]
+
+
+def default() -> "Kind":
+    """Return the kind that takes any request which no other accepts."""
+    return _built_in()[-1]
+
+
+def find(name: object) -> "Kind | None":
+    return next((kind for kind in kinds() if kind.name == name), None)
+
+
+def named(name: str) -> "Kind":
+    kind = find(name)
+    if kind is None:
+        raise ValueError(f"There is no kind of request named {name!r}: upgrade pyuqfast.")
+    return kind
+
+
+def kind_for(inputs: "Inputs") -> "Kind":
+    """Choose the kind of a request. Nothing else does."""
+    if inputs.kind:
+        return named(inputs.kind)
+    return next((kind for kind in kinds() if kind.record.accepts(inputs)), default())
+
+
+def record_for(inputs: "Inputs") -> "Record":
+    """Raises InputError if the inputs do not make a request of their kind."""
+    return kind_for(inputs).record.of(inputs)
+
+
+def kind_of(estimate: Estimate) -> "Kind":
+    """Return the kind that made an estimate. One that a user has built may have no settings."""
+    return find(estimate.settings.get("parts")) or named(kind_by_shape(estimate))
+
+
+def kind_of_result(result: "Result") -> "Kind":
+    """A reply that should have had fields counts among those, even if it came as plain text."""
+    kind = kind_of(result.estimate)
+    if kind is default() and isinstance(result.grades, dict):
+        return named("fields")
+    return kind

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -13,25 +12,20 @@ from pyuqfast.engine.remote.executor import API_KEY_VARIABLE
 from pyuqfast.engine.remote.sampler import OpenAISampler
 from pyuqfast.errors import InputTypeError
 from pyuqfast.estimate import Estimate
-from pyuqfast.kinds.decisions.questions import parse as parse_questions
+from pyuqfast.kinds.decisions import inputs_of_input, parse_questions
 from pyuqfast.options import (
-    Answers,
-    Batching,
-    Checking,
-    Prompts,
     Sampling,
     SamplingKeywords,
     Scoring,
     ScoringKeywords,
     takes,
 )
-from pyuqfast.pipeline import call
-from pyuqfast.pipeline.building import Assembly
+from pyuqfast.pipeline import building
 from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.probe import Probe, fitted_of
 from pyuqfast.prompts.prompter import Prompt
 from pyuqfast.records.columns import Columns
-from pyuqfast.records.rows import Record
+from pyuqfast.records.inputs import Inputs, inputs_of_item
 
 if TYPE_CHECKING:
     import torch
@@ -40,17 +34,12 @@ Context = str | Sequence[str] | None
 Row = Mapping[str, Any]
 Questions = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
-_EVERYWHERE = (
-    Prompts,
-    Answers,
-    Checking,
-)  # the options that hold wherever the model runs
 
 
 class Scorer:
     """Samples reasoning paths, votes, and scores the voted answer under every path."""
 
-    @takes(*_EVERYWHERE, Batching)
+    @takes(*building.LOCAL)
     def __init__(
         self,
         model: "torch.nn.Module",
@@ -66,9 +55,9 @@ class Scorer:
         A `policy` fills in each estimate's `confidence` and `abstain`. A `probe` rates each path. A
         `sampler` draws the paths from an API, and the model only scores them.
         """
-        assembly = _local_assembly(policy=policy, probe=probe, sampler=sampler, **options)
+        checked = _checked_options(policy=policy, probe=probe, sampler=sampler, **options)
         fitted = fitted_of(probe) if probe else None
-        self._pipeline = assembly.local(model, tokenizer, fitted, sampler)
+        self._pipeline = building.local(checked, policy, model, tokenizer, fitted, sampler)
 
     @classmethod
     def from_pretrained(
@@ -89,14 +78,15 @@ class Scorer:
         `model_kwargs`, such as `quantization_config`, `device_map` or `trust_remote_code`, go to
         transformers.
         """
-        _local_assembly(**options)  # which refuses a bad option before the slow load
+        _checked_options(**options)  # which refuses a bad option before the slow load
         from pyuqfast.engine.models import loading
 
-        policy, names = options.get("policy"), {"dtype", "torch_dtype"}
-        if dtype is None and policy and names.isdisjoint(model_kwargs or ()):
-            dtype = (
-                policy.settings.get("dtype") if policy.settings.get("mode") != "ensemble" else None
-            )
+        policy = options.get("policy")
+        has_a_dtype = dtype is not None or not {"dtype", "torch_dtype"}.isdisjoint(
+            model_kwargs or ()
+        )
+        if policy and not has_a_dtype and policy.settings.get("mode") != "ensemble":
+            dtype = policy.settings.get("dtype")
         model, tokenizer = loading.load(name_or_folder, device, dtype, revision, model_kwargs)
         return cls(loading.adopt(model), tokenizer, **options)
 
@@ -128,10 +118,12 @@ class Scorer:
         """
         if options.pop("probe", None):
             raise ValueError("A probe reads hidden states, which a server does not give.")
-        limits = timeout, max_retries, concurrency
-        connection = Connection(base_url, api_key, API_KEY_VARIABLE, *limits)
-        assembly, scorer = Assembly(options, policy, *_EVERYWHERE), object.__new__(cls)
-        scorer._pipeline = assembly.on_server(connection, model, tokenizer)
+        connection = Connection(
+            base_url, api_key, API_KEY_VARIABLE, timeout, max_retries, concurrency
+        )
+        checked = building.checked_options(options, policy, *building.ON_A_SERVER)
+        scorer = object.__new__(cls)
+        scorer._pipeline = building.on_a_server(checked, policy, connection, model, tokenizer)
         return scorer
 
     @property
@@ -161,8 +153,8 @@ class Scorer:
         before its answer casts no vote. With a policy, the options default to those that it was
         fitted with. So does that limit with a probe.
         """
-        record = Record(prompt=prompt, context=context, schema=schema, tools=tools)
-        return call.one(self._pipeline, record, options)
+        inputs = _inputs(prompt=prompt, context=context, schema=schema, tools=tools)
+        return self._pipeline.one(inputs, options)
 
     @takes(Sampling)
     async def aask(
@@ -175,8 +167,8 @@ class Scorer:
         **options: Unpack[SamplingKeywords],
     ) -> Estimate:
         """`ask`, in one batch with all other awaited calls. If cancelled, it leaves the batch."""
-        record = Record(prompt=prompt, context=context, schema=schema, tools=tools)
-        return await call.awaited(self._pipeline, record, options)
+        inputs = _inputs(prompt=prompt, context=context, schema=schema, tools=tools)
+        return await self._pipeline.awaited(inputs, options)
 
     @takes(Sampling)
     def ask_many(
@@ -192,7 +184,7 @@ class Scorer:
         An item may be a record with a `question`, and perhaps a `context`, `system`, `schema` or
         `tools`. A data frame or a dataset gives its rows as records. `progress` shows a bar.
         """
-        return self._many(prompts, Columns(schema=schema), None, options, progress)
+        return self._many(prompts, "ask", schema, options, progress)
 
     @takes(Sampling)
     def check(
@@ -210,10 +202,9 @@ class Scorer:
         The reply is text, a bare answer, or an API's response. It is never one of the paths.
         `vote_share` is the share of paths that agree with it, and `candidates` has their answers.
         """
-        record = Record(
-            prompt=prompt, reply=_given(reply), context=context, schema=schema, tools=tools
-        )
-        return call.one(self._pipeline, record, options)
+        reply = _given(reply)
+        inputs = _inputs(prompt=prompt, reply=reply, context=context, schema=schema, tools=tools)
+        return self._pipeline.one(inputs, options)
 
     @takes(Sampling)
     async def acheck(
@@ -227,10 +218,9 @@ class Scorer:
         **options: Unpack[SamplingKeywords],
     ) -> Estimate:
         """`check`, in the manner of `aask`."""
-        record = Record(
-            prompt=prompt, reply=_given(reply), context=context, schema=schema, tools=tools
-        )
-        return await call.awaited(self._pipeline, record, options)
+        reply = _given(reply)
+        inputs = _inputs(prompt=prompt, reply=reply, context=context, schema=schema, tools=tools)
+        return await self._pipeline.awaited(inputs, options)
 
     @takes(Sampling)
     def check_many(
@@ -242,7 +232,7 @@ class Scorer:
         **options: Unpack[SamplingKeywords],
     ) -> Iterator[Estimate]:
         """`check` for each ``(prompt, reply)`` or record, in the manner of `ask_many`."""
-        return self._many(pairs, Columns(reply="reply", schema=schema), "reply", options, progress)
+        return self._many(pairs, "check", schema, options, progress)
 
     def check_sentences(self, prompt: Prompt, reply: Any, *, context: Context = None) -> Estimate:
         """Give each sentence of a long reply its `support`, a `verdict` and the `evidence`.
@@ -250,8 +240,8 @@ class Scorer:
         Nothing is sampled. They say that a sentence follows from the `context`, and not that it is
         true.
         """
-        record = Record(prompt=prompt, reply=_given(reply), context=context, sentences=True)
-        return call.one(self._pipeline, record, {})
+        inputs = _inputs("sentences", prompt=prompt, reply=_given(reply), context=context)
+        return self._pipeline.one(inputs, {})
 
     def check_sentences_many(
         self,
@@ -264,14 +254,11 @@ class Scorer:
 
         `context` is for items that have none. Neighbours with one context share its prefix.
         """
-        columns = Columns(reply="reply", sentences=True)
-
-        def record_of(item: Any) -> Record:
-            record = columns.of_item(item, "reply")
-            return replace(record, context=record.context or context)
-
-        example = Record(reply="", context="?", sentences=True)
-        return call.many(self._pipeline, items, record_of, example, {}, progress)
+        columns = Columns(reply="reply", kind="sentences", defaults={"context": context})
+        inputs_of = partial(inputs_of_item, columns=columns, second="reply")
+        return self._pipeline.many(
+            items, inputs_of, {}, mode="sentences", kind="sentences", progress=progress
+        )
 
     @takes(Scoring)
     def score(
@@ -289,8 +276,8 @@ class Scorer:
         An answer is likely after its own reasoning, right or wrong. So for one reply, use `check`.
         """
         _checks.items(paths, "paths")
-        record = Record(prompt=prompt, context=context, paths=paths, schema=schema, answer=answer)
-        return call.one(self._pipeline, record, Scoring.of(**options).given())
+        inputs = _inputs(prompt=prompt, context=context, paths=paths, schema=schema, answer=answer)
+        return self._pipeline.one(inputs, Scoring.of(**options).given())
 
     @takes(Scoring)
     def score_many(
@@ -302,8 +289,7 @@ class Scorer:
         **options: Unpack[ScoringKeywords],
     ) -> Iterator[Estimate]:
         """`score` for each ``(prompt, paths)`` or record, in the manner of `ask_many`."""
-        scoring = Scoring.of(**options).given()
-        return self._many(pairs, Columns(schema=schema), "paths", scoring, progress)
+        return self._many(pairs, "score", schema, Scoring.of(**options).given(), progress)
 
     def decide(
         self,
@@ -321,8 +307,8 @@ class Scorer:
         Nothing is sampled, unless `n_paths` has the model reason first. `options` are then those of
         `ask`.
         """
-        record = Record(prompt=input, questions=_given_questions(questions))
-        return call.one(self._pipeline, record, _deciding(n_orders, n_paths, options))
+        inputs = _inputs("decisions", prompt=input, questions=questions)
+        return self._pipeline.one(inputs, _deciding(n_orders, n_paths, options))
 
     async def adecide(
         self,
@@ -334,8 +320,8 @@ class Scorer:
         **options: Any,
     ) -> Estimate:
         """`decide`, in the manner of `aask`."""
-        record = Record(prompt=input, questions=_given_questions(questions))
-        return await call.awaited(self._pipeline, record, _deciding(n_orders, n_paths, options))
+        inputs = _inputs("decisions", prompt=input, questions=questions)
+        return await self._pipeline.awaited(inputs, _deciding(n_orders, n_paths, options))
 
     def decide_many(
         self,
@@ -351,45 +337,55 @@ class Scorer:
 
         An item is an input, or a record with an `input` and perhaps `questions` of its own.
         """
-        typed = None if questions is None else parse_questions(questions)
-        columns = Columns(decides=True, questions=typed)
-        placeholder = {"any": {"type": "noul", "instructions": "?"}}
-        example = Record(prompt="?" if typed else call.NO_INPUT, questions=typed or placeholder)
-        deciding = _deciding(n_orders, n_paths, options)
-        return call.many(self._pipeline, items, columns.of_input, example, deciding, progress)
+        defaults = {} if questions is None else {"questions": parse_questions(questions)}
+        return self._pipeline.many(
+            items,
+            partial(inputs_of_input, columns=Columns(kind="decisions", defaults=defaults)),
+            _deciding(n_orders, n_paths, options),
+            mode="decide",
+            kind="decisions",
+            defaults=defaults,
+            progress=progress,
+        )
 
     def _many(
         self,
         items: Iterable[Any],
-        columns: Columns,
-        second: str | None,
+        mode: str,
+        schema: Any,
         options: Mapping[str, Any],
         progress: bool,
     ) -> Iterator[Estimate]:
-        """`second` is the field that each item needs beside its prompt."""
-        paths, reply = [""] if second == "paths" else None, "" if second == "reply" else None
-        example, record_of = (
-            Record(paths=paths, reply=reply, schema=columns.schema),
-            partial(columns.of_item, second=second),
+        """Ask, check or score each item. An item's own schema or tools come before `schema`."""
+        defaults = {"schema": schema}
+        columns = Columns(reply="reply" if mode == "check" else None, defaults=defaults)
+        second = {"check": "reply", "score": "paths"}.get(mode)
+        return self._pipeline.many(
+            items,
+            partial(inputs_of_item, columns=columns, second=second),
+            options,
+            mode=mode,
+            kind=None if schema is None else "fields",
+            defaults=defaults,
+            progress=progress,
         )
-        return call.many(self._pipeline, items, record_of, example, options, progress)
 
 
-def _local_assembly(
+def _inputs(kind: str | None = None, /, **values: Any) -> Inputs:
+    return Inputs(values, kind)
+
+
+def _checked_options(
     policy: Any = None, probe: Any = None, sampler: Any = None, **options: Any
-) -> Assembly:
+) -> building.ScorerOptions:
     _checks.optional("sampler", sampler, OpenAISampler)
     _checks.optional("probe", probe, Probe)
-    return Assembly(options, policy, *_EVERYWHERE, Batching)
+    return building.checked_options(options, policy, *building.LOCAL)
 
 
 def _deciding(n_orders: int | None, n_paths: int | None, options: dict[str, Any]) -> dict[str, Any]:
     given = {"n_orders": n_orders, "n_paths": None if n_paths == 0 else n_paths}
     return options | {name: value for name, value in given.items() if value is not None}
-
-
-def _given_questions(questions: Any) -> Any:
-    return {} if questions is None else questions
 
 
 def _given(reply: Any) -> Any:
@@ -399,5 +395,5 @@ def _given(reply: Any) -> Any:
 
 
 def pipeline_of(scorer: Scorer) -> Pipeline:
-    """For the rest of this package."""
+    """Give the rest of this package a scorer's pipeline."""
     return scorer._pipeline  # noqa: SLF001 (this module's own name)

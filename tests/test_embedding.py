@@ -75,9 +75,8 @@ print([i for i, (a, b) in enumerate(zip(before, state())) if a != b])
 
 
 def test_the_method_runs_without_torch():
-    script = (
-        "import sys, pyuqfast.pipeline.call; print({'torch', 'transformers'} & set(sys.modules))"
-    )
+    script = "import sys, pyuqfast; pyuqfast.score_completion(['A: 1']); "
+    script += "print({'torch', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 

@@ -13,8 +13,8 @@ import pytest
 
 from pyuqfast import Policy, Scorer, score_completion
 from pyuqfast.engine.models import loading
+from pyuqfast.kinds.answer import estimation
 from pyuqfast.kinds.answer.grading import Gold
-from pyuqfast.method import steps
 from pyuqfast.records.output import OutputFile
 from tests.models import SMOL, plain_logprobs, tiny_tokenizer, tiny_writer
 
@@ -279,7 +279,7 @@ def test_an_input_that_shrinks_while_it_is_read_stops_the_run(cli, monkeypatch):
 @pytest.mark.parametrize("bug", [TypeError, ValueError, ZeroDivisionError, RecursionError])
 @pytest.mark.parametrize("step", ["the vote", "the grading"])
 def test_an_exception_of_any_type_fails_its_record_alone(cli, monkeypatch, bug, step):
-    owner, name = (steps, "ballot_of") if step == "the vote" else (Gold, "accepts")
+    owner, name = (estimation, "ballot_of") if step == "the vote" else (Gold, "accepts")
     original = getattr(owner, name)
 
     def broken(*arguments, **keywords):

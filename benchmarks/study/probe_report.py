@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit
 
-from pyuqfast.calibration.fitting import of_answers
-from pyuqfast.calibration.probing import regression
+from pyuqfast.calibration.fitting import confidence_of
+from pyuqfast.calibration.probing import training
 from pyuqfast.calibration.probing.examples import candidate_layers
-from pyuqfast.kinds.answer.voting import ROUND, WEIGHTED_ROUND, is_settled_by_weight, weighed
+from pyuqfast.method.early_stop import ROUND, WEIGHTED_ROUND, is_settled_by_weight
+from pyuqfast.method.vote import weighed
 
 _SHUFFLES = 5
 _DEPTHS = {960: 32, 576: 30}  # by hidden size: SmolLM2-360M and 135M
@@ -20,7 +21,7 @@ class Stored:
     def __init__(self, folder: Path) -> None:
         self.rows = [pickle.loads(f.read_bytes()) for f in sorted(folder.glob("*.pickle"))]
         self.rows = [row for row in self.rows if row["estimates"][4].answer is not None]
-        self.stories = regression.stories([row["example"].question for row in self.rows])
+        self.stories = training.stories([row["example"].question for row in self.rows])
         size, rng = self.stories.max() + 1, np.random.default_rng(0)
         draws = rng.multinomial(size, np.full(size, 1 / size), 1000)
         self.counts = np.vstack([np.ones(size), draws])[:, self.stories]
@@ -35,7 +36,7 @@ class Stored:
             voted = np.array([p.answer == four.answer for p in four.paths if p.answer is not None])
             rows, right = example.rows[: len(voted)], example.right[: len(voted)]
             examples.append(example._replace(mean=four.mean, rows=rows, right=right, voted=voted))
-        return regression.fit(examples, self.layers)
+        return training.fit(examples, self.layers)
 
     def logits(self, row, probe):
         """Of all its paths; -inf for one with no answer."""
@@ -44,24 +45,24 @@ class Stored:
         return np.array([-np.inf if p.answer is None else next(values) for p in paths_of(row)])
 
     def held_out(self):
-        folds = regression.folds_of(self.stories, seed=1)
+        folds = training.folds_of(self.stories, seed=1)
         probes = [self.fit(folds != fold) for fold in range(5)]
         return [self.logits(row, probes[fold]) for row, fold in zip(self.rows, folds, strict=True)]
 
     def auroc(self, scores):
-        return regression.aurocs(np.array(scores), self.right, self.counts)
+        return training.aurocs(np.array(scores), self.right, self.counts)
 
     def confidence(self, estimates):
         """Its AUROC within each fold of a policy's fit, since two fits differ in their level."""
         total, pairs = np.zeros((2, len(self.counts)))
         for shuffle in range(_SHUFFLES):
-            folds = regression.folds_of(self.stories, seed=shuffle + 2)
+            folds = training.folds_of(self.stories, seed=shuffle + 2)
             for own in (folds == fold for fold in range(5)):
-                fit = of_answers(np.array(estimates)[~own], self.right[~own].tolist())
+                fit = confidence_of(np.array(estimates)[~own], self.right[~own].tolist())
                 scores = [[fit(e), e.mean, e.vote_share] for e in np.array(estimates)[own]]
                 counts, right = self.counts[:, own], self.right[own]
                 weight = (counts @ right) * (counts @ ~right)
-                found = [regression.aurocs(x, right, counts) for x in np.array(scores).T]
+                found = [training.aurocs(x, right, counts) for x in np.array(scores).T]
                 total, pairs = total + np.nan_to_num(found) * weight, pairs + weight
         return total / pairs
 

@@ -10,7 +10,8 @@ import numpy as np
 from pyuqfast.calibration.metrics import Array
 from pyuqfast.kinds.answer.extract import Extractor
 from pyuqfast.kinds.answer.grading import read_gold
-from pyuqfast.kinds.answer.voting import ROUND, is_settled, tally
+from pyuqfast.method.early_stop import ROUND, is_settled
+from pyuqfast.method.vote import tally
 from pyuqfast.records.results import Result, from_line
 
 SIZES = (2, 4, 8, 16)

@@ -8,7 +8,7 @@ from sklearn.model_selection import RepeatedKFold
 
 from benchmarks.study.questions import Questions
 from pyuqfast.calibration.evaluation.comparison import RESAMPLES
-from pyuqfast.calibration.fitting import of_answers
+from pyuqfast.calibration.fitting import confidence_of
 from pyuqfast.calibration.metrics import Array, Ranking, ece_interval
 
 _FOLDS, _SHUFFLES = 5, 10
@@ -53,7 +53,7 @@ class HeldOut:
         splits = RepeatedKFold(n_splits=_FOLDS, n_repeats=_SHUFFLES, random_state=0)
         for number, (fitted, held_out) in enumerate(splits.split(estimates)):
             fitted, confidences = fitted[answered[fitted]], self._confidences[number // _FOLDS]
-            fit = of_answers([estimates[i] for i in fitted], self._correct[fitted].tolist())
+            fit = confidence_of([estimates[i] for i in fitted], self._correct[fitted].tolist())
             for i in held_out[answered[held_out]]:
                 confidences[i] = fit(estimates[i])
             wins[np.ix_(held_out, held_out)] += _wins(confidences[held_out])

@@ -10,18 +10,21 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pyuqfast import _checks
 from pyuqfast._digests import digest_of_input
-from pyuqfast.estimate import Estimate
+from pyuqfast.estimate import Estimate, parts_of
 from pyuqfast.measures.catalog import SEEN_BY_PROBE
-from pyuqfast.settings import Settings
+from pyuqfast.records.results import Result
+from pyuqfast.settings import OF_THE_INPUT, Settings
 
 LEAST_ANSWERS = 20
 _SURE = 1 - 1e-6
+_MIXED = "Some estimates were made with {stored} and some with {current}: fit a policy for each."
 
 
 class Graded(NamedTuple):
@@ -43,9 +46,34 @@ def input_of(estimate: Estimate) -> str | None:
         return None
     # A stored result has null for -inf.
     paths = [(x.text, None if x.logprob == -math.inf else x.logprob) for x in estimate.paths]
-    fields = {name: field.mean for name, field in estimate.fields.items()}
-    decisions = [decision.logprobs for decision in estimate.decisions.values()]
-    return digest_of_input(estimate.mean, estimate.reply, paths, fields, decisions)
+    means = [getattr(part, "mean", None) for part in parts_of(estimate).values()]
+    return digest_of_input(estimate.mean, estimate.reply, paths, means)
+
+
+def graded_results(results: Iterable[Result]) -> tuple[list[Estimate], list[Any]]:
+    """Return what `Policy.fit` takes for stored results. A record that ran again counts once."""
+    estimates, truths = [], []
+    seen = set[tuple[str, str]]()
+    reruns = 0
+    for result in results:
+        estimate, truth = result.estimate, result.truth
+        if truth is None:
+            continue
+        digest = input_of(estimate)
+        record = repr(result.id), digest or str(hash(tuple(path.text for path in estimate.paths)))
+        if record in seen and result.id is not None:
+            reruns += 1
+            continue
+        if estimate.status != "error":  # a record that failed may have been run again
+            seen.add(record)
+        # The texts are most of a file, and the fit does not read them.
+        paths = tuple(replace(path, text="") for path in estimate.paths)
+        estimates.append(replace(estimate, paths=paths, input_digest=digest))
+        truths.append(truth)
+    if reruns:
+        message = "results repeat both the id and the input of another, so each is counted once."
+        warnings.warn(f"{reruns:,} {message}", stacklevel=1)
+    return estimates, truths
 
 
 def answered(estimates: Iterable[Estimate], correct: Iterable[Any]) -> tuple[list[Graded], float]:
@@ -85,12 +113,8 @@ def common_settings(graded: Sequence[Graded]) -> dict[str, Any]:
     """Return the settings that the policy holds for. Raises ValueError if the estimates differ."""
     settings = dict(graded[0].estimate.settings)
     # Where these vary, the policy holds for any. So it does for the number of given paths.
-    may_vary = ["prompt", "schema", "questions"]
-    if settings.get("temperature") is None and settings.get("mode") not in (
-        "decide",
-        "ask",
-        "check",
-    ):
+    may_vary = list(OF_THE_INPUT)
+    if settings.get("temperature") is None and settings.get("mode", "score").startswith("score"):
         may_vary.append("n_paths")
 
     for one in graded:
@@ -98,11 +122,8 @@ def common_settings(graded: Sequence[Graded]) -> dict[str, Any]:
         for name in may_vary:
             if other.get(name) != settings.get(name):
                 settings.pop(name, None)
-        if other != settings and (found := Settings(settings).difference(other)):
-            raise ValueError(
-                f"Some estimates were made with {found.first} and some with {found.second}: "
-                "fit a policy for each."
-            )
+        if other != settings:
+            Settings.of(settings).check(Settings.of(other), _MIXED)
     return settings
 
 

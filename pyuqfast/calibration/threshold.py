@@ -24,7 +24,7 @@ class Split(NamedTuple):
     weakest: Array  # an answer is given only if this too reaches the least confidence
     correct: NDArray[np.bool_]
     is_repeat: NDArray[np.bool_]
-    # Of fields or sentences: a number for each group. Only the groups are independent.
+    # Of the parts of records: a number for each group. Only the groups are independent.
     groups: NDArray[np.int64] | None = None
 
     def is_given(self, thresholds: Array, least: float) -> NDArray[np.bool_]:
@@ -34,8 +34,13 @@ class Split(NamedTuple):
     def without_repeats(self) -> "Split":
         kept = ~self.is_repeat
         groups = None if self.groups is None else self.groups[kept]
-        columns = self.confidence, self.weakest, self.correct, self.is_repeat
-        return Split(*(column[kept] for column in columns), groups)  # type: ignore[arg-type, call-arg]
+        return Split(
+            self.confidence[kept],
+            self.weakest[kept],
+            self.correct[kept],
+            self.is_repeat[kept],
+            groups,
+        )
 
     def counts(self, thresholds: Array, least: float) -> tuple[Array, Array]:
         """Count the answers that are given, and the wrong ones of those: [thresholds, groups]."""
@@ -51,7 +56,7 @@ Halves = tuple[Split, Split]  # the one that was fitted on, and the one that was
 
 
 def choose(fitted: Split, held_out: Split, risk: float) -> float | None:
-    """The lowest threshold that `held_out` proves safe; None if it proves none.
+    """Return the lowest threshold that `held_out` proves safe, or None if it proves none.
 
     The tests run in a fixed sequence and stop at the first failure, so together they err with
     probability `MISS` at most. The sequence comes from `fitted` alone. It starts where that split's
@@ -76,9 +81,9 @@ def choose(fitted: Split, held_out: Split, risk: float) -> float | None:
 def with_one_shared(
     pooled: Halves, own: Mapping[str, tuple[Halves, float | None]], risk: float
 ) -> dict[str, float | None]:
-    """Let questions that are too small to prove a threshold alone prove one together.
+    """Let strata that are too small to prove a threshold alone prove one together.
 
-    `own` has each question's halves and own threshold. The guarantee is then over all of them
+    `own` has each stratum's halves and own threshold. The guarantee is then over all of them
     together, so none may keep a lower threshold. Returns the thresholds that change.
     """
     unproven = [halves for halves, threshold in own.values() if threshold is None]
@@ -120,7 +125,7 @@ def _p_values(fitted: Split, held_out: Split, thresholds: Array, risk: float) ->
 
 
 def _log_gains(given: Array, wrong: Array, risk: float) -> Array:
-    """[thresholds, stakes]: the log of the wealth from betting that each group is below `risk`.
+    """Return the log wealth from betting that each group is below `risk`: [thresholds, stakes].
 
     If the groups' mean error rate is `risk` or more, the expected wealth is at most 1. So its
     inverse is an exact p-value, however the parts of a group depend on each other (Waudby-Smith and
@@ -131,7 +136,8 @@ def _log_gains(given: Array, wrong: Array, risk: float) -> Array:
 
 
 def _pooled_p_values(given: Array, wrong: Array, risk: float) -> Array:
-    """A t-test by groups of the error rate among all parts, where large groups weigh more."""
-    excess, size = wrong - risk * given, given.shape[1]
+    """Test the error rate among all parts by a t-test over groups. Large groups weigh more."""
+    excess = wrong - risk * given
+    size = given.shape[1]
     error = np.maximum(excess.std(1), 1e-12) / np.sqrt(max(size - 1, 1))
     return stats.t.cdf(excess.mean(1) / error, max(size - 1, 1))

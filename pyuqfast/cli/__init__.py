@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from pyuqfast.cli import ask, calibrate, evaluate, info, options, probe, run, serve
+from pyuqfast.cli import ask, calibrate, evaluate, flags, info, probe, run, serve
 
 app = typer.Typer(
     help="Say how far to trust a language model's answer.",
@@ -39,5 +39,5 @@ def main() -> None:
 
 def _say(kind: str, message: object) -> None:
     """Only the indented lines of a list keep their line breaks."""
-    lines = map(options.printable, str(message).split("\n  risk "))
+    lines = map(flags.printable, str(message).split("\n  risk "))
     print(f"{kind}:", "\n  risk ".join(lines), file=sys.stderr)

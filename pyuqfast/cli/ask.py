@@ -5,22 +5,23 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from pyuqfast.cli import options
+from pyuqfast.cli import flags
+from pyuqfast.cli.shared_options import Shared
 from pyuqfast.options import Deciding, Sampling
 
 
-@options.with_shared
+@flags.with_shared
 def ask(
-    shared: options.Shared,
+    shared: Shared,
     question: Annotated[str, Argument(help="The question, or the input for --questions.")],
-    as_json: options.Json = False,
+    as_json: flags.Json = False,
     passages: Annotated[
         list[str] | None, Option("--context", help="A passage that it is about. Repeatable.")
     ] = None,
     reply: Annotated[str | None, Option(help="Check this reply, in place of answering.")] = None,
-    sentences: options.Sentences = False,
-    schema: options.SchemaFile = None,
-    questions: options.QuestionsFile = None,
+    sentences: flags.Sentences = False,
+    schema: flags.SchemaFile = None,
+    questions: flags.QuestionsFile = None,
 ) -> None:
     """Answer one question, and say how far to trust the answer."""
     if not question.strip():
@@ -30,30 +31,25 @@ def ask(
     from rich.console import Console
 
     from pyuqfast.cli.display import show
-    from pyuqfast.kinds.fields.schema import Schema
-    from pyuqfast.pipeline import call
-    from pyuqfast.records.rows import Record
+    from pyuqfast.kinds.fields import Schema
+    from pyuqfast.records.inputs import Inputs
 
-    asked = shared.questions_in(questions, reply=reply, schema=schema, sentences=sentences)
-    if not asked:
-        shared.refuse(Deciding.names(), "without --questions")
-    form = shared.schema_in(schema, sentences=sentences)
-    record = Record(
-        prompt=question,
-        context=passages,
-        reply=reply,
-        sentences=sentences,
-        schema=form,
-        questions=asked,
+    values = {"prompt": question, "context": passages, "reply": reply}
+    values["questions"] = shared.questions_in(
+        questions, reply=reply, schema=schema, sentences=sentences
     )
-    if form is not None:
-        Schema.of(form).grammar()  # before the slow load
+    if not questions:
+        shared.refuse(Deciding.names(), "without --questions")
+    values["schema"] = shared.schema_in(schema, sentences=sentences)
+    if schema:
+        Schema.of(values["schema"]).grammar()  # which refuses a bad one before the slow load
+    inputs = Inputs(values, flags.kind_asked_for(sentences, questions))
+
     shared = shared.with_fitted_settings()
     pipeline = shared.pipeline()
-    with Console(stderr=True).status(
-        "Scoring" if sentences or asked else f"Sampling {shared.of(Sampling).n_paths} paths"
-    ):
-        estimate = call.one(pipeline, record, shared.keywords(Sampling, Deciding))
+    status = "Scoring" if inputs.kind else f"Sampling {shared.of(Sampling).n_paths} paths"
+    with Console(stderr=True).status(status):
+        estimate = pipeline.one(inputs, shared.keywords(Sampling, Deciding))
     if as_json:
         print(json.dumps(estimate.to_dict(), allow_nan=False))
     else:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -10,30 +10,22 @@ from typing import Any
 
 from pyuqfast import _checks
 from pyuqfast._progress import progress_bar
-from pyuqfast.cli.options import Shared, resolved
+from pyuqfast.cli.shared_options import Shared, resolved
 from pyuqfast.engine.requests import Job
-from pyuqfast.options import Answers, Checking, Deciding, Prompts, Sampling
-from pyuqfast.pipeline.building import Assembly
-from pyuqfast.pipeline.call import Call
+from pyuqfast.options import Deciding, Prompts, Sampling
+from pyuqfast.pipeline import building
+from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.pipeline.result_lines import line_of
-from pyuqfast.records import migration
+from pyuqfast.records.entries import Entry
 from pyuqfast.records.output import SYNC_EVERY, Counts, OutputFile, OutputStream
-from pyuqfast.records.rows import Record
 from pyuqfast.records.shards import OutputFolder
 from pyuqfast.records.sidecar import Sidecar
-from pyuqfast.records.tally import Tally
+from pyuqfast.records.source import Source
 
 _MOST_HELD_ON_A_SERVER = 256  # one slow record must not leave a large server idle
 
 
-def here(
-    shared: Shared,
-    records: Iterator[Record],
-    whole: Tally | None,
-    path: Path | None,
-    *,
-    no_model: bool,
-) -> Counts:
+def here(shared: Shared, source: Source, path: Path | None, *, no_model: bool) -> Counts:
     with ExitStack() as stack:
         output: OutputFile | OutputStream = OutputStream(sys.stdout)
         if path and path.exists() and not path.is_file():
@@ -41,51 +33,55 @@ def here(
         elif path:
             output = stack.enter_context(OutputFile(path))
             shared = _agreed(shared, output.sidecar)
-        records = output.remaining(records, whole)
-        if no_model:
-            assembly = Assembly(
-                shared.keywords(Answers, Checking), shared.fitted["policy"], Answers, Checking
-            )
-        pipeline = assembly.without_model() if no_model else shared.pipeline()
-        call = Call(pipeline, shared.keywords(Sampling, Deciding))
+        entries = output.remaining(source)
+
+        scorer = _without_a_model(shared) if no_model else shared.pipeline()
+        pipeline = scorer.for_call(shared.keywords(Sampling, Deciding))
         if output.sidecar:
-            output.sidecar.agree(_identity(pipeline.settings(output.sidecar.settings)))
+            output.sidecar.agree_on_model(pipeline.scorer_settings(output.sidecar.settings))
         output.begin()
 
-        def job(record: Record) -> Job[tuple[Record, dict[str, Any]]]:
-            return record, (yield from line_of(call, record))
+        def job(entry: Entry) -> Job[tuple[Entry, dict[str, Any]]]:
+            return entry, (yield from line_of(pipeline, entry))
 
         most_held = _MOST_HELD_ON_A_SERVER if "server" in shared.given else SYNC_EVERY
+        results = pipeline.run(map(job, entries), most_held=most_held, may_block=not source.tally)
         how = "no model" if no_model else f"{pipeline.executor.backend} backend"
-        with _progress(output.counts, whole, how) as show:
-            for done in pipeline.run(map(job, records), most_held=most_held, may_block=not whole):
-                output.write(*done)
-                show()
+        with _progress(output.counts, source, how) as show_progress:
+            for entry, line in results:
+                output.write(entry, line)
+                show_progress()
             if not output.counts["records"]:
                 raise ValueError("The input has no records.")
     return output.counts
 
 
-def on_ray(
-    shared: Shared, records: Iterator[Record], whole: Tally, path: Path, actors: int | None
-) -> Counts:
+def on_ray(shared: Shared, source: Source, path: Path, actors: int | None) -> Counts:
     _checks.installed("ray", "ray")
     if actors is not None:
         _checks.whole_number("--actors", actors, 1)
     with OutputFolder(path) as output:
         shared = _agreed(shared, output.sidecar)
-        shards = output.remaining(records, whole)
-        from pyuqfast.integrations.ray import run_shards
+        shards = output.remaining(source)
+        from pyuqfast.integrations.ray import RunSetup, run_shards
 
         options = shared.scorer_options()
         options["name_or_folder"] = resolved(options["name_or_folder"])  # actors run elsewhere
-        setup = shared.keywords(Sampling, Deciding), output.sidecar.settings, options
-        with _progress(output.counts, whole, "on Ray") as show:
+        call_options = shared.keywords(Sampling, Deciding)
+        setup = RunSetup(options, call_options, source.columns, output.sidecar.settings)
+        with _progress(output.counts, source, "on Ray") as show_progress:
             for number, settings, lines in run_shards(shards, setup, actors):
-                output.sidecar.agree(_identity(settings))
+                output.sidecar.agree_on_model(settings)
                 output.write(number, lines)
-                show()
+                show_progress()
     return output.counts
+
+
+def _without_a_model(shared: Shared) -> Pipeline:
+    policy = shared.fitted["policy"]
+    given = shared.keywords(*building.WITHOUT_A_MODEL)
+    options = building.checked_options(given, policy, *building.WITHOUT_A_MODEL)
+    return building.without_a_model(options, policy)
 
 
 def _agreed(shared: Shared, sidecar: Sidecar) -> Shared:
@@ -96,33 +92,32 @@ def _agreed(shared: Shared, sidecar: Sidecar) -> Shared:
         shared = shared.with_defaults(checker=sidecar.get("checker"))
     shared = shared.with_defaults(seed=shared.of(Sampling).seed)
     sidecar.agree(shared.of_a_run())
-    sidecar.set("date", date := sidecar.get("date") or datetime.now().isoformat(timespec="seconds"))
+
+    date = sidecar.get("date") or datetime.now().isoformat(timespec="seconds")
+    sidecar.set("date", date)
     variables = {"date": date} | (shared.of(Prompts).chat_template_kwargs or {})
     return Shared(shared.given | {"chat_template_kwargs": variables})
 
 
-def _identity(settings: Mapping[str, Any]) -> dict[str, Any]:
-    names = "source", "dtype", "weights", "tokenizer_digest", migration.FORMER_WEIGHTS
-    sample = settings.keys() & {migration.SAMPLE_OF_WEIGHTS}
-    return {name: settings.get(name) for name in (*sample, *names)}
-
-
 @contextmanager
-def _progress(counts: Counts, whole: Tally | None, how: str) -> Iterator[Callable[[], None]]:
-    """A bar while the work lasts, and a summary if it ends well."""
-    earlier, started = counts["records"], time.perf_counter()
+def _progress(counts: Counts, source: Source, how: str) -> Iterator[Callable[[], None]]:
+    """Show a bar while the work lasts, and a summary if it ends well."""
+    earlier = counts["records"]
+    started = time.perf_counter()
     with progress_bar() as progress:
-        bar = progress.add_task(
-            "Scoring", total=whole.records if whole else None, completed=earlier
-        )
+        total = source.tally.count if source.tally else None
+        bar = progress.add_task("Scoring", total=total, completed=earlier)
         yield lambda: progress.update(bar, completed=counts["records"])
-    new, seconds = counts["records"] - earlier, time.perf_counter() - started
+
+    seconds = time.perf_counter() - started
+    new = counts["records"] - earlier
     summary = (
         f"{counts['records']:,} records: {counts['ok']:,} answered, {counts['no_answer']:,} with "
         f"no answer, {counts['error']:,} failed. "
     )
     if counts["graded"]:
         summary += f"Accuracy {counts['correct'] / counts['graded']:.3f} on {counts['graded']:,}. "
-    summary += f"Resumed after {earlier:,}. " if earlier else ""
+    if earlier:
+        summary += f"Resumed after {earlier:,}. "
     summary += f"{new:,} in {seconds:.1f} s ({new / seconds:.3g} per second, {how})."
     print(summary, file=sys.stderr)

@@ -4,78 +4,80 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from pyuqfast import tables
-from pyuqfast.cli.options import printable
+from pyuqfast import registry, views
+from pyuqfast.cli.flags import printable
 from pyuqfast.estimate import Estimate
-from pyuqfast.kinds.sentences import view
 
 _BAR_WIDTH = 30
-
-
-def _literal(text: str, style: str = "") -> Text:
-    """One line of a model's text, with nothing in it that a terminal or rich would act on."""
-    return Text(printable(text), style)
+_BESIDE_A_PATH = 34  # columns that the table of paths needs for its numbers
+_STYLES = {"": "", "answer": "bold green", "strong": "bold", "doubtful": "bold red"}
 
 
 def show(estimate: Estimate, console: Console) -> None:
-    parts = tables.of_parts(estimate)
-    if estimate.sentences:
-        console.print(_marked(estimate))
-    elif estimate.decisions:
-        console.print(_literal(str(estimate), "bold green"))
-    elif estimate.answer is None:
+    view = registry.kind_of(estimate).view
+    if reply := view.marked_reply(estimate):
+        console.print(_marked(reply))
+    elif estimate.status != "ok":
         console.print(_literal(estimate.error or "", "bold"))
-    elif estimate.fields:
-        console.print(_literal(estimate.answer, "bold green"))
     else:
-        _show_answer(estimate, console)
-        block = "#" if console.options.ascii_only else "█"
-        parts.headings.append("")
-        for row, mean in zip(parts.rows, estimate.candidates.values(), strict=True):
-            row.append(block * round(mean * _BAR_WIDTH))
+        for line in view.headline(estimate):
+            console.print(Text.assemble(*map(_in_its_style, line)))
     if estimate.confidence is not None:
         verdict = "abstain" if estimate.abstain else "answer"
         console.print(Text(f"confidence {estimate.confidence:.3f}: {verdict}", "bold"))
+
+    parts = view.table(estimate)
     if parts.rows:
-        console.print("", in_rich(parts))
-    if (paths := tables.of_paths(estimate)).rows:
-        room = max(console.width - 34, 16)
-        for row in paths.rows:
-            text = " ".join(row[-1].split())
-            row[-1] = text if len(text) <= room else f"...{text[3 - room :]}"
-        console.print(
-            "", in_rich(paths._replace(headings=[*paths.headings[:-1], "end of its text"]))
-        )
+        console.print("", in_rich(_with_bars(parts, console)))
+    paths = views.table_of_paths(estimate)
+    if paths.rows:
+        console.print("", in_rich(_with_ends_of_texts(paths, console)))
 
 
-def _show_answer(estimate: Estimate, console: Console) -> None:
-    votes = round((estimate.vote_share or 0) * len(estimate.paths))
-    note = f"  ({votes} of {len(estimate.paths)} paths{', tied' if estimate.tied else ''})"
-    answer = _literal(estimate.spelling or estimate.answer or "", "bold green")
-    console.print(Text.assemble("Answer: ", answer, note))
-    statistics = f"mean {estimate.mean:.3f}   std {estimate.std:.3f}   NLL {estimate.nll:.3f}"
-    if estimate.mean_bounds:
-        statistics += f"   mean at most {estimate.mean_bounds[1]:.3f}"
-    console.print(Text(statistics, "bold"))
-    for name, value in estimate.measures.items():
-        console.print(Text(f"{name:<20}{value:.4g}"))
+def _literal(text: str, style: str = "") -> Text:
+    """Make one line of a model's text, with nothing in it that a terminal or rich would act on."""
+    return Text(printable(text), style)
 
 
-def _marked(estimate: Estimate) -> Text:
-    """Brackets mark a doubtful sentence, so that it shows without colour too."""
-    reply = Text()
-    for text, doubtful in view.pieces(estimate):
-        text = "".join(
-            c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text.replace("\r\n", "\n")
-        )
-        reply.append(*(f"[[{text}]]", "bold red") if doubtful else (text, ""))
-    return reply
+def _in_its_style(span: views.Span) -> Text:
+    """A span with a style may hold a model's text. One with none is ours, and keeps its spaces."""
+    if span.style == "answer":
+        return _literal(span.text, _STYLES[span.style])
+    return Text("".join(c if c.isprintable() else "\ufffd" for c in span.text), _STYLES[span.style])
 
 
-def in_rich(content: tables.Table) -> Table:
+def _marked(reply: views.Line) -> Text:
+    """Brackets mark what is doubtful, so that it shows without colour too."""
+    marked = Text()
+    for span in reply:
+        lines = span.text.replace("\r\n", "\n")
+        text = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in lines)
+        marked.append(f"[[{text}]]" if span.style == "doubtful" else text, _STYLES[span.style])
+    return marked
+
+
+def _with_bars(table: views.Table, console: Console) -> views.Table:
+    if not table.bars:
+        return table
+    block = "#" if console.options.ascii_only else "█"
+    pairs = zip(table.rows, table.bars, strict=True)
+    rows = [[*row, block * round(share * _BAR_WIDTH)] for row, share in pairs]
+    return table._replace(headings=[*table.headings, ""], rows=rows)
+
+
+def _with_ends_of_texts(paths: views.Table, console: Console) -> views.Table:
+    room = max(console.width - _BESIDE_A_PATH, 16)
+    rows = []
+    for *numbers, text in paths.rows:
+        text = " ".join(text.split())
+        rows.append([*numbers, text if len(text) <= room else f"...{text[3 - room :]}"])
+    return paths._replace(headings=[*paths.headings[:-1], "end of its text"], rows=rows)
+
+
+def in_rich(content: views.Table) -> Table:
     widths = {"candidate": 24, "its own": 12}
     columns = (Column(x, max_width=widths.get(x), no_wrap=x in widths) for x in content.headings)
     table = Table(*columns, box=None, pad_edge=False)
-    for row, doubtful in zip(content.rows, content.doubtful, strict=True):
-        table.add_row(*map(_literal, row), style="red" if doubtful else None)
+    for number, row in enumerate(content.rows):
+        table.add_row(*map(_literal, row), style="red" if content.is_doubtful(number) else None)
     return table

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from pyuqfast.cli import options
+from pyuqfast.cli import flags
+from pyuqfast.cli.shared_options import quieten_transformers
 
 
 def info(
-    as_json: options.Json = False,
+    as_json: flags.Json = False,
     model: Annotated[
         str | None, Option(help="Also say how this model would be run, and why.")
     ] = None,
@@ -43,13 +44,13 @@ def info(
     cause = why_no_triton(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     facts["triton"] = f"not used: {cause}, so a GPU takes the torch route" if cause else "installed"
     if model is not None:
-        options.quieten_transformers()
+        quieten_transformers()
         from pyuqfast.engine.local.executor import LocalExecutor
         from pyuqfast.engine.models import loading
 
-        more = options.parsed("model_kwargs", model_kwargs)
+        more = flags.parsed("model_kwargs", model_kwargs)
         executor = LocalExecutor(loading.adopt(loading.load(model, device, dtype, None, more)[0]))
-        facts |= executor.describe() | executor.explain()
+        facts |= {**executor.describe(), **executor.explain()}
     elif dtype or device or model_kwargs:
         raise ValueError("--dtype, --device and --model-kwargs need --model.")
     if as_json:

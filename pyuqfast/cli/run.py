@@ -1,12 +1,12 @@
 """``pyuqfast run``"""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
-from pyuqfast.cli import options
+from pyuqfast.cli import flags
+from pyuqfast.cli.shared_options import Shared
 from pyuqfast.options import Answers
 
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines"]
@@ -30,9 +30,9 @@ PathsColumn = Annotated[str, _input("The field that holds paths to score.")]
 ReplyColumn = Annotated[str | None, _input("The field that holds a reply to check.")]
 
 
-@options.with_shared
+@flags.with_shared
 def run(
-    shared: options.Shared,
+    shared: Shared,
     source: Annotated[Path, Argument(metavar="IN", help="A file, or - for standard input.")],
     output: Annotated[
         Path | None, Option("--output", "-o", help="JSON Lines. Default: standard output.")
@@ -45,9 +45,9 @@ def run(
     id_column: Annotated[str, _input("The field that names the record.")] = "id",
     paths_column: PathsColumn = "paths",
     reply_column: ReplyColumn = None,
-    sentences: options.Sentences = False,
-    schema: options.SchemaFile = None,
-    questions: options.QuestionsFile = None,
+    sentences: flags.Sentences = False,
+    schema: flags.SchemaFile = None,
+    questions: flags.QuestionsFile = None,
     keep: Annotated[
         list[str] | None, _input("A field to copy into the result's `input`. Repeatable.")
     ] = None,
@@ -68,40 +68,44 @@ def run(
     The same command again resumes a run that was cut off. The exit status is 1 if a record failed.
     """
     from pyuqfast.cli import batch
-    from pyuqfast.records import files
     from pyuqfast.records.columns import Columns
-    from pyuqfast.records.survey import names_in, survey
-    from pyuqfast.records.text_lines import STANDARD_INPUT
+    from pyuqfast.records.files import Layout
+    from pyuqfast.records.source import Source
 
     if no_model:
         used = {*Answers.names(), "measures", "policy", "checker"}
         shared.refuse(shared.given.keys() - used, "with --no-model")
     if ray and (no_model or "server" in shared.given):
         raise ValueError("--ray spreads copies of a local model, and here there is none.")
-    columns = question_column, id_column, paths_column, gold_column, tuple(keep or ()), group_by
     if (reply_column and no_model and not sentences) or ((reply_column or sentences) and group_by):
         raise ValueError("A check needs a model and a row for each reply: see --reply-column.")
+
     reply_column = reply_column or ("reply" if sentences else None)
-    typed = reply_column, sentences, shared.schema_in(schema, sentences=sentences)
-    asked = shared.questions_in(
-        questions, reply_column=reply_column, schema=schema, no_model=no_model
+    defaults = {
+        "schema": shared.schema_in(schema, sentences=sentences),
+        "questions": shared.questions_in(
+            questions, reply_column=reply_column, schema=schema, no_model=no_model
+        ),
+    }
+    columns = Columns(
+        question=question_column,
+        id=id_column,
+        paths=paths_column,
+        gold=gold_column,
+        keep=tuple(keep or ()),
+        group=group_by,
+        needs_prompt=not no_model,
+        reply=reply_column,
+        kind=flags.kind_asked_for(sentences, questions),
+        defaults=defaults,
     )
-    fields = Columns(*columns, not no_model, *typed, bool(asked), asked)
-    layout = files.Layout(kind, encoding, decimal)
-    whole, shared = None, shared.with_fitted_settings(loads_a_model=not no_model)
-    is_a_file = source != STANDARD_INPUT and source.is_file()  # a pipe can be read only once
-    if is_a_file and asked:
-        fields = replace(fields, in_the_file=names_in(files.read(source, fields, layout), fields))
-    records = fields.records(files.read(source, fields, layout))
-    if is_a_file:
-        records = files.while_unchanged(source, source.stat(), records)
-        whole = survey(source.name, files.read(source, fields, layout), fields)
-    elif source != STANDARD_INPUT and (not source.exists() or source.is_dir()):
-        raise ValueError(f"{source} is not a file.")
-    if ray and whole and output:
-        counts = batch.on_ray(shared, records, whole, output, actors)
+    shared = shared.with_fitted_settings(loads_a_model=not no_model)
+    records = Source(source, columns, Layout(kind, encoding, decimal))
+
+    if ray and records.tally and output:
+        counts = batch.on_ray(shared, records, output, actors)
     elif ray or actors is not None:
         raise ValueError("A run on Ray needs --ray, a file as input, and a folder as --output.")
     else:
-        counts = batch.here(shared, records, whole, output, no_model=no_model)
+        counts = batch.here(shared, records, output, no_model=no_model)
     raise Exit(1 if counts["error"] else 0)

@@ -9,15 +9,16 @@ from typing import Annotated
 from typer import Option
 
 from pyuqfast import _checks
-from pyuqfast.cli import options
+from pyuqfast.cli import flags
+from pyuqfast.cli.shared_options import Shared
 from pyuqfast.options import Deciding, Sampling
 
 API_KEY_VARIABLE = "PYUQFAST_API_KEY"
 
 
-@options.with_shared
+@flags.with_shared
 def serve(
-    shared: options.Shared,
+    shared: Shared,
     host: Annotated[str, Option(help="0.0.0.0 opens the server to other machines.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
     max_queue: Annotated[int, Option(help="Requests held at once. More get a 429.")] = 256,
@@ -48,8 +49,14 @@ def serve(
         from pyuqfast.serving.app import create_app
         from pyuqfast.serving.service import Config
 
-        limits, names = (max_queue, max_body_bytes), tuple(served_model_name or ())
-        config = Config(shared.keywords(Sampling, Deciding), *limits, key, check, names)
+        config = Config(
+            sampling=shared.keywords(Sampling, Deciding),
+            max_queue=max_queue,
+            max_body_bytes=max_body_bytes,
+            api_key=key,
+            checks=check,
+            names=tuple(served_model_name or ()),
+        )
         server = uvicorn.Server(uvicorn.Config(create_app(pipeline, config), log_level="warning"))
         # uvicorn drains and then raises the signal again, which would end us with an error.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

@@ -1,7 +1,7 @@
 """Several models' executors as one."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,7 +10,7 @@ from pyuqfast.engine.loop import Batch, Executor, RunningJob, Take, Wake
 _JOBS_AT_ONCE = 64
 
 
-def side_by_side(each: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def side_by_side(each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The members' settings as lists. A setting that no member uses is None."""
     lists = {name: [one.get(name) for one in each] for some in each for name in some}
     return {name: values if any(values) else None for name, values in lists.items()}
@@ -22,7 +22,9 @@ class EnsembleExecutor(Executor):
     def __init__(self, members: Sequence[Executor]) -> None:
         self._members = members
 
-    def describe(self, *, is_relied_on: bool = False) -> dict[str, Any]:
+    def describe(
+        self, stored: Sequence[Mapping[str, Any]] = (), *, is_relied_on: bool = False
+    ) -> Mapping[str, Any]:
         return side_by_side([one.describe(is_relied_on=is_relied_on) for one in self._members])
 
     def open(self, wake: Wake, *, in_order: bool) -> nullcontext[Batch]:

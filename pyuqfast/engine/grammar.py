@@ -2,17 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from pyuqfast.errors import InputError
-from pyuqfast.kinds.fields.schema import Schema
+
+
+class ReplyForm(Protocol):
+    """A form that a reply must have."""
+
+    def grammar(self) -> str:
+        """Return it as a grammar of llguidance."""
+
+    def enforced(self) -> dict[str, Any]:
+        """Return it as a JSON Schema, for a server."""
 
 
 @dataclass(frozen=True)
 class Grammar:
     """A server enforces the schema itself, and never calls for the `tokenizer`."""
 
-    schema: Schema
+    schema: ReplyForm
     tokenizer: Callable[[], Any]  # gives llguidance's view of it
 
     def start(self) -> "Guide":
@@ -27,7 +36,9 @@ class Guide:
     """A place in a grammar. Paths that have written the same tokens share one, and its mask."""
 
     def __init__(self, matcher: Any, eos: int, size: int, forced: Sequence[int] = ()) -> None:
-        self._matcher, self._eos, self._size = matcher, eos, size
+        self._matcher = matcher
+        self._eos = eos
+        self._size = size
         self._next: dict[int, Guide] = {}
         # The tokens that must come next, such as the name of a field.
         self.forced = forced or ([eos] if matcher.is_stopped() else matcher.compute_ff_tokens())
@@ -46,8 +57,9 @@ class Guide:
         return bool(self.mask[token // 8] >> token % 8 & 1)
 
     def after(self, token: int) -> "Guide":
-        """For a token that it allows, and that does not end the path."""
+        """Go past a token that it allows, and that does not end the path."""
         if token not in self._next:
-            (matcher := self._matcher.deep_copy()).consume_token(token)
+            matcher = self._matcher.deep_copy()
+            matcher.consume_token(token)
             self._next[token] = Guide(matcher, self._eos, self._size, self.forced[1:])
         return self._next[token]

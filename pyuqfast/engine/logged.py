@@ -249,7 +249,9 @@ class LogExecutor(Executor):
 
     backend = "no model"
 
-    def describe(self, *, is_relied_on: bool = False) -> dict[str, Any]:
+    def describe(
+        self, stored: Sequence[Mapping[str, Any]] = (), *, is_relied_on: bool = False
+    ) -> Mapping[str, Any]:
         return {"source": "completions"}
 
     def open(self, wake: Wake, *, in_order: bool) -> nullcontext[Batch]:

@@ -6,7 +6,7 @@ import queue
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Protocol, TypeVar
 
@@ -76,16 +76,14 @@ class Executor(ABC):
     batch_tokens = 1 << 22  # the most that the jobs of a batch hold
 
     @abstractmethod
-    def describe(self, *, is_relied_on: bool = False) -> dict[str, Any]:
-        """The settings that identify the model as it is now.
+    def describe(
+        self, stored: Sequence[Mapping[str, Any]] = (), *, is_relied_on: bool = False
+    ) -> Mapping[str, Any]:
+        """Identify the model as it is now, so that it can be compared with the `stored` settings.
 
         If a policy or a probe `is_relied_on`, a user's weights are checked even if they show no
         sign of a change.
         """
-
-    def describe_by_sample(self) -> dict[str, Any]:
-        """The setting by which the files of early releases know a local model."""
-        return {}
 
     @abstractmethod
     def open(self, wake: Wake, *, in_order: bool) -> contextlib.AbstractContextManager[Batch]:

@@ -6,24 +6,31 @@ import json
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pyuqfast.measures import catalog
 from pyuqfast.options import Sampling, takes
-from pyuqfast.pipeline.call import Call
+from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.pipeline.result_lines import line_of
 from pyuqfast.records import files
 from pyuqfast.records.columns import Columns
-from pyuqfast.records.rows import Record, Row
+from pyuqfast.records.entries import Entry, entry_of
+from pyuqfast.records.rows import Row
+from pyuqfast.records.shards import Shard
 from pyuqfast.scorer import Scorer, pipeline_of
 
 __all__ = ["ScoreBatch"]
 
 _Lines = list[dict[str, Any]]
-# The options of sampling, the settings that the run has stored, and the scorer's options.
-_Setup = tuple[dict[str, Any], dict[str, Any], dict[str, Any]]
+
+
+class RunSetup(NamedTuple):
+    scorer_options: dict[str, Any]
+    call_options: dict[str, Any]
+    columns: Columns
+    stored: dict[str, Any]  # the settings in the run's sidecar
 
 
 class ScoreBatch:
@@ -46,19 +53,18 @@ class ScoreBatch:
         """`model` is a name on the Hub, or a folder."""
         sampling = Sampling.among(options).given()  # before the slow load
         others = {name: options[name] for name in options.keys() - Sampling.names()}
-        self._fields = Columns(question_column, gold=gold_column)
-        self._call = _load(sampling, others | {"name_or_folder": model})
+        self._columns = Columns(question_column, gold=gold_column)
+        self._pipeline = _load(others | {"name_or_folder": model}, sampling)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        columns = self._columns
         given = {name: batch[name] for name in batch}
-        used = {n: column for n, column in given.items() if self._fields.is_used(n)}
-        if not any(map(self._fields.is_essential, used)):
-            raise ValueError(
-                f"The batch has no {self._fields.essential_names}: give question_column."
-            )
-        rows = zip(*map(files.plain, used.values()), strict=True)
-        records = (self._fields.record(Row("row", dict(zip(used, r, strict=True)))) for r in rows)
-        lines = _lines(self._call, records)
+        used = {name: files.plain(cells) for name, cells in given.items() if columns.is_used(name)}
+        if not any(map(columns.is_essential, used)):
+            raise ValueError(f"The batch has no {columns.essential_names}: give question_column.")
+        rows = (dict(zip(used, cells, strict=True)) for cells in zip(*used.values(), strict=True))
+        lines = _lines(self._pipeline, (entry_of(Row("row", row), columns) for row in rows))
+
         # One type for a column in every batch, also where all its values are missing.
         added: dict[str, Any] = {"result": np.array([json.dumps(x) for x in lines], dtype=object)}
         for name in "answer", "status", "error":
@@ -69,38 +75,40 @@ class ScoreBatch:
         return {f"input_{n}" if n in added else n: column for n, column in given.items()} | added
 
 
-def _load(sampling: dict[str, Any], options: dict[str, Any]) -> Call:
-    return Call(pipeline_of(Scorer.from_pretrained(**options)), sampling)
+def _load(scorer_options: dict[str, Any], call_options: dict[str, Any]) -> Pipeline:
+    return pipeline_of(Scorer.from_pretrained(**scorer_options)).for_call(call_options)
 
 
-def _lines(call: Call, records: Iterable[Record]) -> _Lines:
-    return list(call.pipeline.run(line_of(call, record) for record in records))
+def _lines(pipeline: Pipeline, entries: Iterable[Entry]) -> _Lines:
+    return list(pipeline.run(line_of(pipeline, entry) for entry in entries))
 
 
 class _ScoreShard:
     """A row is a pickled shard, since Arrow has no type for a record that may be malformed."""
 
-    def __init__(self, setup: _Setup) -> None:
-        sampling, self._stored, options = setup
-        self._call = functools.cache(lambda: _load(sampling, options))
+    def __init__(self, setup: RunSetup) -> None:
+        self._setup = setup
+
+    @functools.cached_property
+    def _pipeline(self) -> Pipeline:
+        return _load(self._setup.scorer_options, self._setup.call_options)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        return {"shard": [pickle.dumps(self._outcome(*pickle.loads(x))) for x in batch["shard"]]}
+        return {"shard": [pickle.dumps(self._outcome(pickle.loads(x))) for x in batch["shard"]]}
 
-    def _outcome(self, number: int, records: list[Record]) -> Any:
+    def _outcome(self, shard: Shard) -> Any:
         """A fault comes back as a value, so that the user gets its sentence and no traceback."""
+        rows = enumerate(shard.rows, shard.first)
+        entries = (entry_of(row, self._setup.columns, number) for number, row in rows)
         try:
-            return (
-                number,
-                dict(self._call().pipeline.settings(self._stored)),
-                _lines(self._call(), records),
-            )
+            settings = self._pipeline.scorer_settings(self._setup.stored)
+            return shard.number, settings, _lines(self._pipeline, entries)
         except (OSError, TypeError, ValueError) as error:
             return error
 
 
 def run_shards(
-    shards: Iterator[tuple[int, list[Record]]], setup: _Setup, actors: int | None
+    shards: Iterator[Shard], setup: RunSetup, actors: int | None
 ) -> Iterator[tuple[int, dict[str, Any], _Lines]]:
     """Yield each shard's number, settings and lines, as they finish.
 
@@ -117,8 +125,10 @@ def run_shards(
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.target_min_block_size = 1
-    resources, nodes = ray.cluster_resources(), [node for node in ray.nodes() if node["Alive"]]
-    gpus = 0 if setup[-1]["device"] == "cpu" else int(resources.get("GPU", 0))
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    if setup.scorer_options["device"] == "cpu":
+        gpus = 0
     sizes = [int(node["Resources"]["CPU"]) for node in nodes if node["Resources"].get("CPU")]
     actors = actors or gpus or len(sizes)
     if not 0 < actors <= (gpus or sum(sizes)):

@@ -1,48 +1,99 @@
-"""What every kind of request has."""
+"""What a kind of request must say about itself. `tests/kinds/test_fifth_kind.py` adds one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel
-
-from pyuqfast import _checks
+from pyuqfast.calibration.parts import Parts
 from pyuqfast.calibration.probing.examples import Example
 from pyuqfast.engine.requests import Job
-from pyuqfast.errors import InputError, InputTypeError, checking
+from pyuqfast.errors import InputError, InputTypeError
 from pyuqfast.estimate import Estimate
-from pyuqfast.options import Sampling
-from pyuqfast.parsing.json_tree import dumps
+from pyuqfast.options import Options
 from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.prompts.prompter import Question
-from pyuqfast.records import completions
-from pyuqfast.records.completions import Completion
-from pyuqfast.records.rows import Record
-
-Grades = dict[str, bool] | list[bool]  # of each part: by its name, or in order
+from pyuqfast.records.columns import PROMPT_FIELDS, Columns
+from pyuqfast.records.inputs import Inputs, RowInputs
+from pyuqfast.views import View
 
 
-@dataclass(frozen=True)
-class Setup:
-    """What a request runs with."""
-
-    pipeline: Pipeline
-    sampling: Sampling
-    is_lenient: bool = False  # an option that does not suit a request is then left unused
-    n_orders: int = 3
-
-    @property
-    def reasons_first(self) -> bool:
-        """Whether a decision has paths. By default it has none."""
-        return "n_paths" in self.sampling.model_fields_set
+class Grade(NamedTuple):
+    is_correct: bool  # whether all of the estimate is right
+    parts: dict[str, bool] | list[bool] | None = None  # the same for each part
+    gold: Any = None  # the right answer, as the result's line holds it
 
 
-class Request(ABC):
-    @property
+class Record(ABC):
+    """One request: what it asks, what shapes its result, how it runs, and how it is graded."""
+
+    kind_name: ClassVar[str]
+    prompt_names: ClassVar[tuple[str, ...]] = PROMPT_FIELDS  # the columns that may hold its prompt
+    own_columns: ClassVar[tuple[str, ...]] = ()  # that it reads in any file
+    # The columns that a file must have where a command asks for this kind, and advice on each.
+    needed_columns: ClassVar[Mapping[str, str]] = {}
+    shows_its_truth: ClassVar[bool] = True  # as the `gold` of a result
+
+    # Reading it from a call or a row.
+
+    @classmethod
+    def accepts(cls, inputs: Inputs) -> bool:
+        """Whether these inputs ask for this kind, though their caller has named none."""
+        return any(inputs.get(name) is not None for name in cls.own_columns)
+
+    @classmethod
     @abstractmethod
-    def kind(self) -> dict[str, str]:
-        """The settings `mode` and, if it is known before the work, `parts`."""
+    def of(cls, inputs: Inputs) -> Self:
+        """Raises InputError for inputs that make no such request."""
+
+    @classmethod
+    def further_columns(cls, columns: Columns) -> Iterable[str]:
+        """Name the columns that it also reads where a command asks for this kind."""
+        return ()
+
+    @classmethod
+    def gold_columns(cls, columns: Columns) -> Iterable[str]:
+        """Name the columns beside `gold` that grade it, where a command asks for this kind."""
+        return ()
+
+    @classmethod
+    def truth_in(cls, row: RowInputs) -> Any:
+        """Return what grades a row's estimate, or None if nothing does."""
+        return row.gold_as_json()
+
+    # Its options and settings. A policy holds only for the settings that it was fitted with.
+
+    @classmethod  # noqa: B027
+    def check_scorer_options(cls, options: Mapping[type[Options], Any]) -> None:
+        """Refuse a scorer's options, before its model is loaded."""
+
+    @classmethod
+    def option_settings(cls, pipeline: Pipeline, mode: str) -> dict[str, Any]:
+        """Return the call's options that shape such a request, and refuse any that cannot work."""
+        return {}
+
+    @classmethod  # noqa: B027
+    def check_defaults(cls, pipeline: Pipeline, mode: str, defaults: Mapping[str, Any]) -> None:
+        """Refuse what a batch gives to all its items, before any item is read."""
+
+    @property
+    def mode(self) -> str:
+        """How its numbers come about, such as ``"ask"`` or ``"score"``."""
+        return self.kind_name
+
+    @property
+    def parts(self) -> str | None:
+        """The name of its estimate's kind, or None if only the work can show that."""
+        return self.kind_name
+
+    def input_settings(self, pipeline: Pipeline) -> dict[str, Any]:
+        """Return the settings that follow from its input."""
+        return {}
+
+    def check(self, pipeline: Pipeline) -> None:  # noqa: B027
+        """Refuse input that cannot work with this model and these options."""
+
+    # Its work.
 
     @property
     @abstractmethod
@@ -50,64 +101,52 @@ class Request(ABC):
         """A digest of what was asked, without any paths. None if a log does not say."""
 
     @abstractmethod
-    def option_settings(self, setup: Setup) -> dict[str, Any]:
-        """The options that shape every request of this `kind`. It refuses any that cannot work."""
+    def run(self, pipeline: Pipeline) -> Job[Estimate]:
+        """Make the estimate. Its `settings` hold only those that the work has shown."""
+
+    # Its grades.
+
+    def grades_parts(self, truth: Any) -> bool:
+        """Whether `truth` says more than a user's own grade of the whole record does."""
+        return True
+
+    def check_truth(self, pipeline: Pipeline, truth: Any) -> None:  # noqa: B027
+        """Refuse a right answer that could not grade it, before the work is done."""
 
     @abstractmethod
-    def input_settings(self, setup: Setup) -> dict[str, Any]:
-        """The settings that follow from its input. It refuses input that cannot work."""
+    def grade(self, pipeline: Pipeline, estimate: Estimate, truth: Any) -> Grade: ...
 
-    @abstractmethod
-    def run(self, setup: Setup) -> Job[Estimate]:
-        """The estimate's `settings` hold those that only the work could show."""
+    def is_slow_to_grade(self, pipeline: Pipeline) -> bool:
+        """If it is, it is graded in another thread."""
+        return False
 
-    @abstractmethod
-    def check_truth(self, setup: Setup, truth: Any) -> None:
-        """Refuses a gold answer that could not grade it."""
-
-    @abstractmethod
-    def grade(self, setup: Setup, estimate: Estimate, truth: Any) -> tuple[bool, Grades | None]:
-        """Whether all of the estimate is right, and whether each of its parts is."""
-
-    def stored_truth(self, truth: Any) -> Any:
-        """The gold answer as a result holds it."""
-        return truth
-
-    def examples(self, setup: Setup, truth: Any) -> Job[list[Example]]:
-        """What a probe is fitted on."""
+    def examples(self, pipeline: Pipeline, truth: Any) -> Job[list[Example]]:
+        """Make what a probe is fitted on."""
         raise InputError("A probe rates answers, fields or sentences.")
 
 
-def question_of(record: Record) -> Question:
-    context = record.context
-    if isinstance(context, (list, tuple)) and all(isinstance(one, str) for one in context):
+@dataclass(frozen=True)
+class Kind:
+    record: type[Record]
+    description: str  # completes "The policy was fitted with ..."
+    parts: Parts = field(default_factory=Parts)  # for policies and `eval`
+    view: View = field(default_factory=View)  # for a terminal, a notebook and a report
+    options: tuple[type[Options], ...] = ()  # that a call takes beside those of sampling
+    # Brings a result or a policy whose settings have no version up to date.
+    upgraded: Callable[[dict[str, Any]], dict[str, Any]] = dict
+
+    @property
+    def name(self) -> str:
+        """Results and policies store it as the setting `parts`."""
+        return self.record.kind_name
+
+
+def question_in(inputs: Inputs, prompt_names: Iterable[str] = PROMPT_FIELDS) -> Question:
+    """Read a request's prompt, with its context and its system prompt."""
+    prompt = inputs.prompt(prompt_names)
+    context = inputs.context
+    if isinstance(context, (list, tuple)) and all(isinstance(text, str) for text in context):
         context = "\n\n".join(context)
     if not (context is None or isinstance(context, str)):
         raise InputTypeError("context must be a string or a list of strings.", "context")
-    return Question(record.prompt, context or None, record.system)
-
-
-def form_of(question: Question) -> str:
-    return "messages" if isinstance(question.prompt, (list, tuple)) else "text"
-
-
-@checking("reply")
-def reply_of(record: Record) -> Completion:
-    """A reply is text, a number, an object under a schema, or an API's response or message."""
-    reply = record.reply
-    if isinstance(reply, BaseModel):
-        reply = reply.model_dump(mode="json", by_alias=True)
-    if isinstance(reply, Mapping) and reply.get("role") == "assistant" and "type" not in reply:
-        reply = {"message": reply}
-    if isinstance(reply, Mapping) and completions.is_from_an_api(reply):
-        reply = completions.parse([reply])[0][0]
-    elif isinstance(reply, Mapping) and record.schema is None and not record.tools:
-        raise InputTypeError("The reply is an object: give its schema.")
-    if not isinstance(reply, (str, Completion)):
-        try:
-            reply = dumps(reply)
-        except (RecursionError, TypeError, ValueError):
-            raise InputTypeError(f"reply must be text, not {type(reply).__name__}.") from None
-    reply = Completion(reply) if isinstance(reply, str) else reply
-    _checks.text("The reply", reply.with_calls)
-    return reply
+    return Question(prompt, context or None, inputs.system)

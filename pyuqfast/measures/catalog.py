@@ -33,17 +33,6 @@ MEASURES: Mapping[str, Measure] = MappingProxyType(
         "semantic_entropy": Measure(False),
     }
 )
-# The measures of a sentence: from the model, and then from the checker.
-OF_SENTENCES = (
-    "logprob",
-    "logprob_without_context",
-    "lowest_logprob",
-    "lowest_gain",
-    "tokens",
-    "gain",
-    "entailment",
-    "contradiction",
-)
 SEEN_BY_PROBE = "{:,} results are left out, since the probe was fitted on their questions."
 FIELDS = ("confidence", "mean", "std", "nll", "vote_share")  # of every estimate
 # The others are computed only when asked for, each by the module of this name.

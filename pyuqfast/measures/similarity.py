@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyuqfast.errors import InputError, InputTypeError
-from pyuqfast.parsing import NLI_MODEL
+from pyuqfast.options import NLI_MODEL
 from pyuqfast.parsing.reading import MARKS
 
 

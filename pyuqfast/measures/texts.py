@@ -1,56 +1,16 @@
 """Measures that need only texts: those of Lin et al. 2023, and semantic entropy."""
 
 import math
-import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from pyuqfast._checks import MAX_PATHS
-from pyuqfast.kinds.answer.statement import StatementReader
-from pyuqfast.measures.catalog import of_source
 from pyuqfast.measures.similarity import Similarity
-from pyuqfast.parsing.reading import MAX_LENGTH
 
 _KEPT_EIGENVALUES = 0.9
 _QUICKLY_COMPARED = 64  # distinct texts
-
-
-def text_measures(
-    texts: Iterable[str | None], *, similarity: str = "exact", question: str = ""
-) -> dict[str, float]:
-    """Return how much `texts` disagree. For all five measures, higher is less confident.
-
-    Args:
-        texts: Compared whole. To compare only the answers of replies that reason, give
-            ``map(extract_answer, replies)``. None stands for no reply, and is like no other text.
-        similarity: ``"exact"`` (but for case, spacing and the spelling of a number), ``"jaccard"``
-            over words, ``"nli"`` for facebook/bart-large-mnli, or another NLI model's name.
-        question: An NLI model reads it before each text.
-    """
-    if isinstance(texts, (str, bytes)) or not isinstance(texts, Iterable):
-        raise TypeError(f"texts must be a list of strings, not {type(texts).__name__}.")
-    texts = list(texts)
-    if not 0 < len(texts) <= MAX_PATHS:
-        raise ValueError(f"There are {len(texts):,} texts: give from 1 to {MAX_PATHS:,}.")
-    for text in [*texts, question]:
-        if text is not None and not isinstance(text, str):
-            raise TypeError(f"A text must be a string, not {type(text).__name__}.")
-    forms = [None if text is None else _normalised(text) for text in texts]
-    return measures_of(forms, Similarity(similarity), question or "", of_source("texts"))
-
-
-def _normalised(text: str) -> str:
-    """The vote's normal form where that covers the whole text: a sentence keeps all its words."""
-    line = " ".join(text.split())
-    reading = StatementReader().read(line) if len(line) <= MAX_LENGTH else None
-    if reading and reading.answer:
-        left_out = line[: reading.start] + line[reading.end :]
-        if not re.search(r"\w", left_out):
-            return reading.answer
-    return line.casefold().rstrip(".!?")
 
 
 def is_quick(answers: Sequence[str | None], similarity: Similarity) -> bool:

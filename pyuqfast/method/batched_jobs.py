@@ -12,8 +12,9 @@ _T = TypeVar("_T")
 
 
 def in_a_thread(work: Callable[[], _T]) -> Job[_T]:
-    """For slow work that needs no executor, so that it stalls no other job."""
-    future = (threads := ThreadPoolExecutor(1)).submit(work)
+    """Do slow work that needs no executor in another thread, so that it stalls no other job."""
+    threads = ThreadPoolExecutor(1)
+    future = threads.submit(work)
     threads.shutdown(wait=False)
     return (yield future)
 
@@ -26,11 +27,12 @@ def let_others_run() -> Job[None]:
 
 
 def together(jobs: Sequence[Job[_T]]) -> Job[list[_T]]:
-    """Requests of one kind must have one prefix. They are joined, and each job gets its share."""
+    """Run jobs on one prefix side by side. Their requests are joined, and each gets its share."""
     if len(jobs) == 1:
         return [(yield from jobs[0])]
     results: list[Any] = [None] * len(jobs)
-    replies, requests = dict.fromkeys(range(len(jobs))), dict[int, Any]()
+    replies: dict[int, Any] = dict.fromkeys(range(len(jobs)))
+    requests: dict[int, Any] = {}
     while replies:
         for i, reply in replies.items():
             try:
@@ -42,14 +44,20 @@ def together(jobs: Sequence[Job[_T]]) -> Job[list[_T]]:
 
 
 def _answer_some(requests: dict[int, Any]) -> Job[dict[int, Any]]:
-    """Removes the requests that it answers."""
-    for kind in TokenStatsRequest, ScoreRequest, HiddenMeansRequest:
-        if some := {i: requests.pop(i) for i in list(requests) if type(requests[i]) is kind}:
-            first = next(iter(some.values()))
-            lists = vars(first).keys() - {"prefix", "top"}
-            joined = {n: [x for one in some.values() for x in getattr(one, n)] for n in lists}
-            rows = iter((yield replace(first, **joined)))
-            return {i: list(itertools.islice(rows, one.paths)) for i, one in some.items()}
-    for i in list(requests):
+    """Answer all the requests of one type, and remove those."""
+    for request_type in TokenStatsRequest, ScoreRequest, HiddenMeansRequest:
+        due = [i for i, request in requests.items() if type(request) is request_type]
+        if due:
+            alike = {i: requests.pop(i) for i in due}
+            rows = iter((yield _joined(list(alike.values()))))
+            return {i: list(itertools.islice(rows, one.paths)) for i, one in alike.items()}
+    if requests:
+        i = next(iter(requests))
         return {i: (yield requests.pop(i))}
     return {}
+
+
+def _joined(requests: list[Any]) -> Any:
+    lists = vars(requests[0]).keys() - {"prefix", "top"}
+    joined = {name: [item for one in requests for item in getattr(one, name)] for name in lists}
+    return replace(requests[0], **joined)

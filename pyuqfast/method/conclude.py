@@ -8,68 +8,51 @@ from statistics import fmean
 from pyuqfast.estimate import NO_ANSWER, Estimate, Path
 from pyuqfast.measures.statistics import is_exact, sigmoid, summarize
 from pyuqfast.method.groups import Group, LogprobBounds
-from pyuqfast.method.read import Reasoning
 from pyuqfast.method.vote import Ballot
 
 
 def conclude(
-    group: Group,
-    paths: Sequence[Reasoning],
-    ballot: Ballot,
-    table: LogprobBounds | None,
-    measures: dict[str, float],
+    group: Group, ballot: Ballot, table: LogprobBounds | None, measures: dict[str, float]
 ) -> Estimate:
-    """`group` is the first member's. The probe's value of an answer is its paths' mean logit.
+    if not ballot.contenders:
+        estimate = no_answer(_listed(group, ballot))
+    elif table is None:
+        estimate = _voted(group, ballot, ballot.contenders[0], measures)
+    else:
+        estimate = _scored(group, ballot, table, measures)
+    return _with_probe_value(estimate, group, ballot) if group.probe else estimate
 
-    An answer that no path gave gets 0.
-    """
-    estimate = _estimate(group, paths, ballot, table, measures)
-    if not group.probe:
-        return estimate
-    pairs = zip(paths, ballot.answers, strict=True)
-    logits = [p.probe_logit or 0.0 for p, answer in pairs if answer and answer == estimate.answer]
-    value = {"probe": sigmoid(fmean(logits)) if logits else 0.0} if estimate.answer else {}
-    return replace(
-        estimate,
-        measures=estimate.measures | value,
-        seen_by_probe=group.is_seen_by_probe,
+
+def no_answer(paths: tuple[Path, ...]) -> Estimate:
+    """Make an estimate that says why it has no answer, by the paths' most common cause."""
+    error = NO_ANSWER
+    if cut_off := sum(path.finish_reason == "length" for path in paths):
+        error += f" {cut_off} cut off by max_new_tokens, which may be raised."
+    elif causes := Counter(path.error for path in paths if path.error):
+        error += f" {causes.most_common(1)[0][0]}"
+    return Estimate(status="no_answer", error=error, paths=paths)
+
+
+def _voted(
+    group: Group,
+    ballot: Ballot,
+    answer: str,
+    measures: dict[str, float],
+    logprobs: Sequence[float] | None = None,
+) -> Estimate:
+    return Estimate(
+        answer=answer,
+        spelling=ballot.as_written(answer),
+        vote_share=ballot.counts.get(answer, 0) / len(group.paths),
+        tied=ballot.is_tied,
+        measures=measures,
+        paths=_listed(group, ballot, logprobs),
     )
 
 
-def _estimate(
-    group: Group,
-    paths: Sequence[Reasoning],
-    ballot: Ballot,
-    table: LogprobBounds | None,
-    measures: dict[str, float],
+def _scored(
+    group: Group, ballot: Ballot, table: LogprobBounds, measures: dict[str, float]
 ) -> Estimate:
-    def listed(logprobs: Sequence[float | None]) -> tuple[Path, ...]:
-        return tuple(
-            Path(
-                text=path.text,
-                answer=answer,
-                logprob=logprob,
-                status=path.status,
-                probe=path.probe if group.probe else None,
-                finish_reason="length" if path.is_cut_off else "stop",
-                error=None if answer else path.error,
-            )
-            for path, answer, logprob in zip(paths, ballot.answers, logprobs, strict=True)
-        )
-
-    if not ballot.contenders:
-        return no_answer(listed([None] * len(paths)))
-    answer, tied = ballot.contenders[0], ballot.is_tied
-    if table is None:
-        share, unscored = ballot.counts[answer] / len(paths), listed([None] * len(paths))
-        return Estimate(
-            answer=answer,
-            spelling=ballot.as_written(answer),
-            vote_share=share,
-            tied=tied,
-            measures=measures,
-            paths=unscored,
-        )
     lows, highs = (dict(zip(ballot.candidates, side.T.tolist(), strict=True)) for side in table)
     summaries = {answer: summarize(column) for answer, column in lows.items()}
 
@@ -77,28 +60,44 @@ def _estimate(
         return summaries[answer].nll, answer
 
     answer = min(ballot.contenders, key=rank)
-    lower, upper, logprobs = summaries[answer], summarize(highs[answer]), lows[answer]
+    logprobs = lows[answer]
+    lower, upper = summaries[answer], summarize(highs[answer])
     bounds: tuple[float, float] | None = lower.mean, upper.mean
-    if is_exact(lower.mean, upper.mean) and group.has_model:
+    if group.has_model and is_exact(lower.mean, upper.mean):
         # For a path that all but rules the answer out, only the upper bound is finite.
-        summaries[answer], logprobs, bounds = upper, highs[answer], None
-    return Estimate(
-        answer=answer,
-        spelling=ballot.as_written(answer),
+        summaries[answer] = upper
+        logprobs = highs[answer]
+        bounds = None
+    return replace(
+        _voted(group, ballot, answer, measures, logprobs),
         **vars(summaries[answer]),
         mean_bounds=bounds,
-        vote_share=ballot.counts.get(answer, 0) / len(paths),
-        tied=tied,
         candidates={one: summaries[one].mean for one in sorted(summaries, key=rank)},
-        measures=measures,
-        paths=listed(logprobs),
     )
 
 
-def no_answer(paths: tuple[Path, ...]) -> Estimate:
-    """It says why, by the most common cause among the paths."""
-    count = sum(path.finish_reason == "length" for path in paths)
-    causes = Counter(path.error for path in paths if path.error).most_common(1)
-    cause = f" {causes[0][0]}" if causes else ""
-    cause = f" {count} cut off by max_new_tokens, which may be raised." if count else cause
-    return Estimate(status="no_answer", error=NO_ANSWER + cause, paths=paths)
+def _listed(
+    group: Group, ballot: Ballot, logprobs: Sequence[float] | None = None
+) -> tuple[Path, ...]:
+    return tuple(
+        Path(
+            text=path.text,
+            answer=answer,
+            logprob=logprobs[i] if logprobs else None,
+            status=path.status,
+            probe=path.probe if group.probe else None,
+            finish_reason="length" if path.is_cut_off else "stop",
+            error=str(path.error) if path.error and not answer else None,
+        )
+        for i, (path, answer) in enumerate(zip(group.paths, ballot.answers, strict=True))
+    )
+
+
+def _with_probe_value(estimate: Estimate, group: Group, ballot: Ballot) -> Estimate:
+    """The probe's value of an answer is that of its paths' mean logit, or 0 if no path gave it."""
+    measures = dict(estimate.measures)
+    if estimate.answer:
+        pairs = zip(group.paths, ballot.answers, strict=True)
+        logits = [path.probe_logit or 0.0 for path, answer in pairs if answer == estimate.answer]
+        measures["probe"] = sigmoid(fmean(logits)) if logits else 0.0
+    return replace(estimate, measures=measures, seen_by_probe=group.is_seen_by_probe)

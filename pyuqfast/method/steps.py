@@ -1,42 +1,46 @@
-"""The method's steps in their order, for one model or an ensemble of them."""
+"""The method's steps, for one model or an ensemble of them."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from pyuqfast.engine.requests import Job, UseMember
 from pyuqfast.estimate import Estimate
-from pyuqfast.kinds.answer import model_reading
 from pyuqfast.measures import texts
 from pyuqfast.measures.catalog import need, of_source
 from pyuqfast.measures.similarity import Similarity
 from pyuqfast.measures.table import table_measures
 from pyuqfast.measures.tokens import token_measures
-from pyuqfast.method import scoring
-from pyuqfast.method.batched_jobs import in_a_thread, together
+from pyuqfast.method.batched_jobs import in_a_thread
 from pyuqfast.method.conclude import conclude
 from pyuqfast.method.events import Spelling
 from pyuqfast.method.groups import Group, LogprobBounds, ModelPaths
 from pyuqfast.method.member import Member
-from pyuqfast.method.read import PathReader, Reasoning
-from pyuqfast.method.sample import sample
-from pyuqfast.method.vote import MOST_TIED_CANDIDATES, Ballot, ballot_of, with_words_kept
-from pyuqfast.options import Sampling, Scoring
-from pyuqfast.prompts.prompter import Question
+from pyuqfast.method.path_reader import PathReader
+from pyuqfast.method.paths import Reasoning
+from pyuqfast.method.sampling import sample
+from pyuqfast.method.table import Precision
+from pyuqfast.method.vote import MOST_TIED_CANDIDATES, Ballot
+from pyuqfast.options import Sampling
 
 _T = TypeVar("_T")
 
 
 class Part(NamedTuple):
-    """One value of a reply that is voted on and scored. A short answer is a reply's only part."""
+    """One value of a reply that is voted on and scored."""
 
-    groups: Sequence[Group]  # each member's paths, cut where this value begins
+    group: Group  # the paths, cut where this value begins
     named: Reasoning | None = None  # its answer is scored in place of the vote's winner
     options: Sequence[Spelling] = ()  # these are scored too, though no path may give them
+
+
+class Scores(NamedTuple):
+    table: LogprobBounds | None
+    measures: dict[str, float]  # those that come from the model
 
 
 @dataclass(frozen=True)
@@ -46,85 +50,76 @@ class Method:
     is_ensemble: bool = False
 
     def sample(
-        self, question: Question, sampling: Sampling, to_end: bool = False
+        self, readers: Sequence[PathReader], sampling: Sampling, to_end: bool = False
     ) -> Job[list[ModelPaths]]:
-        groups, stats_follow = [], need("tokens", sampling.measures) and not self.is_ensemble
-        for number, member in enumerate(self.members):
-            reader = PathReader(member, question)
+        """Have each member sample its paths. There is a reader for each."""
+        stats_follow = need("tokens", sampling.measures) and not self.is_ensemble
+        groups = []
+        for number, reader in enumerate(readers):
             seeded = sampling.model_copy(update={"seed": sampling.seed + number})
             job = sample(reader, seeded, self.similarity, stats_follow=stats_follow, to_end=to_end)
-            groups.append(ModelPaths.of(reader, (yield from self._on(number, job))))
+            groups.append((yield from self._on(number, job)))
         return groups
 
-    def read(self, question: Question, texts: Any) -> Job[ModelPaths]:
-        reader = PathReader(self.members[0], question)
-        return ModelPaths.of(reader, (yield from model_reading.read(reader, reader.given(texts))))
+    def estimate(self, part: Part, measures: Sequence[str]) -> Job[Estimate]:
+        """Take all the steps for a value that has only one normal form: vote, score, conclude."""
+        ballot = Ballot(part.group.paths, part.named)
+        ballot.also_score(part.options)
+        scores = Scores(None, {})
+        if ballot.contenders:
+            scores = yield from self.score([part.group], ballot, measures)
+        group = yield from part.group.probed()
+        return (yield from self.conclude(group, ballot, scores, measures))
 
-    def estimates(self, parts: Sequence[Part], options: Scoring) -> Job[list[Estimate]]:
-        """The parts share their forward passes."""
-        return together([self.estimate(part, options) for part in parts])
-
-    def estimate(self, part: Part, options: Scoring) -> Job[Estimate]:
-        """Vote, have each member score the candidates after its own paths, and conclude."""
-        groups, named, listed = part
-        if options.weighted:  # otherwise the probe waits for the table, which forwards its tokens
-            groups = [(yield from groups[0].probed())]
-        answers, named = with_words_kept([path for one in groups for path in one.paths], named)
-        left = iter(answers)
-        groups = [group.with_answers([next(left) for _ in group.paths]) for group in groups]
-        first, paths = groups[0], [path for group in groups for path in group.paths]
-        voting = first.question, first.extractor, self.similarity, named
-        ballot = yield from ballot_of(paths, *voting, weighted=options.weighted)
-        ballot.also_score(listed)
-        table, found = None, dict[str, float]()
-        chooses_labels = bool(ballot.labels) and first.has_model
-        if ballot.contenders or chooses_labels:
-            table, found = yield from self._score(groups, ballot, options.measures)
-        if chooses_labels and table is not None:
-            # All labels are candidates, so the vote can wait for the table.
-            paths = scoring.choose_labels(paths, first.extractor, table[0])
-        paths = (yield from replace(first, paths=paths).probed()).paths
-        if chooses_labels:
-            ballot = yield from ballot_of(paths, *voting, weighted=options.weighted)
-        if ballot.contenders and need("texts", options.measures):
-            found |= yield from self._text_measures(ballot, first.question, options.measures)
-        measures = {name: found[name] for name in options.measures if ballot.contenders}
-        estimate = conclude(first, paths, ballot, table, measures)
-        if ballot.labels and estimate.candidates:
-            return replace(estimate, expected=(yield from first.expected_rating(ballot, table)))
-        return estimate
-
-    def _score(
+    def score(
         self, groups: Sequence[Group], ballot: Ballot, measures: Sequence[str]
-    ) -> Job[tuple[LogprobBounds | None, dict[str, float]]]:
+    ) -> Job[Scores]:
+        """Have each member score the ballot's candidates after its own paths."""
         if len(ballot.contenders) > MOST_TIED_CANDIDATES and not ballot.labels:
-            support = Counter[str]()
-            for number, group in enumerate(groups):
-                support.update((yield from self._on(number, group.support(ballot))))
-            if support:
-                ballot.shortlist(support)
-        rows, readings = [], []
+            yield from self._shortlist(groups, ballot)
+
+        precision = Precision(has_all_paths=len(groups) == 1, is_tight=need("table", measures))
+        tables, readings = [], []
         for number, group in enumerate(groups):
-            # First, since a given path that is forwarded for the table alone keeps no logits.
+            # These come first, since a path that is forwarded for the table alone keeps no logits.
             if need("tokens", measures):
                 readings += yield from self._on(number, group.token_readings())
-            how = {"has_all_paths": len(groups) == 1, "tight": need("table", measures)}
-            rows.append((yield from self._on(number, group.table(ballot, **how))))
-        found = token_measures(readings) if readings else {}
-        if rows[0] is None:
-            return None, found
-        table = np.concatenate([some for some in rows if some is not None], axis=1)
-        return table, found | (table_measures(table[0]) if need("table", measures) else {})
+            tables.append((yield from self._on(number, group.table(ballot, precision))))
 
-    def _text_measures(
-        self, ballot: Ballot, question: str, measures: Sequence[str]
-    ) -> Job[dict[str, float]]:
-        names = [name for name in measures if name in of_source("texts")]
-        work = partial(texts.measures_of, ballot.compared, self.similarity, question, names)
-        is_quick = texts.is_quick(ballot.compared, self.similarity)
-        return work() if is_quick else (yield from in_a_thread(work))
+        found = token_measures(readings) if readings else {}
+        known = [table for table in tables if table is not None]
+        if not known:
+            return Scores(None, found)
+        table = np.concatenate(known, axis=1)
+        if need("table", measures):
+            found |= table_measures(table[0])
+        return Scores(table, found)
+
+    def _shortlist(self, groups: Sequence[Group], ballot: Ballot) -> Job[None]:
+        support = Counter[str]()
+        for number, group in enumerate(groups):
+            support.update((yield from self._on(number, group.support(ballot))))
+        if support:
+            ballot.shortlist(support)
+
+    def conclude(
+        self, group: Group, ballot: Ballot, scores: Scores, measures: Sequence[str]
+    ) -> Job[Estimate]:
+        """Add the measures of the answers' texts, and make the estimate. `group` has all paths."""
+        if not ballot.contenders:
+            return conclude(group, ballot, scores.table, {})
+        found = dict(scores.measures)
+        if need("texts", measures):
+            names = [name for name in measures if name in of_source("texts")]
+            work = partial(
+                texts.measures_of, ballot.compared, self.similarity, group.question, names
+            )
+            is_quick = texts.is_quick(ballot.compared, self.similarity)
+            found |= work() if is_quick else (yield from in_a_thread(work))
+        return conclude(group, ballot, scores.table, {name: found[name] for name in measures})
 
     def _on(self, member: int, job: Job[_T]) -> Job[_T]:
+        """Run a job on one member's model."""
         if self.is_ensemble:
             yield UseMember(member)
         return (yield from job)

@@ -1,136 +1,126 @@
 """The vote on a prompt's paths, which may come from several models."""
 
-import re
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
 
-from pyuqfast.engine.requests import Job
-from pyuqfast.kinds.answer.extract import Extractor, Found
-from pyuqfast.kinds.answer.voting import representatives, tally, weighed
-from pyuqfast.measures.similarity import Similarity
-from pyuqfast.method.batched_jobs import in_a_thread
 from pyuqfast.method.events import Spelling
-from pyuqfast.method.read import Reasoning
-from pyuqfast.parsing.qualifiers import kept_apart
-from pyuqfast.parsing.reading import TEXTS, after_openers
+from pyuqfast.method.paths import Reasoning
 
 # A candidate costs a few tokens under every path, so their number is bounded.
 LEADING_CANDIDATES = 4
 MOST_TIED_CANDIDATES = 16
-ABSENT = "absent"  # the kind of a field that a path leaves out. It has no spelling.
+ABSENT = "absent"  # the kind of a value that a path gives by leaving it out. It has no spelling.
 
 
-def _unwrapped(spelling: Spelling, following: str) -> str:
-    text = spelling.text
-    if "\\u" in text:  # escaped in a JSON string
-        return spelling.answer
-    if spelling.kind == "formula":
-        return re.sub(r"^(?:\*\*|\$+|\\[(\[])+ ?", "", text)
-    if spelling.kind in TEXTS:  # whose brackets are its own
-        return re.sub(r"^(?:[*_`\"'“‘«「$]|\\[a-z]+\{)+", "", text)
-    text = text[after_openers(text) :].replace("\\$", "$")
-    return text.removeprefix("$") if following.startswith("$") else text
+@dataclass(frozen=True)
+class Vote:
+    answer: str | None
+    """The most frequent normal form: the first in sorted order if tied; None if there is none."""
+    share: float
+    """Its votes divided by the number of paths, answerless ones included."""
+    counts: dict[str, int]
+    """Votes by normal form, most first."""
+    tied: bool
 
 
-def _spelling(path: Reasoning | None) -> Spelling | None:
-    return (
-        Spelling(path.spelling, path.found.answer, path.found.kind) if path and path.found else None
-    )
+def tally(votes: Sequence[str | None]) -> Vote:
+    counts = Counter(answer for answer in votes if answer is not None)
+    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    if not ranked:
+        return Vote(None, 0.0, {}, tied=False)
+    answer, most = ranked[0]
+    tied = len(ranked) > 1 and ranked[1][1] == most
+    return Vote(answer, most / len(votes), dict(ranked), tied)
 
 
-def with_words_kept(
-    paths: Sequence[Reasoning], given: Reasoning | None
-) -> tuple[list[Found | None], Reasoning | None]:
-    """The paths' answers and the given one, with the words that tell them apart."""
-    answers = [given.found if given else None, *(path.found for path in paths)]
-    first, *others = kept_apart(answers, first_leads=True)
-    return others, given and replace(given, found=first)
+def weighed(votes: Sequence[str | None], weights: Sequence[float]) -> dict[str, float]:
+    """Add up each answer's weights, in a way that does not depend on the order of the paths."""
+    by_answer = defaultdict(list)
+    for answer, weight in zip(votes, weights, strict=True):
+        if answer is not None:
+            by_answer[answer].append(weight)
+    return {answer: math.fsum(own) for answer, own in by_answer.items()}
 
 
-def ballot_of(
-    paths: Sequence[Reasoning],
-    question: str,
-    extractor: Extractor,
-    similarity: Similarity,
-    given: Reasoning | None = None,
-    *,
-    weighted: bool = False,
-) -> Job["Ballot"]:
-    answers = [one[1:] for one in map(_spelling, [*paths, given]) if one]
-    work = partial(representatives, answers, extractor.answer_type, similarity, question)
-    is_slow = len(set(answers)) > 1 and (extractor.answer_type == "math" or similarity.is_a_model)
-    same = (yield from in_a_thread(work)) if is_slow else work()
-    return Ballot(paths, extractor, same, given, weighted)
+def spelling_in(path: Reasoning | None) -> Spelling | None:
+    if path is None or path.found is None:
+        return None
+    return Spelling(path.spelling, path.found.answer, path.found.kind)
 
 
 class Ballot:
-    """A `given` answer takes the place of the winner. If `weighted`, a vote counts by its probe.
+    """The paths' votes, and the candidates that are to be scored.
 
-    `same` maps an answer to the one that represents it.
+    Args:
+        named: A path that is none of the voters. Its answer takes the place of the winner.
+        same: Maps an answer to the one that represents all which mean the same.
+        labels: If there are any, they are the candidates.
+        weighted: Whether a vote counts by its path's probe value.
     """
 
     def __init__(
         self,
         paths: Sequence[Reasoning],
-        extractor: Extractor,
-        same: dict[str, str],
-        given: Reasoning | None,
+        named: Reasoning | None = None,
+        same: Mapping[str, str] | None = None,
+        labels: Sequence[str] = (),
         weighted: bool = False,
     ) -> None:
-        used, named = [*filter(None, map(_spelling, [*paths, given]))], _spelling(given)
-        if named:  # it represents all that mean the same
-            leader = same.get(named.answer)
-            same = {a: named.answer if first == leader else first for a, first in same.items()}
-        self._same = same
-        self._named, self._written = named, Counter[tuple[str, str]]()
-        for path in paths:
-            if path.found and (own := self.spelling_of(path)):
-                self._written[own.answer, _unwrapped(own, path.text[path.found.end :])] += 1
-        used += [spelling._replace(text=spelling.answer) for spelling in used]
-        uses = Counter(s._replace(answer=same.get(s.answer, s.answer)) for s in used)
-        self.labels = [Spelling(label, label, "label") for label in extractor.labels]
-        ranked = sorted(uses, key=lambda spelling: (-uses[spelling], spelling))
-        self.spellings = [s for s in dict.fromkeys(self.labels + ranked) if s.kind != ABSENT]
-        self.answers = [path.answer and same.get(path.answer, path.answer) for path in paths]
-        self.votes = [None if p.is_guess else x for p, x in zip(paths, self.answers, strict=True)]
-        # The text measures compare answers by the similarity themselves, and know no formulas.
-        is_math = extractor.answer_type == "math"
-        self.compared = [
-            x and (x if is_math else p.answer) for p, x in zip(paths, self.votes, strict=True)
-        ]
+        self._same = _with_leader(same or {}, named.answer if named else None)
+        self.labels = [Spelling(label, label, "label") for label in labels]
+        self.spellings = self._ranked_spellings([*paths, named])
+        self.answers = [path.answer and self._represented(path.answer) for path in paths]
+        pairs = zip(paths, self.answers, strict=True)
+        self.votes = [None if path.is_guess else answer for path, answer in pairs]
+        self.compared = self.votes  # what the text measures compare
+        self.counts = tally(self.votes).counts
 
-        counts = self.counts = tally(self.votes).counts
-        weights = [path.probe for path in paths] if weighted else [1.0] * len(paths)
+        weights = [path.probe if weighted else 1.0 for path in paths]
         totals = weighed(self.votes, weights)
         most = max(totals.values(), default=0)
-        # Those that may become the answer, and those that are scored under every path.
-        self.contenders = [named.answer] if named else [a for a in counts if totals[a] == most]
+        # The contenders may become the answer. They are among the candidates, which are all scored.
+        self.contenders = [answer for answer in self.counts if totals[answer] == most]
+        if named and named.answer is not None:
+            self.contenders = [named.answer]
         self.is_tied = len(self.contenders) > 1
-        guesses = sum(path.is_guess for path in paths)
-        if not named and guesses > sum(counts.values()):  # then the likeliest label wins
-            self.contenders, self.is_tied = [*extractor.labels], False
-        self.candidates = list(
-            extractor.labels or dict.fromkeys(self.contenders + list(counts)[:LEADING_CANDIDATES])
-        )
+        leading = list(self.counts)[:LEADING_CANDIDATES]
+        self.candidates = list(labels or dict.fromkeys(self.contenders + leading))
 
-    def also_score(self, spellings: Sequence[Spelling]) -> None:
-        self.spellings = [*dict.fromkeys([*self.spellings, *spellings])]
-        self.candidates = [*dict.fromkeys([*self.candidates, *(x.answer for x in spellings)])]
+    def _represented(self, answer: str) -> str:
+        return self._same.get(answer, answer)
+
+    def _ranked_spellings(self, paths: Sequence[Reasoning | None]) -> list[Spelling]:
+        """List the labels, and then the paths' spellings and normal forms, the most used first."""
+        used = list(filter(None, map(spelling_in, paths)))
+        used += [spelling._replace(text=spelling.answer) for spelling in used]
+        uses = Counter(one._replace(answer=self._represented(one.answer)) for one in used)
+        ranked = sorted(uses, key=lambda spelling: (-uses[spelling], spelling))
+        return [one for one in dict.fromkeys(self.labels + ranked) if one.kind != ABSENT]
 
     def spelling_of(self, path: Reasoning) -> Spelling | None:
-        if (found := path.found) is None:
-            return None
-        return Spelling(path.spelling, self._same.get(found.answer, found.answer), found.kind)
+        spelling = spelling_in(path)
+        return spelling and spelling._replace(answer=self._represented(spelling.answer))
 
     def as_written(self, answer: str) -> str:
-        """Its most frequent spelling, without markup."""
-        own = {text: count for (one, text), count in self._written.items() if one == answer}
-        unused = _unwrapped(self._named, "") if self._named else answer
-        return min(own, key=lambda text: (-own[text], text), default=unused)
+        """Return the answer as it should be shown."""
+        return answer
+
+    def also_score(self, spellings: Sequence[Spelling]) -> None:
+        self.spellings = list(dict.fromkeys([*self.spellings, *spellings]))
+        answers = (spelling.answer for spelling in spellings)
+        self.candidates = list(dict.fromkeys([*self.candidates, *answers]))
 
     def shortlist(self, support: Mapping[str, float]) -> None:
         """Of too many tied answers, keep those with the most support."""
         ranked = sorted(self.contenders, key=lambda answer: (-support[answer], answer))
         self.contenders = self.candidates = ranked[:LEADING_CANDIDATES]
+
+
+def _with_leader(same: Mapping[str, str], answer: str | None) -> Mapping[str, str]:
+    """Have this answer represent all that mean the same as it."""
+    if answer is None:
+        return same
+    former = same.get(answer)
+    return {other: answer if leader == former else leader for other, leader in same.items()}

@@ -1,3 +1,1 @@
-"""From text to answers: extraction, normal forms, similarity and the vote."""
-
-NLI_MODEL = "facebook/bart-large-mnli"  # what the similarity "nli" stands for
+"""Readers of text that several kinds need: numbers, units, JSON, citations, and where text ends."""

@@ -113,6 +113,11 @@ def after_openers(text: str, start: int = 0) -> int:
     return match.end() if match else start
 
 
+def before_space(text: str, index: int) -> int:
+    """A space is part of the next word's token, so it goes with the spelling."""
+    return index - 1 if index and text[index - 1] == " " else index
+
+
 def without_article(text: str) -> str:
     first, _, rest = text.partition(" ")
     return rest if first.lower() in ("the", "a", "an") and rest[:1].isalnum() else text

@@ -1,6 +1,7 @@
 """Chat messages, and the model's template for them."""
 
 import contextlib
+import itertools
 import json
 import re
 import warnings
@@ -11,7 +12,6 @@ from typing import Any, Self
 
 from pyuqfast import _checks
 from pyuqfast.errors import InputError, InputTypeError
-from pyuqfast.kinds.fields.calls import CallFormat
 from pyuqfast.prompts import tools
 from pyuqfast.prompts.thoughts import Marks, marks_among
 from pyuqfast.prompts.tools import Messages
@@ -35,7 +35,7 @@ class ChatOptions:
     variables: dict[str, Any] = field(default_factory=dict)
     date: datetime | None = None
     tools: list[Any] | None = None  # of one request, in OpenAI's format
-    schema_text: str = ""  # of one request, for the system message
+    system_note: str = ""  # of one request, for the system message
 
     @classmethod
     def checked(cls, given: Mapping[str, Any] | None) -> Self:
@@ -71,25 +71,31 @@ class ChatOptions:
             raise InputError("This tokenizer has no chat template: give the prompt as a string.")
         self.warn_of_unused(tokenizer.chat_template)
         template = self.source(tokenizer)
-        if self.tools and "tools" in template and self.call_format(tokenizer):
+        if self.tools and "tools" in template and self.example_calls(tokenizer, most=1):
             variables = self.variables | {"tools": self.tools}
             return replace(self, variables=variables, tools=None).text(tokenizer, messages)
 
         if "developer" not in template:
             messages = _with_developer_as_system(messages)
         messages = self._with_calls_shown(tokenizer, messages)
-        messages = tools.described(messages, self.tools) if self.tools else messages
-        messages = (
-            tools.with_system_text(messages, self.schema_text) if self.schema_text else messages
-        )
+        if self.tools:
+            messages = tools.described(messages, self.tools)
+        if self.system_note:
+            messages = tools.with_system_text(messages, self.system_note)
+        return self._in_a_form_that_works(tokenizer, messages)
+
+    def _in_a_form_that_works(self, tokenizer: Any, messages: Messages) -> str:
         # Some templates read only a list of parts, and drop or choke on plain text.
         in_parts = [
             {**m, "content": [{"type": "text", "text": m["content"]}]} if m.get("content") else m
             for m in messages
         ]
+        forms = [messages, in_parts]
+        if self.tools or self.system_note:  # then the system message may be ours
+            forms.append(tools.without_system(messages))
+
         faults = []
-        merged = [tools.without_system(messages)] if self.tools or self.schema_text else []
-        for form in messages, in_parts, *merged:
+        for form in forms:
             try:
                 text = self._rendered(tokenizer, form)
                 if (role := self._left_out(tokenizer, form, text)) is None:
@@ -123,12 +129,14 @@ class ChatOptions:
                     return form
         return as_text
 
-    def call_format(self, tokenizer: Any) -> CallFormat | None:
-        listed = {"tools": self.tools} if self.tools else {}
-        return tools.call_format(tokenizer, self.variables | listed)
+    def example_calls(self, tokenizer: Any, most: int = 2) -> list[str]:
+        """Have the template write a reply of one call, and one of two, as far as it can."""
+        variables = self.variables | ({"tools": self.tools} if self.tools else {})
+        replies = (tools.rendered_calls(tokenizer, variables, n) for n in range(1, most + 1))
+        return [reply for reply in itertools.takewhile(bool, replies) if reply]
 
     def of_effort(self, tokenizer: Any, effort: str) -> dict[str, Any]:
-        """The template's variables for OpenAI's `reasoning_effort`. Most have neither."""
+        """Return the template's variables for OpenAI's `reasoning_effort`. Most have neither."""
         both = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         return {name: x for name, x in both.items() if name in self.source(tokenizer)}
 
@@ -139,7 +147,7 @@ class ChatOptions:
         )
 
     def _left_out(self, tokenizer: Any, messages: Messages, text: str) -> str | None:
-        """The role of a message that is not in `text`."""
+        """Return the role of a message that is not in `text`."""
         for i, message in enumerate(messages):
             if text_of(content := message.get("content")).strip() in text:
                 continue
@@ -152,7 +160,7 @@ class ChatOptions:
         return None
 
     def thought_marks(self, tokenizer: Any) -> list[Marks]:
-        """Those that the model's own added tokens and template show."""
+        """Find the marks that the model's own added tokens and template show."""
         template = str(self.variables.get("chat_template", tokenizer.chat_template) or "")
         found = marks_among([template, *getattr(tokenizer, "get_added_vocab", dict)()])
         if any(name in template for name in _THOUGHT_FIELDS):
@@ -174,7 +182,7 @@ class ChatOptions:
         return {"chat_template": source}
 
     def for_a_server(self, messages: Messages) -> dict[str, Any]:
-        """The fields that have vLLM or SGLang render `messages` in the same way."""
+        """Return the fields that have vLLM or SGLang render `messages` in the same way."""
         fields = {"chat_template_kwargs": self.variables} if self.variables else {}
         return fields | (_CONTINUING if begun_reply(messages) else {})
 
@@ -190,7 +198,7 @@ def _warn_of_lost_names(messages: Messages, text: str) -> None:
 
 
 def begun_reply(messages: Messages) -> str:
-    """The start of a reply that the paths continue, if the messages end with one."""
+    """Return the start of a reply that the paths continue, if the messages end with one."""
     last = messages[-1]
     is_open = last["role"] == "assistant" and not last.get("tool_calls")
     return text_of(last.get("content")) if is_open else ""

@@ -1,19 +1,14 @@
 """Turns a question or a chat into the tokens that the model sees."""
 
-import copy
+import itertools
 import json
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyuqfast import _checks
 from pyuqfast.errors import InputError, InputTypeError, TooLongError
-from pyuqfast.kinds.answer.extract import Extractor
-from pyuqfast.kinds.fields.calls import CallFormat
-from pyuqfast.kinds.fields.schema import Schema
 from pyuqfast.options import Prompts
 from pyuqfast.prompts import quoting
 from pyuqfast.prompts.chat import (
@@ -26,20 +21,36 @@ from pyuqfast.prompts.chat import (
 from pyuqfast.prompts.tools import Messages
 
 Prompt = str | Sequence[Mapping[str, Any]]
+Examples = Sequence[tuple[str, str]]  # questions and their replies
 
 _PLACEHOLDER = re.compile(r"\{(question|context|system|labels)\}")
-_JSON_INSTRUCTION = "Reply only with JSON that fits this schema:"
+_CHARACTERS_IN_A_TOKEN = 16  # more than any text has on average
+_TOKENS_AT_A_CUT = 16  # that cutting a text may add
+
+
+class Instruction(NamedTuple):
+    """What the built-in templates add to a question, to say what form its reply should have."""
+
+    text: str = ""
+    heading: str = ""  # goes before the question, so that all questions share it
+    examples: Examples = ()
+    examples_with_context: Examples = ()
 
 
 class Question(NamedTuple):
-    """A prompt, with the passage that it is about and its system prompt."""
+    """A prompt, with the passage that it is about and all else that goes into its template."""
 
     prompt: Prompt
     context: str | None = None
     system: str | None = None
-    schema: Schema | None = None
-    has_own_format: bool = False  # then no instruction or example of ours is added
+    instruction: Instruction = Instruction()
+    tools: str | None = None  # their definitions as JSON
+    system_note: str = ""  # is added to a chat's system message
     reasoning_effort: str | None = None
+
+    @property
+    def form(self) -> str:
+        return "messages" if isinstance(self.prompt, (list, tuple)) else "text"
 
 
 @dataclass(frozen=True)
@@ -49,10 +60,9 @@ class Rendered:
     joiner: str = ""  # goes before a path that does not begin with white space
     question: str = ""  # without the template
     messages: Messages | None = None  # if the text is a chat's
-    form: str = "text"  # or "messages": what the user gave
     asked: str = ""  # all that the user asked, with its context: a probe knows a question by this
     instructed: bool = True  # whether it may say what form the answer should take
-    call_format: CallFormat | None = None  # if there are tools, and the template has one
+    example_calls: Sequence[str] = ()  # how the template writes calls, if there are tools
     variables: dict[str, Any] = field(default_factory=dict)  # that the question gave its template
 
 
@@ -60,59 +70,80 @@ class Prompter:
     """Renders the prompts of one model."""
 
     def __init__(
-        self, tokenizer: Any, options: Prompts, extractor: Extractor, context_length: int | None
+        self, tokenizer: Any, options: Prompts, labels: Sequence[str], context_length: int | None
     ) -> None:
-        template, self._system = options.template, options.system
         self.chat = ChatOptions.checked(options.chat_template_kwargs)
-        self._tokenizer, self._template, self._context_length = tokenizer, template, context_length
         self.quoted = quoting.Quoter(tokenizer).quoted
-        self._labels, cue = ", ".join(extractor.labels), extractor.cue
-        self._instruction = f'Reason step by step, then end with "{_ending(cue, "...")}"'
-        self._instruction += " The answer must be one of the labels." if self._labels else ""
-        kind = "label" if self._labels else extractor.answer_type
-        self._examples = _examples(kind, cue) if template == "auto" else [[], []]
+        self._tokenizer = tokenizer
+        self._template = options.template
+        self._system = options.system
+        self._labels = ", ".join(labels)
+        self._context_length = context_length
+
+    def takes_an_instruction(self, question: Question) -> bool:
+        """Chat messages go in as they are, unless the template is "instruction"."""
+        return isinstance(question.prompt, str) or self._template == "instruction"
 
     def render(self, question: Question) -> Rendered:
-        prompter, schema, effort = copy.copy(self), question.schema, question.reasoning_effort
-        tools = json.loads(schema.tools) if schema and schema.tools else None
+        effort = question.reasoning_effort
         variables = self.chat.of_effort(self._tokenizer, effort) if effort else {}
-        prompter.chat = replace(self.chat, variables=self.chat.variables | variables, tools=tools)
-        if schema or question.has_own_format:
-            is_asked = schema and not (schema.tools or question.has_own_format)
-            prompter._ask_for(f"{_JSON_INSTRUCTION} {schema.text}" if schema and is_asked else "")  # noqa: SLF001
-        is_shown = not question.has_own_format and (
-            isinstance(question.prompt, str) or self._template == "instruction"
+        chat = replace(
+            self.chat,
+            variables=self.chat.variables | variables,
+            tools=json.loads(question.tools) if question.tools else None,
+            system_note=question.system_note,
         )
-        if schema and not (tools or is_shown) and '"description": "' in schema.text:
-            text = f"{_JSON_INSTRUCTION} {schema.text}"  # a grammar cannot enforce a description
-            prompter.chat = replace(prompter.chat, schema_text=text)
-        if schema and schema.otherwise:
-            text = f"Unless you call a tool: {_JSON_INSTRUCTION} {schema.otherwise.text}"
-            prompter.chat = replace(prompter.chat, schema_text=text)
-        rendered = prompter._rendered(*question[:3])  # noqa: SLF001
-        if tools and not rendered.messages:
-            raise InputError(
-                "Tools need a chat: use a chat model and a built-in template.", "tools"
-            )
-        if schema and rendered.messages and begun_reply(rendered.messages):
-            raise InputError("A reply under a schema cannot be begun: drop the last message.")
-        call_format = prompter.chat.call_format(self._tokenizer) if tools else None
-        return replace(rendered, call_format=call_format, variables=variables)
+        if question.context:
+            _checks.text("The context", question.context)
+        if question.system:
+            _checks.text("The system prompt", question.system)
 
-    def _ask_for(self, instruction: str) -> None:
-        """In place of a short answer."""
-        self._instruction, self._examples = instruction, [[], []]
+        if question.form == "messages":
+            rendered = self._of_messages(question, chat)
+        else:
+            rendered = self._of_text(question, chat)
+        if not chat.tools:
+            return replace(rendered, variables=variables)
+        if not rendered.messages:
+            raise InputError("Tools need a chat: use a chat model and a built-in template.")
+        example_calls = chat.example_calls(self._tokenizer)
+        return replace(rendered, variables=variables, example_calls=example_calls)
 
-    def _rendered(self, prompt: Prompt, context: str | None, system: str | None) -> Rendered:
-        context = context and _checks.text("The context", context)
-        system = system and _checks.text("The system prompt", system)
-        if isinstance(prompt, (list, tuple)):
-            messages = checked_messages(prompt)
-            system = system or (None if has_system(messages) else self._system)
-            asked = _paragraphs(
-                context, *(m.get("content") for m in messages if m["role"] == "user")
+    def as_it_is(self, text: str, system: str | None) -> Question:
+        """Put a text as one message from a user. A base model gets the bare text."""
+        prompt: Prompt = (
+            [{"role": "user", "content": text}] if self._tokenizer.chat_template else text
+        )
+        return Question(prompt, system=system)
+
+    def frame(self, text: str, system: str | None) -> Rendered:
+        """Render that message for a reply with no thought."""
+        if not self._tokenizer.chat_template:
+            return Rendered(_paragraphs(system or self._system, text), [])
+        question = self.as_it_is(text, system)
+        if "enable_thinking" in self.chat.source(self._tokenizer):
+            question = question._replace(reasoning_effort="none")
+        return self.render(question)
+
+    def plain_tokens(self, text: str) -> list[int]:
+        """Tokenise text with no chat template and no final EOS."""
+        return quoting.encode(self._tokenizer, text, add_bos=True)
+
+    def refuse_far_too_long(self, name: str, text: str) -> None:
+        """Judge a text by its start, since tokenising all of it could take seconds."""
+        limit = self._context_length
+        if not limit or len(text) <= _CHARACTERS_IN_A_TOKEN * limit:
+            return
+        start = text[: _CHARACTERS_IN_A_TOKEN * limit]
+        at_least = len(self._tokenizer.encode(start, verbose=False)) - _TOKENS_AT_A_CUT
+        if at_least > limit:
+            raise TooLongError(
+                f"{name} has over {at_least:,} tokens and the model's context is {limit:,}: "
+                "shorten it or choose another model."
             )
-            return replace(self._conversation(messages, context, system), asked=asked)
+
+    def _of_text(self, question: Question, chat: ChatOptions) -> Rendered:
+        prompt = question.prompt
         if not isinstance(prompt, str):
             kind = type(prompt).__name__
             raise InputTypeError(
@@ -120,102 +151,89 @@ class Prompter:
             )
         if not _checks.text("The prompt", prompt).strip():
             raise InputError("The prompt is empty: give a question.")
-        asked, system = _paragraphs(context, prompt), system or self._system
+
+        question = question._replace(system=question.system or self._system)
         if self._template in ("auto", "instruction"):
-            rendered, instructed = self._worked(prompt, context, system), bool(self._instruction)
-            return replace(rendered, question=prompt, asked=asked, instructed=instructed)
-        # With no template, the prompt is the user's own rendering, control tokens and all.
-        question = prompt if self._template is None else self.quoted(prompt)
-        context = context and self.quoted(context)
+            rendered = self._in_a_built_in_template(prompt, question, chat)
+            instructed = bool(question.instruction.text)
+        else:
+            rendered = self._in_the_users_template(prompt, question, chat)
+            instructed = self._template is not None
+        asked = _paragraphs(question.context, prompt)
+        return replace(rendered, question=prompt, asked=asked, instructed=instructed)
+
+    def _in_the_users_template(
+        self, prompt: str, question: Question, chat: ChatOptions
+    ) -> Rendered:
         fields = {
-            "question": question,
-            "context": context,
-            "system": system,
+            # With no template, the prompt is the user's own rendering, control tokens and all.
+            "question": prompt if self._template is None else self.quoted(prompt),
+            "context": question.context and self.quoted(question.context),
+            "system": question.system,
             "labels": self._labels,
         }
-        rendered = self._plain(_filled(self._template or "{question}", fields))
-        return replace(
-            rendered, question=prompt, asked=asked, instructed=self._template is not None
-        )
+        return self._plain(_filled(self._template or "{question}", fields), chat)
 
-    def as_it_is(self, text: str, system: str | None) -> Question:
-        """One message from a user, with no template or example. A base model gets the bare text."""
-        if self._tokenizer.chat_template:
-            return Question([{"role": "user", "content": text}], None, system, has_own_format=True)
-        return Question(text, None, system, has_own_format=True)
+    def _in_a_built_in_template(
+        self, prompt: str, question: Question, chat: ChatOptions
+    ) -> Rendered:
+        instruction = question.instruction
+        examples: Examples = ()
+        if self._template == "auto":
+            examples = (
+                instruction.examples_with_context if question.context else instruction.examples
+            )
+        asked = instruction.heading + _paragraphs(question.context, prompt.strip())
 
-    def frame(self, text: str, system: str | None) -> Rendered:
-        """That message, rendered for a reply with no thought."""
-        if not self._tokenizer.chat_template:
-            return Rendered(_paragraphs(system or self._system, text), [])
-        can_skip = "enable_thinking" in self.chat.source(self._tokenizer)
-        return self.render(
-            self.as_it_is(text, system)._replace(reasoning_effort="none" if can_skip else None)
-        )
-
-    def plain_tokens(self, text: str) -> list[int]:
-        """Tokenise text with no chat template and no final EOS."""
-        return quoting.encode(self._tokenizer, text, add_bos=True)
-
-    def refuse_far_too_long(self, name: str, text: str) -> None:
-        """Judged by its start, since tokenising all of it could take seconds."""
-        if self._context_length and len(text) > (start := 16 * self._context_length):
-            tokens = self._tokenizer.encode(text[:start], verbose=False)
-            if len(tokens) > self._context_length + 16:  # the cut may have split a few
-                raise TooLongError(
-                    f"{name} has over {len(tokens) - 16:,} tokens and the model's context is "
-                    f"{self._context_length:,}: shorten it or choose another model."
-                )
-
-    def _listed_labels(self) -> str:
-        return f"Labels: {self._labels}\n" if self._labels and self._instruction else ""
-
-    def _worked(self, question: str, context: str | None, system: str | None) -> Rendered:
-        """Labels come first, so that questions share them as part of their preamble."""
-        examples = self._examples[bool(context)]
-        question = self._listed_labels() + _paragraphs(context, question.strip())
         if not self._tokenizer.chat_template:
             worked = "".join(f"Q: {example}\nA: {reply}\n\n" for example, reply in examples)
-            lead = _paragraphs(
-                system,
-                None if worked else self._instruction,
-                f"{worked}Q: {self.quoted(question)}\nA:",
-            )
-            return self._plain(lead, joiner=" ")
-        turns = [text for example in examples for text in example] + [question]
+            lead = None if worked else instruction.text
+            text = _paragraphs(question.system, lead, f"{worked}Q: {self.quoted(asked)}\nA:")
+            return self._plain(text, chat, joiner=" ")
+
         # The instruction is no system message, which some templates refuse.
-        parts = (self._instruction, turns[0]) if examples else (question, self._instruction)
-        turns[0] = _paragraphs(*parts)
-        chat = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)]
-        return self._chat(with_system(system, chat))
+        turns = [text for example in examples for text in example] + [asked]
+        if examples:
+            turns[0] = _paragraphs(instruction.text, turns[0])
+        else:
+            turns[0] = _paragraphs(asked, instruction.text)
+        roles = itertools.cycle(["user", "assistant"])
+        messages = [
+            {"role": role, "content": text} for role, text in zip(roles, turns, strict=False)
+        ]
+        return self._chat(with_system(question.system, messages), chat)
 
-    def _conversation(
-        self, messages: Messages, context: str | None, system: str | None
-    ) -> Rendered:
-        asking = messages[:-1] if begun_reply(messages) and messages[:-1] else messages
-        question = asking[-1].get("content") or ""
-        instructed = self._template == "instruction" and bool(self._instruction)
-        if context or instructed:
-            users = [i for i, message in enumerate(messages) if message["role"] == "user"]
-            if not users or not isinstance(text := messages[users[-1]].get("content"), str):
+    def _of_messages(self, question: Question, chat: ChatOptions) -> Rendered:
+        messages = checked_messages(question.prompt)
+        system = question.system or (None if has_system(messages) else self._system)
+        of_the_user = [i for i, message in enumerate(messages) if message["role"] == "user"]
+        asked = _paragraphs(question.context, *(messages[i].get("content") for i in of_the_user))
+        last = messages[-2] if begun_reply(messages) and len(messages) > 1 else messages[-1]
+
+        instruction = question.instruction
+        instructed = self._template == "instruction" and bool(instruction.text)
+        if question.context or instructed:
+            text = messages[of_the_user[-1]].get("content") if of_the_user else None
+            if not isinstance(text, str):
                 raise InputError("A context or an instruction needs a user's message to go into.")
-            instruction = self._listed_labels() + self._instruction if instructed else None
-            messages[users[-1]] = {
-                **messages[users[-1]],
-                "content": _paragraphs(context, text, instruction),
-            }
-        rendered = self._chat(with_system(system, messages))
-        return replace(rendered, question=question, form="messages", instructed=instructed)
+            added = instruction.heading + instruction.text if instructed else None
+            content = _paragraphs(question.context, text, added)
+            messages[of_the_user[-1]] = {**messages[of_the_user[-1]], "content": content}
 
-    def _chat(self, messages: Messages) -> Rendered:
-        # Many templates trim a message. A space is best left to the path's first token anyway.
+        rendered = self._chat(with_system(system, messages), chat)
+        last_text = last.get("content") or ""
+        return replace(rendered, question=last_text, asked=asked, instructed=instructed)
+
+    def _chat(self, messages: Messages, chat: ChatOptions) -> Rendered:
+        # Many templates trim a begun reply. A last space is best left to the path's first token.
         begun = begun_reply(messages)
-        space = begun[len(kept := begun.rstrip()) :]
-        messages = [*messages[:-1], {**messages[-1], "content": kept}] if space else messages
-        lines, joiner = space.rstrip(" "), " " * space.endswith(" ")
-        text = self.chat.text(self._tokenizer, [*map(self._with_quotes, messages)]) + lines
-        rendered = self._tokenised(_checks.text("The prompt", text), add_bos=False, joiner=joiner)
-        return replace(rendered, messages=messages)
+        white_space = begun[len(begun.rstrip()) :]
+        if white_space:
+            messages = [*messages[:-1], {**messages[-1], "content": begun.rstrip()}]
+        text = chat.text(self._tokenizer, [self._with_quotes(message) for message in messages])
+        text = _checks.text("The prompt", text + white_space.rstrip(" "))
+        joiner = " " if white_space.endswith(" ") else ""
+        return replace(self._tokenised(text, add_bos=False, joiner=joiner), messages=messages)
 
     def _with_quotes(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """A system prompt and the model's own turns may use control tokens on purpose."""
@@ -223,8 +241,8 @@ class Prompter:
             return message
         return {**message, "content": self.quoted(message["content"])}
 
-    def _plain(self, text: str, joiner: str = "") -> Rendered:
-        self.chat.warn_of_unused(None)
+    def _plain(self, text: str, chat: ChatOptions, joiner: str = "") -> Rendered:
+        chat.warn_of_unused(None)
         bos = self._tokenizer.bos_token
         return self._tokenised(text, add_bos=not (bos and text.startswith(bos)), joiner=joiner)
 
@@ -241,9 +259,11 @@ def _paragraphs(*texts: str | None) -> str:
 
 
 def _filled(template: str, fields: dict[str, str | None]) -> str:
-    """In one pass, so that braces in a field stay text. A field with no place goes in front."""
-    for name in (places := _PLACEHOLDER.findall(template)):
-        if not fields[name] and (name, fields[name]) != ("context", ""):  # left out on purpose
+    """Fill it in one pass, so that braces stay text. A field that has no place goes first."""
+    places = _PLACEHOLDER.findall(template)
+    for name in places:
+        is_left_out_on_purpose = name == "context" and fields[name] == ""
+        if not (fields[name] or is_left_out_on_purpose):
             raise InputError(f"The template has {{{name}}}, and there is no `{name}` to put there.")
     if "context" not in places:
         fields = fields | {"question": _paragraphs(fields["context"], fields["question"])}
@@ -251,22 +271,8 @@ def _filled(template: str, fields: dict[str, str | None]) -> str:
     return text if "system" in places else _paragraphs(fields["system"], text)
 
 
-def _ending(cue: str, answer: str) -> str:
-    return f"{cue}{answer.strip('$')}}}" if cue.endswith("{") else f"{cue} {answer}."
-
-
-def _examples(kind: str, cue: str) -> list[list[tuple[str, str]]]:
-    """Questions and their replies: for a prompt without a context, and for one with."""
-    file = tomllib.loads(Path(__file__).with_name("examples.toml").read_text("utf-8"))
-    chosen = ([file["examples"][x] for x in file[use][kind]] for use in ("plain", "with_context"))
-    return [
-        [(one["question"], f"{one['reasoning']} {_ending(cue, one['answer'])}") for one in some]
-        for some in chosen
-    ]
-
-
 def last_message(prompt: Any) -> str | None:
-    """The text of a question, or of a chat's last message."""
+    """Return the text of a question, or of a chat's last message."""
     if isinstance(prompt, list) and prompt and isinstance(prompt[-1], dict):
         prompt = prompt[-1].get("content")
     return prompt if isinstance(prompt, str) else None

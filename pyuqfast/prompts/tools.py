@@ -8,12 +8,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pyuqfast.errors import InputError, InputTypeError
-from pyuqfast.kinds.fields.calls import ARGUMENTS, CALL_IDS, NAME, CallFormat
+from pyuqfast.errors import InputTypeError
 from pyuqfast.parsing.json_tree import dumps
 from pyuqfast.records.completions import text_of
 
 Messages = list[Mapping[str, Any]]
+
+# A template shows its format when it renders a call with these.
+NAME = "Zq7tool"
+ARGUMENTS = {"Zq7a": "Zq7x", "Zq7b": "Zq7y"}
+CALL_IDS = "a" * 9, "b" * 9
 
 _ASKED = {"role": "user", "content": "Zq7question"}
 _ID_LENGTH = 9  # Mistral's templates refuse any other
@@ -24,20 +28,7 @@ _INSTRUCTION = (
 )
 
 
-def call_format(tokenizer: Any, variables: Mapping[str, Any]) -> CallFormat | None:
-    """As the model's template shows it. None if it writes no calls: then we ask for JSON."""
-    if (one := _rendered_calls(tokenizer, variables, 1)) is None:
-        return None
-    if found := CallFormat.shown_by(one, _rendered_calls(tokenizer, variables, 2)):
-        return found
-    raise InputError(
-        f"This model calls tools in a format that cannot be read: {one!r:.160}. "
-        "Ask for the arguments with a schema instead.",
-        "tools",
-    )
-
-
-def _rendered_calls(tokenizer: Any, variables: Mapping[str, Any], count: int) -> str | None:
+def rendered_calls(tokenizer: Any, variables: Mapping[str, Any], count: int) -> str | None:
     """Have the template write a reply of so many calls. None if it does not write them all."""
     function = {"name": NAME, "arguments": ARGUMENTS}
     calls = [{"type": "function", "id": x, "function": function} for x in CALL_IDS[:count]]
@@ -76,7 +67,7 @@ def with_marked_calls(messages: Messages) -> tuple[Messages, list[str]]:
 
 
 def described(messages: Messages, tools: Sequence[Any]) -> Messages:
-    """With the tools in the system message."""
+    """Describe the tools in the system message."""
     listed = "\n".join(dumps(tool["function"]) for tool in tools)
     return with_system_text(messages, _INSTRUCTION.format(listed))
 
@@ -126,7 +117,7 @@ def _short_id(holder: Mapping[str, Any], name: str) -> dict[str, str]:
 
 
 def without_system(messages: Messages) -> Messages:
-    """For a template that has no such role: its text opens the first message."""
+    """Open the first message with the system prompt, for a template that has no such role."""
     if len(messages) < 2 or messages[0]["role"] != "system":
         return messages
     text = "\n\n".join(text_of(message.get("content")) for message in messages[:2])

@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
 
+from pyuqfast import _checks
 from pyuqfast.errors import InputError, InputTypeError
+from pyuqfast.parsing.json_tree import dumps
 
 _FINISHED = {None, "stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls"}
 _FINISHED |= {"complete", "completed", "finished", "tool_call", "tool_use", "function_call"}
@@ -226,6 +229,40 @@ def parse(reply: Any, *, may_be_values: bool = False) -> tuple[list[Completion],
         ]
     # Replies of several models have no one name, so no policy takes them for one model's.
     return [_choice(_plain(choice)) for choice in choices], " and ".join(sorted({*models})) or None
+
+
+def checked_paths(texts: Iterable[str | Completion]) -> list[Completion]:
+    if isinstance(texts, (str, bytes, dict)) or not isinstance(texts, Iterable):
+        raise InputTypeError(f"paths must be a list of strings, not {type(texts).__name__}.")
+    paths = [text if isinstance(text, Completion) else Completion(text) for text in texts]
+    if not paths:
+        raise InputError("There are no paths: give at least one.")
+    if len(paths) > _checks.MAX_PATHS:
+        raise InputError(f"There are {len(paths):,} paths; the limit is {_checks.MAX_PATHS:,}.")
+    for i, path in enumerate(paths):
+        _checks.text(f"Path {i}", path.text)
+    return paths
+
+
+def one_reply(reply: Any, *, may_be_an_object: bool) -> Completion:
+    """Read a reply that is to be checked: text, a number, an object, or an API's response."""
+    if isinstance(reply, BaseModel):
+        reply = reply.model_dump(mode="json", by_alias=True)
+    if isinstance(reply, Mapping) and reply.get("role") == "assistant" and "type" not in reply:
+        reply = {"message": reply}
+    if isinstance(reply, Mapping) and is_from_an_api(reply):
+        reply = parse([reply])[0][0]
+    elif isinstance(reply, Mapping) and not may_be_an_object:
+        raise InputTypeError("The reply is an object: give its schema.")
+
+    if not isinstance(reply, (str, Completion)):
+        try:
+            reply = dumps(reply)
+        except (RecursionError, TypeError, ValueError):
+            raise InputTypeError(f"reply must be text, not {type(reply).__name__}.") from None
+    completion = Completion(reply) if isinstance(reply, str) else reply
+    _checks.text("The reply", completion.with_calls)
+    return completion
 
 
 def _is_a_value(one: Any) -> bool:

@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from pyuqfast.records import sidecar
-from pyuqfast.records.rows import Record
+from pyuqfast.records.entries import Entry
 from pyuqfast.records.sidecar import Sidecar
+from pyuqfast.records.source import Source
 from pyuqfast.records.tally import Tally
 
 SYNC_EVERY = 16  # records
 _LEAST_SYNC_SECONDS = 0.1  # a sync may take as long as a hundred records with no model do
-
 _LINE_START = b'{"schema": '
 
 
 class Counts(Counter[str]):
+    """The numbers of `records`, of each status, and of those that are `graded` and `correct`."""
+
     def add(self, line: dict[str, Any]) -> None:
         self.update(["records", line["status"]])
         if line.get("correct") is not None:
@@ -33,9 +35,11 @@ def encoded(line: dict[str, Any]) -> bytes:
 
 class OutputFile:
     def __init__(self, path: Path) -> None:
-        self._path, self.counts = path, Counts()
+        self.counts = Counts()
+        self._path = path
         self._file = path.open("ab", buffering=0)
-        self._streamed: Tally | None = None
+        self._intact_bytes = 0
+        self._streamed: Tally | None = None  # of the rows that have results, for a stream
         self._next_sync = 0.0
         try:
             sidecar.lock(self._file.fileno(), path)
@@ -52,64 +56,72 @@ class OutputFile:
         with self._file:
             os.fsync(self._file.fileno())
 
-    def remaining(self, records: Iterator[Record], whole: Tally | None) -> Iterator[Record]:
-        """Check the input and the results so far, and return the records that have no result.
+    def remaining(self, source: Source) -> Iterator[Entry]:
+        """Check the input and the results so far, and return the entries that have no result."""
+        self.sidecar.agree_on_input(source)
+        entries = source.entries()
+        if source.tally is None:
+            return self._remaining_of_a_stream(source, entries)
+        for _ in self._finished(entries, None):
+            pass
+        return entries
 
-        `whole` describes a file. A stream cannot be read twice, so there the sidecar describes the
-        records that have results, and is saved ahead of them.
+    def _remaining_of_a_stream(self, source: Source, entries: Iterator[Entry]) -> Iterator[Entry]:
+        """A stream cannot be read twice, so the sidecar describes the rows that have results.
+
+        It is saved ahead of them. After a power cut the results may still be ahead of the sidecar,
+        and those are done again.
         """
-        self.sidecar.agree_on_input(whole)
-        seen, self._whole_lines = Tally(), 0
+        written = self.sidecar.get("streamed")
+        seen = Tally(source.columns, written, is_a_stream=True)
+        for entry in self._finished(entries, written and written["records"]):
+            seen.add(entry.inputs.row)
+        self._streamed = seen.copy()
+        if not written:
+            return entries
+
+        ahead = list(itertools.islice(entries, max(written["records"] - seen.count, 0)))
+        for entry in ahead:
+            seen.add(entry.inputs.row)
+        if not seen.matches(written):
+            raise self.sidecar.refusal("other input")
+        return itertools.chain(ahead, entries)
+
+    def _finished(self, entries: Iterator[Entry], most: int | None) -> Iterator[Entry]:
+        """Take the entries that the file has results for, and count those results."""
         with self._path.open("rb") as file:
-            # After a power cut, a stream's results may be ahead of the sidecar. Those are redone.
-            covered = None if whole else (self.sidecar.get("streamed") or {}).get("records")
-            for line in itertools.islice(self._results(file), covered):
-                record = next(records, None)
-                if record is None or record.id != line["id"]:
+            for line in itertools.islice(self._results(file), most):
+                entry = next(entries, None)
+                if entry is None or entry.id != line["id"]:
                     raise self.sidecar.refusal("other input, or was edited since")
-                seen.add(record)
                 self.counts.add(line)
-        if not whole:
-            written = self.sidecar.get("streamed") or seen.state()
-            ahead = list(itertools.islice(records, max(written["records"] - seen.records, 0)))
-            self._streamed = seen.copy()
-            for record in ahead:
-                seen.add(record)
-            if not seen.matches(written):
-                raise self.sidecar.refusal("other input")
-            records = itertools.chain(ahead, records)
-        return records
+                yield entry
 
     def _results(self, file: Iterable[bytes]) -> Iterator[dict[str, Any]]:
         """Only the last line may be torn, and a first line must at least begin as ours do."""
         for text, following in itertools.pairwise(itertools.chain(file, [b""])):
-            try:
-                line = json.loads(text)
-                intact = text.endswith(b"\n") and {"schema", "id", "status"} <= line.keys()
-            except (AttributeError, RecursionError, ValueError):
-                intact = False
-            if intact:
-                self._whole_lines += len(text)
+            if line := _whole_result(text):
+                self._intact_bytes += len(text)
                 yield line
-            elif following or not (
-                self._whole_lines or _LINE_START.startswith(text[:11].rstrip(b"\0"))
-            ):
-                number = self.counts["records"] + 1
-                raise ValueError(
-                    f"{self._path}, line {number} is no result: choose another --output."
-                )
+                continue
+            begins_as_ours = _LINE_START.startswith(text[: len(_LINE_START)].rstrip(b"\0"))
+            if following or not (self._intact_bytes or begins_as_ours):
+                place = f"{self._path}, line {self.counts['records'] + 1}"
+                raise ValueError(f"{place} is no result: choose another --output.")
 
     def begin(self) -> None:
-        """Call once every check has passed. Until then nothing is changed."""
+        """Call this once every check has passed. Until then nothing is changed."""
         self.sidecar.save()
-        self._file.truncate(self._whole_lines)
+        self._file.truncate(self._intact_bytes)
 
-    def write(self, record: Record, line: dict[str, Any]) -> None:
+    def write(self, entry: Entry, line: dict[str, Any]) -> None:
         if self._streamed:
-            self._streamed.add(record)
-            if self._streamed.records > (self.sidecar.get("streamed") or {"records": 0})["records"]:
+            self._streamed.add(entry.inputs.row)
+            written = self.sidecar.get("streamed")
+            if not written or self._streamed.count > written["records"]:
                 self.sidecar.set("streamed", self._streamed.state())
                 self.sidecar.update_in_place()
+
         data = encoded(line)
         try:
             while data:
@@ -122,21 +134,31 @@ class OutputFile:
             raise sidecar.cannot_write(self._path, error) from None
 
 
+def _whole_result(text: bytes) -> dict[str, Any] | None:
+    try:
+        line = json.loads(text)
+    except (RecursionError, ValueError):
+        return None
+    is_ours = isinstance(line, dict) and line.keys() >= {"schema", "id", "status"}
+    return line if is_ours and text.endswith(b"\n") else None
+
+
 class OutputStream:
     """Standard output, a pipe or a device, which cannot be resumed."""
 
     sidecar = None
 
     def __init__(self, file: Any) -> None:
-        self._file, self.counts = file, Counts()
+        self.counts = Counts()
+        self._file = file
 
-    def remaining(self, records: Iterator[Record], whole: Tally | None) -> Iterator[Record]:
-        return records
+    def remaining(self, source: Source) -> Iterator[Entry]:
+        return source.entries()
 
     def begin(self) -> None:
         """There is nothing to prepare."""
 
-    def write(self, record: Record, line: dict[str, Any]) -> None:
+    def write(self, entry: Entry, line: dict[str, Any]) -> None:
         self._file.write(encoded(line).decode())
         self._file.flush()
         self.counts.add(line)

@@ -9,9 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from pyuqfast import _checks
-from pyuqfast.estimate import Decision, Estimate, Field, Sentence, parts_of
-from pyuqfast.parsing.json_tree import dumps
+from pyuqfast import _checks, registry
+from pyuqfast.estimate import Estimate
 from pyuqfast.records import json_rows, migration, text_lines
 
 SCHEMA = 1
@@ -31,30 +30,8 @@ class Result:
 
     @property
     def truth(self) -> Any:
-        """What `Policy.fit` takes for it. None if it is not graded."""
-        if self.estimate.decisions:
-            return self.gold if self.grades else None
-        return self.correct if None in parts_of(self.estimate) else self.grades
-
-    def parts(self) -> Iterator["Result"]:
-        """A result for each graded field, sentence or decision. Its `id` is the part's name."""
-        record, grades = self.estimate, self.grades or {}
-        parts, group = (
-            parts_of(record),
-            record.context_digest or record.input_digest or f"{self.id}",
-        )
-        for name, right in grades.items() if isinstance(grades, dict) else enumerate(grades):
-            alone = Estimate(status="no_answer", abstain=True, seen_by_probe=record.seen_by_probe)
-            if part := parts.get(name):
-                numbers = {n: x for n, x in vars(part).items() if hasattr(alone, n)}
-                alone = replace(alone, status="ok", **numbers)
-                if isinstance(part, (Field, Decision)):
-                    alone = replace(alone, answer=dumps(part.value))
-                elif isinstance(part, Sentence):
-                    probe = {n: x for n, x in part.measures.items() if n in ("probe", "logprob")}
-                    alone = replace(alone, measures={"support": part.support or 0.0} | probe)
-            if part or isinstance(grades, dict):
-                yield Result(name, None, right, alone, group=group)
+        """What `Policy.fit` takes for it, or None if it is not graded."""
+        return registry.kind_of(self.estimate).parts.truth_of(self)
 
     def line(self) -> dict[str, Any]:
         about = {
@@ -94,18 +71,26 @@ def from_line(line: dict[str, Any]) -> Result:
         raise ValueError("This is not a result: give the output of `pyuqfast run`.")
     line = {"status": "no_answer" if line.get("answer") is None else "ok"} | line
     try:
-        line = migration.result(line) | {"input_digest": migration.input_digest(line)}
+        line = migration.result(line)
         stored = _Line.model_validate(line)
         found = _estimates().validate_python({n: x for n, x in line.items() if x is not None})
     except (AttributeError, KeyError):
-        raise ValueError("Its settings or its sentences are damaged.") from None
+        raise ValueError("Its settings or its parts are damaged.") from None
     except ValidationError as error:
         raise _checks.input_error(error) from None
     # What was not finite is stored as null.
-    nll = math.inf if "nll" in line and found.nll is None and found.mean == 0 else found.nll
-    found = replace(found, nll=nll, settings=migration.settings(found.settings))
-    about = stored.question, stored.input, stored.grades, found.context_digest
-    return Result(stored.id, stored.gold, stored.correct, found, *about)
+    if "nll" in line and found.nll is None and found.mean == 0:
+        found = replace(found, nll=math.inf)
+    return Result(
+        id=stored.id,
+        gold=stored.gold,
+        correct=stored.correct,
+        estimate=found,
+        question=stored.question,
+        kept=stored.input,
+        grades=stored.grades,
+        group=found.context_digest,
+    )
 
 
 class _Line(BaseModel, defer_build=True):

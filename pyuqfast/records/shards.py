@@ -5,17 +5,24 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pyuqfast.records import sidecar
 from pyuqfast.records.output import Counts, encoded
 from pyuqfast.records.results import SHARDS
-from pyuqfast.records.rows import Record
+from pyuqfast.records.rows import Row
 from pyuqfast.records.sidecar import Sidecar
-from pyuqfast.records.tally import Tally
+from pyuqfast.records.source import Source
 
-_MOST_RECORDS = 1024  # in a shard
+_FEWEST_RECORDS = 16  # in a shard
+_MOST_RECORDS = 1024
 _SHARDS_WANTED = 64  # so that a small input still spreads over the actors
+
+
+class Shard(NamedTuple):
+    number: int
+    first: int  # the number of its first row in the input
+    rows: list[Row]
 
 
 class OutputFolder:
@@ -25,7 +32,9 @@ class OutputFolder:
                 f"{path} is a file, and --ray writes a folder: choose another --output."
             )
         path.mkdir(exist_ok=True)
-        self._path, self.counts, self._descriptor = path, Counts(), os.open(path, os.O_RDONLY)
+        self.counts = Counts()
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
         try:
             sidecar.lock(self._descriptor, path)
             names = [file.name for file in path.iterdir() if not file.name.startswith(".")]
@@ -43,23 +52,29 @@ class OutputFolder:
     def _shard(self, number: int) -> Path:
         return self._path / SHARDS.replace("*", f"{number:08}")
 
-    def remaining(
-        self, records: Iterator[Record], whole: Tally
-    ) -> Iterator[tuple[int, list[Record]]]:
+    def remaining(self, source: Source) -> Iterator[Shard]:
         """Check the input, count the results so far, and return the shards that are missing."""
-        size = min(max(whole.records // _SHARDS_WANTED, 16), _MOST_RECORDS)
-        self.sidecar.agree_on_input(whole)
+        assert source.tally
+        total = source.tally.count
+        size = min(max(total // _SHARDS_WANTED, _FEWEST_RECORDS), _MOST_RECORDS)
+        self.sidecar.agree_on_input(source)
         self.sidecar.agree({"shard_size": size})
+
         done = set()
-        for number, start in enumerate(range(0, whole.records, size)):
-            if self._shard(number).exists():
-                *lines, torn = self._shard(number).read_bytes().split(b"\n")
-                if len(lines) == min(size, whole.records - start) and not torn:
-                    done.add(number)
-                    for line in lines:
-                        self.counts.add(json.loads(line))
-        shards = enumerate(iter(lambda: list(itertools.islice(records, size)), []))
-        return ((number, some) for number, some in shards if number not in done)
+        for number, start in enumerate(range(0, total, size)):
+            if not self._shard(number).exists():
+                continue
+            *lines, torn = self._shard(number).read_bytes().split(b"\n")
+            if len(lines) == min(size, total - start) and not torn:
+                done.add(number)
+                for line in lines:
+                    self.counts.add(json.loads(line))
+
+        rows = source.rows()
+        batches = enumerate(iter(lambda: list(itertools.islice(rows, size)), []))
+        return (
+            Shard(number, number * size, some) for number, some in batches if number not in done
+        )
 
     def write(self, number: int, lines: list[dict[str, Any]]) -> None:
         self.sidecar.save()

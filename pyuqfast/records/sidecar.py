@@ -4,12 +4,13 @@ import errno
 import fcntl
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pyuqfast import _files
-from pyuqfast.records import migration
-from pyuqfast.records.tally import Tally
+from pyuqfast.records import migration, model_identity
+from pyuqfast.records.source import Source
 
 SCHEMA = 1
 _KIND = "pyuqfast run"
@@ -40,7 +41,9 @@ class Sidecar:
     """`begun` is whether the output holds anything. If it does not, an old sidecar is ignored."""
 
     def __init__(self, path: Path, output: Path, *, begun: bool) -> None:
-        self._path, self._output, self._begun = path, output, begun
+        self._path = path
+        self._output = output
+        self._begun = begun
         self._fields: dict[str, Any] = {
             "kind": _KIND,
             "schema": SCHEMA,
@@ -63,7 +66,8 @@ class Sidecar:
         if begun and stored.get("schema") != SCHEMA:
             raise ValueError(f"{path} is from a later release: upgrade pyuqfast to resume it.")
         if begun:
-            self._fields, self._saved = migration.sidecar(stored), migration.sidecar(stored)
+            self._fields = migration.sidecar(stored)
+            self._saved = dict(self._fields)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -75,22 +79,27 @@ class Sidecar:
     def set(self, name: str, value: Any) -> None:
         self._fields[name] = value
 
-    def agree(self, settings: dict[str, Any]) -> None:
-        """Record the settings, or refuse them if the run began with others."""
-        for name, value in json.loads(json.dumps(settings)).items():
-            if name == migration.FORMER_WEIGHTS:
-                continue
+    def agree(self, options: dict[str, Any]) -> None:
+        """Record the options, or refuse them if the run began with others."""
+        for name, value in json.loads(json.dumps(options)).items():
             if not self._begun:
                 self._fields.setdefault(name, value)
-            earlier = self._fields.get(name, value if name in migration.NOT_IN_OLD_FILES else None)
-            if earlier != value and not migration.is_renamed(name, self._fields, settings):
+            earlier = self._fields.get(name)
+            if earlier != value:
                 raise self.refusal(f"{name} {earlier!r:.80}, and it is now {value!r:.80}")
 
-    def agree_on_input(self, whole: Tally | None) -> None:
-        """`whole` is None for a stream."""
-        earlier = self._fields.setdefault("input", whole.state() if whole else "a stream")
-        if not (whole.matches(earlier) if whole else earlier == "a stream"):
+    def agree_on_model(self, settings: Mapping[str, Any]) -> None:
+        """Record the model of these settings, or refuse it if the run began with another."""
+        identity = model_identity.among(settings)
+        if not self._begun:
+            self._fields = model_identity.as_it_is_today(identity) | self._fields
+        if found := model_identity.difference(self._fields, identity):
+            raise self.refusal(f"{found.stored}, and it now has {found.current}")
+
+    def agree_on_input(self, source: Source) -> None:
+        if not source.matches(self._fields.get("input", source.state())):
             raise self.refusal("other input")
+        self._fields["input"] = source.state()
 
     def refusal(self, began_with: str) -> ValueError:
         return ValueError(

@@ -1,51 +1,50 @@
-"""Counts and digests records, so that a run resumes only on the input that it began with."""
+"""Counts and digests rows, so that a run resumes only on the input that it began with."""
 
-import hashlib
+import copy
 import json
+from dataclasses import asdict
 from typing import Any, Self
 
 import xxhash
 
-from pyuqfast.records.completions import Completion
+from pyuqfast.records import former_tally
+from pyuqfast.records.columns import Columns
+from pyuqfast.records.former_tally import FormerTally
+from pyuqfast.records.rows import Row, decoded
 
 
 class Tally:
-    """The digests do not depend on the form that the records were saved in."""
+    """The digest covers the fields that are read, whatever format they were saved in.
 
-    def __init__(self) -> None:
-        self.records, self._texts, self._logs = 0, hashlib.sha256(), xxhash.xxh3_64()
+    `stored` is a state that it will be compared with, which an earlier release may have written.
+    """
 
-    def add(self, record: Any) -> None:
-        self.records += 1
-        paths, logs, calls = record.paths, [record.model], []
-        if isinstance(paths, list):  # log-probabilities are most of a log, and get the faster hash
-            logs += [path.logprobs for path in paths if isinstance(path, Completion)]
-            calls = [path.calls for path in paths if isinstance(path, Completion) and path.calls]
-            paths = [(*p[:2], bool(p.logprobs)) if isinstance(p, Completion) else p for p in paths]
-        parts = record.id, record.prompt, paths, record.gold, record.fault
-        context = (
-            "\n\n".join(record.context) or None
-            if isinstance(record.context, list)
-            else record.context
-        )
-        optional = context, record.system, record.correct, record.kept
-        # Stored sidecars hold this digest, so unused optional fields must leave it as it is.
-        used = optional if any(part is not None for part in optional) else ()
-        typed = record.reply, record.unsupported, record.schema, record.tools, calls or None
-        later = (*typed, record.sentences) if any(part is not None for part in typed) else ()
-        asked = (record.questions,) if record.questions else ()
-        self._texts.update(json.dumps(parts + used + later + asked).encode())
-        self._logs.update(json.dumps(logs, default=str).encode())
+    def __init__(self, columns: Columns, stored: Any = None, *, is_a_stream: bool = False) -> None:
+        self.count = 0
+        self._columns = columns
+        self._former = FormerTally(columns, is_a_stream) if former_tally.wrote(stored) else None
+        roles = asdict(columns) | {"in_the_file": None}
+        self._digest = xxhash.xxh3_128(json.dumps(roles).encode())
+
+    def add(self, row: Row) -> None:
+        values = self._columns.values_of(row)
+        names = sorted(values.keys() & self._columns.used_by_any_kind)
+        cells = [(name, decoded(values[name], "[{")) for name in names]
+        self._digest.update(json.dumps([cells, bool(row.fault)], default=str).encode())
+        if self._former:
+            self._former.add(row, self.count)
+        self.count += 1
 
     def copy(self) -> Self:
-        other = type(self)()
-        vars(other).update(records=self.records, _texts=self._texts.copy(), _logs=self._logs.copy())
+        """Return a tally that goes on from here, in today's form alone."""
+        other = copy.copy(self)
+        vars(other).update(_digest=self._digest.copy(), _former=None)
         return other
 
     def state(self) -> dict[str, Any]:
-        digests = {"sha256": self._texts.hexdigest(), "logs": self._logs.hexdigest()}
-        return {"records": self.records} | digests
+        return {"records": self.count, "rows": self._digest.hexdigest()}
 
     def matches(self, stored: Any) -> bool:
-        """A state that an earlier release stored has no digest of the logs."""
-        return isinstance(stored, dict) and stored.items() <= self.state().items()
+        if self._former and former_tally.wrote(stored):
+            return stored.get("records") == self.count and self._former.matches(stored)
+        return stored == self.state()

@@ -1,11 +1,11 @@
-"""The bodies of requests and replies."""
+"""The bodies of requests and replies. Those of records are here for the API's documentation."""
 
 import io
 import zlib
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.json_schema import SkipJsonSchema
 from xopen import xopen
 
@@ -15,8 +15,8 @@ from pyuqfast.estimate import Estimate
 from pyuqfast.options import Options, Sampling
 from pyuqfast.records import json_rows
 from pyuqfast.records.columns import PROMPT_FIELDS, Columns
-from pyuqfast.records.completions import Completion
-from pyuqfast.records.rows import Record, Row, key
+from pyuqfast.records.entries import Entry, entry_of
+from pyuqfast.records.rows import Row, key
 
 _FORMATS = {"gzip": "gz", "x-gzip": "gz", "zstd": "zst"}  # as xopen names them
 _M = TypeVar("_M", bound=BaseModel)
@@ -26,7 +26,8 @@ _Json = dict[str, Any] | Annotated[list[dict[str, Any]], Field(min_length=1)]
 
 class RefusalError(Exception):
     def __init__(self, status: int, detail: str, field: str | None = None) -> None:
-        self.status, self.field = status, field
+        self.status = status
+        self.field = field
         self.headers: dict[str, str] = {}  # these two are another server's, if it refused
         self.passed_on: dict[str, Any] = {}
         self.detail = f"`{field}`: {detail}" if field else detail
@@ -78,10 +79,7 @@ class Scoring(_Body):
 
     model_config = ConfigDict(title="Score")
 
-    paths: Annotated[
-        list[str | SkipJsonSchema[InstanceOf[Completion]]],
-        Field(min_length=1, max_length=MAX_PATHS),
-    ]
+    paths: Annotated[list[str], Field(min_length=1, max_length=MAX_PATHS)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +100,7 @@ def options_class(kind: type[Common]) -> type[Options]:
 
 
 def schema_of(kind: type[Common]) -> dict[str, Any]:
-    """For the API's documentation: the body's own fields, and its options."""
+    """Describe a body's own fields and its options."""
     schema = kind.model_json_schema()
     schema["properties"] |= options_class(kind).model_json_schema()["properties"]
     return schema
@@ -149,26 +147,24 @@ def validated(values: dict[str, Any], kind: type[_M]) -> _M:
         raise RefusalError(422, f"{first['msg']}.", field) from None
 
 
-def record_of(values: dict[str, Any], kind: type[Ask | Scoring]) -> tuple[Record, str]:
-    """And the name that the body has for its prompt."""
-    if kind is not Check and "reply" in values:
+def entry_in(values: dict[str, Any], route: type[Ask | Scoring]) -> tuple[Entry, str]:
+    """Read a body as a row of a file is read. Also return the name that it has for its prompt."""
+    if route is not Check and "reply" in values:
         raise RefusalError(422, "Send a record that has a reply to /v1/check.", "reply")
-    checks = (
-        {"reply": "reply", "sentences": values.get("sentences") is True} if kind is Check else {}
-    )
-    record = Columns(**checks).record(Row("request", values))  # type: ignore[arg-type]
-    names = [name for name in PROMPT_FIELDS if name in values]
-    if kind is not Scoring and (record.paths is not None or "paths" in values):
+    columns = Columns()
+    if route is Check:
+        if not isinstance(sentences := values.get("sentences", False), bool):
+            raise RefusalError(422, "It must be true or false.", "sentences")
+        columns = Columns(reply="reply", kind="sentences" if sentences else None)
+
+    entry = entry_of(Row("request", values), columns)
+    has_paths = entry.inputs.has_paths or "paths" in values
+    if has_paths and route is not Scoring:
         raise RefusalError(422, "Send a record that has paths to /v1/score.", "paths")
+    names = [name for name in PROMPT_FIELDS if name in values]
     if len(names) != 1:
-        field = ["question", *names][-1]
+        field = names[-1] if names else "question"
         raise RefusalError(422, "Give exactly one of `question`, `prompt` and `messages`.", field)
-    if record.fault:
-        raise RefusalError(422, record.fault, record.faulty_field)
-    decoded = {
-        name: x
-        for name in ("paths", "schema", "tools", "unsupported")
-        if (x := getattr(record, name)) is not None
-    }
-    validated(values | decoded | {names[0]: record.prompt}, kind)
-    return record, names[0]
+    if route is Scoring and not has_paths:
+        raise RefusalError(422, "Give the paths that are to be scored.", "paths")
+    return entry, names[0]

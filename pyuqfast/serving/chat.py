@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from pyuqfast.errors import InputError, checking
-from pyuqfast.kinds.fields.schema import Schema
+from pyuqfast.kinds.answer import AnswerRecord
+from pyuqfast.kinds.base import question_in
+from pyuqfast.kinds.fields import FieldsRecord, Schema
 from pyuqfast.options import Sampling
-from pyuqfast.prompts.prompter import Question
 from pyuqfast.records.completions import text_of
+from pyuqfast.records.inputs import Inputs
 from pyuqfast.serving import bodies
 from pyuqfast.serving.bodies import RefusalError
 
@@ -62,29 +64,34 @@ class Chat(bodies.Common):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
-    def question(self) -> Question:
-        """Raises InputError."""
+    def record(self, *, with_context: bool = True) -> AnswerRecord | FieldsRecord:
+        """Make the request as it is, with no instruction of ours. Raises InputError."""
+        context = self.context if with_context else None
+        question = question_in(Inputs({"prompt": self.messages, "context": context}))
+        question = question._replace(reasoning_effort=self.reasoning_effort)
         calls, form = self._of_tools(), self._of_format()
         schema = replace(calls, otherwise=form) if calls and calls.is_optional else calls or form
-        return Question(self.messages, None, None, schema, bool(schema), self.reasoning_effort)
+        if schema:
+            return FieldsRecord(question, schema=schema, has_own_format=True)
+        return AnswerRecord(question, has_own_format=True)
 
     @checking("prompt")
     def requests(self) -> str:
-        """All that the application and the user have written."""
+        """Return all that the application and the user have written."""
         asking = (m for m in self.messages if m.get("role") in ("system", "developer", "user"))
         return "\n".join(text_of(message.get("content")) for message in asking)
 
     @checking("tools")
     def _of_tools(self) -> Schema | None:
-        choice, name = self.tool_choice, None
+        choice = self.tool_choice
         if not self.tools and choice not in ("none", "auto"):
             raise InputError("tool_choice asks for a call, and there are no tools.")
         if not self.tools or choice == "none":
             return None
+        name = None
         if isinstance(choice, dict):
-            name = (
-                choice["function"].get("name") if isinstance(choice.get("function"), dict) else None
-            )
+            function = choice.get("function")
+            name = function.get("name") if isinstance(function, dict) else None
             if not isinstance(name, str):
                 raise InputError("tool_choice must be none, auto, required, or name a function.")
         return Schema.of_tools(self.tools, name, is_optional=choice == "auto")
@@ -100,7 +107,10 @@ class Chat(bodies.Common):
 
 
 def parse(values: dict[str, Any], *, is_relayed: bool = False) -> Chat:
-    """Also renames options among the `values`. If it is relayed, that server judges the rest."""
+    """Read a request, and give its options our names in `values`.
+
+    If it is relayed, the other server judges the parameters that we do not know.
+    """
     known = {*Chat.model_fields, *_HARMLESS, *Sampling.names()}
     for name in () if is_relayed else sorted(values.keys() - known):
         if values[name] not in _NEUTRAL.get(name, ()):
@@ -111,11 +121,11 @@ def parse(values: dict[str, Any], *, is_relayed: bool = False) -> Chat:
         raise RefusalError(400, "It differs from another limit: give one.", "max_tokens")
     if chat.top_logprobs and not chat.logprobs:
         raise RefusalError(400, "It needs `logprobs` to be true.", "top_logprobs")
-    values |= {"max_new_tokens": limits.pop()} if limits else {}
+    if limits:
+        values["max_new_tokens"] = limits.pop()
     if "stop" in values:
-        values["stop"] = (
-            [stop] if isinstance(stop := values["stop"], str) and stop else stop or None
-        )
+        stop = values["stop"] or None
+        values["stop"] = [stop] if isinstance(stop, str) else stop
     if values.get("top_k") in (-1, 0):  # how other servers say "all"
         values["top_k"] = None
     return chat

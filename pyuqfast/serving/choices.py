@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pyuqfast.engine.requests import Job, TokenStatsRequest
-from pyuqfast.method.read import PathReader, Written
-from pyuqfast.method.reply_tokens import Tokenised
+from pyuqfast.kinds.fields import calls_schema
+from pyuqfast.method.path_reader import PathReader
+from pyuqfast.method.paths import Written
+from pyuqfast.method.reply_tokens import ReplyTokens
 from pyuqfast.parsing.json_tree import Node, dumps, values_in
 from pyuqfast.prompts.vocabulary import BROKEN
 from pyuqfast.serving.chat import Chat
@@ -24,16 +26,16 @@ def choices(reader: PathReader, replies: Sequence[Written], chat: Chat) -> Job[l
     found = []
     for index, (reply, own) in enumerate(zip(replies, logprobs, strict=True)):
         message = _message(reader, reply.text, chat.parallel_tool_calls)
-        reason = (
-            "length" if reply.is_cut_off else "tool_calls" if "tool_calls" in message else "stop"
-        )
+        reason = "tool_calls" if "tool_calls" in message else "stop"
+        if reply.is_cut_off:
+            reason = "length"
         found.append({"index": index, "message": message, "logprobs": own, "finish_reason": reason})
     return found
 
 
 def _texts(reader: PathReader, text: str) -> dict[str, str]:
     """Only a thought with which the reply begins is taken out of its content."""
-    thoughts = reader.extractor.thoughts
+    thoughts = reader.thoughts
     marks, end = thoughts.leading(text)
     if marks is None:
         return {"content": text}
@@ -45,8 +47,9 @@ def _texts(reader: PathReader, text: str) -> dict[str, str]:
 
 def _message(reader: PathReader, text: str, may_be_several: bool) -> Json:
     message: Json = {"role": "assistant", **_texts(reader, text), "refusal": None}
-    schema, content = reader.schema, message["content"]
-    if schema and schema.tools and (calls := schema.calls_in(content)):
+    content = message["content"]
+    schema = calls_schema(reader)
+    if schema and (calls := schema.calls_in(content)):
         before = schema.call_format.before(content, calls[0])
         own = [_call(content, call) for call in calls[: None if may_be_several else 1]]
         message |= {"content": before or None, "tool_calls": own}
@@ -66,10 +69,11 @@ def _call(text: str, call: Node) -> Json:
 
 
 def _logprobs(reader: PathReader, replies: Sequence[Written], top: int) -> Job[list[Json]]:
-    """The model's own, at temperature 1."""
-    words, stems, texts = reader.member.vocabulary, [], []
+    """List the model's own log-probabilities, at temperature 1."""
+    vocabulary = reader.vocabulary
+    stems, texts = [], []
     for reply in replies:
-        whole = Tokenised(reader, reply.text, reply.tokens)
+        whole = ReplyTokens(reader, reply.text, reply.tokens)
         stems.append(whole.tokens[: whole.first])
         texts.append(whole.tokens[whole.span(0, len(reply.text))] if reply.text else [])
     rows: Any = [()] * len(texts)
@@ -77,8 +81,10 @@ def _logprobs(reader: PathReader, replies: Sequence[Written], top: int) -> Job[l
         rows = yield TokenStatsRequest(reader.prefix, stems, texts, top)
 
     def entry(token: int, logprob: float) -> Json:
-        piece = words.pieces[token] if token < len(words.pieces) else ""
-        data = words.for_grammars().decode_bytes([token]) if BROKEN in piece else piece.encode()
+        piece = vocabulary.pieces[token] if token < len(vocabulary.pieces) else ""
+        data = (
+            vocabulary.for_grammars().decode_bytes([token]) if BROKEN in piece else piece.encode()
+        )
         return {"token": piece, "logprob": max(logprob, _NO_VALUE), "bytes": [*data]}
 
     return [
@@ -96,25 +102,28 @@ class Deltas:
     """Sends each choice's text as it grows, but none that could yet turn out not to be content."""
 
     def __init__(self, reader: PathReader, stop: Sequence[str], send: Send) -> None:
-        self._reader, self._stop, self._send = reader, stop, send
+        self._reader = reader
+        self._stop = stop
+        self._send = send
         self._sent: dict[int, dict[str, str]] = {}
         self._finished: set[int] = set()
 
     def hear(self, index: int, text: str) -> None:
-        reader, text = self._reader, text.rstrip(BROKEN)
-        thoughts = reader.extractor.thoughts
+        reader = self._reader
+        text = text.rstrip(BROKEN)
+        thoughts = reader.thoughts
         marks, end = thoughts.leading(text)
         if marks is None and thoughts.may_open(text):
             return
         text = _before(text, [*self._stop, *(marks[1:] if marks and end is None else ())])
         texts = _texts(reader, text)
-        if reader.schema and reader.schema.tools:
-            openings = "{", "[", "```", "<|", reader.schema.call_format.opening.strip() or "{"
+        if schema := calls_schema(reader):
+            openings = "{", "[", "```", "<|", schema.call_format.opening.strip() or "{"
             texts["content"] = _before(texts["content"], openings).rstrip()
         self._add(index, texts, {})
 
     def finish(self, choice: Json) -> None:
-        """Sends the rest of it, once, but for its `finish_reason`."""
+        """Send the rest of a choice, once, but for its `finish_reason`."""
         if choice["index"] in self._finished:
             return
         self._finished.add(choice["index"])
@@ -130,7 +139,8 @@ class Deltas:
         sent = self._sent.setdefault(index, dict.fromkeys(TEXTS, ""))
         for name, text in texts.items():
             if len(text) > len(sent[name]):
-                delta[name], sent[name] = text[len(sent[name]) :], text
+                delta[name] = text[len(sent[name]) :]
+                sent[name] = text
         if delta or logprobs:
             self._send(
                 {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
@@ -138,7 +148,7 @@ class Deltas:
 
 
 def _before(text: str, marks: Sequence[str]) -> str:
-    """Up to the first of the marks, or to the start of one at its end."""
+    """Cut a text at the first of the marks, or at the start of one at its end."""
     places = [text.find(mark) for mark in marks if mark in text]
     starts = (mark[:n] for mark in marks for n in range(1, min(len(mark), len(text) + 1)))
     places += [len(text) - len(start) for start in starts if text.endswith(start)]

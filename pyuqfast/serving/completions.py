@@ -5,25 +5,22 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from pyuqfast import registry
 from pyuqfast.engine.remote.connection import submit
 from pyuqfast.engine.remote.upstream import Upstream
 from pyuqfast.engine.requests import Job
 from pyuqfast.errors import SamplerError
 from pyuqfast.estimate import Estimate, Usage
-from pyuqfast.kinds.answer import model_reading
-from pyuqfast.kinds.answer.record import AnswerRequest
-from pyuqfast.kinds.base import question_of
-from pyuqfast.kinds.fields.record import FieldsRequest
-from pyuqfast.kinds.paths_record import PathsRequest
+from pyuqfast.kinds.answer import AnswerRecord, names_a_format
+from pyuqfast.kinds.fields import FieldsRecord
 from pyuqfast.method.groups import ModelPaths
-from pyuqfast.method.read import PathReader
-from pyuqfast.method.write import Writer
+from pyuqfast.method.path_reader import PathReader
 from pyuqfast.options import Sampling
-from pyuqfast.pipeline.call import Call
+from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.records import completions
 from pyuqfast.records.completions import Completion
-from pyuqfast.records.rows import Record
-from pyuqfast.registry import request_for
+from pyuqfast.records.inputs import Inputs
+from pyuqfast.serving.any_request import estimate_of_any
 from pyuqfast.serving.chat import OF_THE_CHECK, Chat
 from pyuqfast.serving.choices import Deltas, Json, Send, choices
 from pyuqfast.serving.relay import Heard
@@ -33,108 +30,116 @@ class Reply:
     """One request's reply. Each of its jobs returns the estimate."""
 
     def __init__(self, chat: Chat, model: str, send: Send, *, is_for_a_framework: bool) -> None:
-        self._chat, self._send, self._is_for_a_framework = chat, send, is_for_a_framework
-        self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
-        self._head |= {"model": model, "object": "chat.completion" + ".chunk" * bool(chat.stream)}
+        self._chat = chat
+        self._send = send
+        self._is_for_a_framework = is_for_a_framework
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model,
+            "object": "chat.completion.chunk" if chat.stream else "chat.completion",
+        }
 
-    def voted(self, call: Call) -> Job[Estimate]:
+    def voted(self, pipeline: Pipeline) -> Job[Estimate]:
         """The choices are paths, each to its own end. The first gave the voted answer."""
-        request, groups = replace((yield from self._request(call)), to_end=True), list[ModelPaths]()
+        record = replace((yield from self._record(pipeline)), to_end=True)
+        groups: list[ModelPaths] = []
 
         def work() -> Job[Estimate]:
-            groups.extend((yield from request.model_paths(call.setup)))
-            return (yield from request.finish(call.setup, groups))
+            groups.extend((yield from record.model_paths(pipeline)))
+            return (yield from record.finish(pipeline, groups))
 
-        estimate = yield from call.job(request, work())
-        reader, paths = groups[0].reader, groups[0].paths
-        written = [path.written for path in paths if path.written]
+        estimate = yield from estimate_of_any(pipeline, record, work())
+        reader = groups[0].reader
+        written = [path.written for path in groups[0].paths if path.written]
 
         def rank(i: int) -> tuple[Any, ...]:
             path = estimate.paths[i]
-            is_other, is_forced = path.answer != estimate.answer, path.status == "forced"
-            return is_other, written[i].is_cut_off, is_forced, -(path.logprob or 0)
+            disagrees = path.answer != estimate.answer
+            return disagrees, written[i].is_cut_off, path.status == "forced", -(path.logprob or 0)
 
-        order = sorted(range(len(paths)), key=rank) if estimate.answer else range(len(paths))
-        replies = [written[i] for i in order[: self._chat.n]]
-        found = yield from choices(reader, replies, self._chat)
-        self._finish(found, self._deltas(reader, call.sampling), estimate.usage, estimate)
+        order = sorted(range(len(written)), key=rank) if estimate.answer else range(len(written))
+        found = yield from choices(reader, [written[i] for i in order[: self._chat.n]], self._chat)
+        self._finish(found, self._deltas(reader, pipeline.sampling), estimate.usage, estimate)
         return estimate
 
-    def checked(self, call: Call, sampling: Sampling) -> Job[Estimate]:
+    def checked(self, pipeline: Pipeline, sampling: Sampling) -> Job[Estimate]:
         """The reply is what the model writes for the request as it is."""
-        chat, question = self._chat, self._chat.question()._replace(has_own_format=True)
-        if question.schema and not question.schema.is_optional:
-            question.schema.grammar()
-        reader = PathReader(call.pipeline.method.members[0], question)
+        chat = self._chat
+        record = chat.record(with_context=False)
+        if isinstance(record, FieldsRecord) and not record.schema.is_optional:
+            record.schema.grammar()
+        reader = record.reader(pipeline.method.members[0])
         deltas = self._deltas(reader, sampling)
-        writer = Writer(reader, sampling, True, deltas.hear if chat.stream else None)
+        writer = reader.writer(sampling, True, deltas.hear if chat.stream else None)
         seeds = sampling.model_copy(update={"n_paths": chat.n}).path_seeds(reader.prompt.tokens)
         replies = yield from writer.write(seeds, may_be_empty=True)
         found = yield from choices(reader, replies, chat)
-        for choice in found if chat.stream else ():  # so that its end does not wait for the check
-            deltas.finish(choice)
-        estimate = yield from self._check(call, completions.parse(found[:1])[0][0])
+        if chat.stream:  # so that a reply's end does not wait for the check
+            for choice in found:
+                deltas.finish(choice)
+
+        (first,), _ = completions.parse(found[:1])
+        estimate = yield from self._check(pipeline, first)
         usage = Usage(len(reader.prompt.tokens), sum(reply.draws for reply in replies))
         self._finish(found, deltas, usage, estimate)
         return estimate
 
-    def relayed(self, call: Call, upstream: Upstream, request: Json) -> Job[Estimate]:
+    def relayed(self, pipeline: Pipeline, upstream: Upstream, request: Json) -> Job[Estimate]:
         """The reply is another server's, to the request as it came."""
         ours = (*OF_THE_CHECK, "context")
-        body = {n: x for n, x in request.items() if n not in ours} | {"model": upstream.model}
+        body = {name: value for name, value in request.items() if name not in ours}
         heard = Heard(self._send, self._head["model"])
         try:
-            yield submit(upstream.relay(body, heard.hear))
+            yield submit(upstream.relay(body | {"model": upstream.model}, heard.hear))
         except SamplerError:
             if not heard.is_finished:
                 raise
-        estimate = yield from self._check(call, heard.first_reply())
+        estimate = yield from self._check(pipeline, heard.first_reply())
         for chunk in heard.held:
             self._send(self._with_estimate(chunk, estimate))
         return estimate
 
-    def _request(self, call: Call) -> Job[PathsRequest]:
+    def _record(self, pipeline: Pipeline) -> Job[AnswerRecord | FieldsRecord]:
         """A chat gets our instruction only if the model finds that it names no format of its own.
 
-        A policy that was fitted on questions holds for a lone message, once it is put as one.
+        If the policy was fitted on questions, a chat with one user message is put as a question.
         """
-        chat, policy = self._chat, call.pipeline.policy
-        question = chat.question()._replace(
-            context=question_of(Record(context=chat.context)).context
-        )
-        if question.schema:
-            return FieldsRequest(question)
-        is_lone = [message.get("role") for message in chat.messages] == ["user"]
-        is_put = is_lone and policy is not None and policy.settings.get("prompt") == "text"
-        if is_put or call.settings["template"] == "instruction":
-            if (
-                yield from model_reading.names_a_format(
-                    call.pipeline.method.members[0], chat.requests()
-                )
-            ):
-                return AnswerRequest(question._replace(has_own_format=True))
-            question = question._replace(prompt=chat.requests()) if is_put else question
-        return AnswerRequest(question)
+        chat, policy = self._chat, pipeline.policy
+        record = chat.record()
+        if isinstance(record, FieldsRecord):
+            return record
 
-    def _check(self, call: Call, reply: Completion) -> Job[Estimate]:
+        is_lone = [message.get("role") for message in chat.messages] == ["user"]
+        is_a_question = is_lone and policy is not None and policy.settings.get("prompt") == "text"
+        may_be_instructed = is_a_question or pipeline.settings["template"] == "instruction"
+        member = pipeline.method.members[0]
+        if may_be_instructed and (yield from names_a_format(member, chat.requests())):
+            return record
+        if is_a_question:
+            return AnswerRecord(record.question._replace(prompt=chat.requests()))
+        return AnswerRecord(record.question)
+
+    def _check(self, pipeline: Pipeline, reply: Completion) -> Job[Estimate]:
         """If the check fails, the client still gets its reply, and the estimate says why."""
 
         def job() -> Job[Estimate]:
-            request, context = (
-                replace((yield from self._request(call)), reply=reply),
-                self._chat.context,
-            )
-            if context and not reply.calls and request.kind.get("parts") != "fields":
-                record = Record(
-                    prompt=request.question.prompt, context=context, reply=reply, sentences=True
-                )
-                return (yield from call.job(request_for(record)))
-            return (yield from call.job(request))
+            record = replace((yield from self._record(pipeline)), reply=reply)
+            is_prose = not reply.calls and record.parts != FieldsRecord.kind_name
+            if not (self._chat.context and is_prose):
+                return (yield from estimate_of_any(pipeline, record))
+            values = {
+                "prompt": record.question.prompt,
+                "context": self._chat.context,
+                "reply": reply,
+            }
+            of_sentences = registry.record_for(Inputs(values, "sentences"))
+            return (yield from estimate_of_any(pipeline, of_sentences))
 
         try:
-            return (yield from call.or_failure(job()))
+            return (yield from pipeline.or_failure(job()))
         except SamplerError as error:
-            return call.failure(error)
+            return pipeline.failure(error)
 
     def _deltas(self, reader: PathReader, sampling: Sampling) -> Deltas:
         def send(choice: Json) -> None:
@@ -146,20 +151,16 @@ class Reply:
         self, found: list[Json], deltas: Deltas, usage: Usage | None, estimate: Estimate
     ) -> None:
         counts = vars(usage or Usage(0, 0))
-        last: list[Json] = [
-            {"choices": found, "usage": counts | {"total_tokens": sum(counts.values())}}
-        ]
+        totals = counts | {"total_tokens": sum(counts.values())}
+        last: list[Json] = [{"choices": found, "usage": totals}]
         if self._chat.stream:
+            last = []
             for choice in found:
                 deltas.finish(choice)
-            ends = [{name: one[name] for name in ("index", "finish_reason")} for one in found]
-            options = self._chat.stream_options
-            with_usage: list[Json] = (
-                [last[0] | {"choices": []}] if options and options.include_usage else []
-            )
-            last = [
-                {"choices": [end | {"delta": {}, "logprobs": None}]} for end in ends
-            ] + with_usage
+                end = {"index": choice["index"], "finish_reason": choice["finish_reason"]}
+                last.append({"choices": [end | {"delta": {}, "logprobs": None}]})
+            if self._chat.stream_options and self._chat.stream_options.include_usage:
+                last.append({"choices": [], "usage": totals})
         for chunk in last:
             self._send(self._with_estimate(self._head | chunk, estimate))
 

@@ -4,15 +4,22 @@ Their `confidence` is a formula of the probabilities. Ours is in the fields that
 """
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
 from pyuqfast.errors import InputError, checking
 from pyuqfast.estimate import Decision, Estimate, Usage
-from pyuqfast.kinds.decisions import questions
-from pyuqfast.kinds.decisions.questions import MAX_QUESTIONS, Option, TypedQuestion, as_text
-from pyuqfast.records.rows import Record
+from pyuqfast.kinds.decisions import (
+    MAX_QUESTIONS,
+    Option,
+    TypedQuestion,
+    as_text,
+    levels,
+    parse_questions,
+    typed_question,
+)
+from pyuqfast.records.inputs import Inputs
 from pyuqfast.serving import bodies
 
 Json = dict[str, Any]
@@ -39,38 +46,35 @@ class _Question(BaseModel, strict=True, extra="forbid"):
     def typed(self, place: str) -> TypedQuestion:
         instructions = _text_of(self.instructions)
         if self.type == "predicate":
-            return questions.parse({place: {"type": "noul", "instructions": instructions}})[place]
+            return parse_questions({place: {"type": "noul", "instructions": instructions}})[place]
         if self.type == "score":
-            levels = questions.levels([(one.label, one.description or "") for one in self.levels])
-            return questions.typed(place, "score", instructions, levels)
-        # A string and a boolean with the same text are two options.
-        are_mixed = any(isinstance(one.value, bool) for one in self.choices)
-        values = [one.value for one in self.choices]
-        names = [
-            json.dumps(x)
-            if x in (True, False) or (are_mixed and x in ("true", "false"))
-            else str(x)
-            for x in values
-        ]
-        options = [
-            Option(x, " ".join(x.split()), one.description or "")
-            for x, one in zip(names, self.choices, strict=True)
-        ]
-        return questions.typed(place, "choice", instructions, options)
+            options = levels([(one.label, one.description or "") for one in self.levels])
+            return typed_question(place, "score", instructions, options)
+        has_a_boolean = any(isinstance(choice.value, bool) for choice in self.choices)
+        options = []
+        for choice in self.choices:
+            # A string and a boolean with the same text are two options.
+            is_ambiguous = has_a_boolean and choice.value in ("true", "false")
+            is_text = isinstance(choice.value, str) and not is_ambiguous
+            name = str(choice.value) if is_text else json.dumps(choice.value)
+            options.append(Option(name, " ".join(name.split()), choice.description or ""))
+        return typed_question(place, "choice", instructions, options)
 
 
 class Decisions(bodies.Common):
     """As OpenAI's. It may also set `n_orders`, or `n_paths` and the options of sampling."""
 
+    input_name: ClassVar[str] = "input"
+
     input: str | list[Json]
     questions: Annotated[list[_Question], Field(min_length=1, max_length=MAX_QUESTIONS)]
 
-    def record(self) -> Record:
+    def inputs(self) -> Inputs:
         with checking("questions"):
             typed = {str(i): one.typed(f"question {i}") for i, one in enumerate(self.questions)}
         with checking("input"):
             turns = self.input if isinstance(self.input, str) else [*map(_turn, self.input)]
-        return Record(prompt=turns, questions=typed)
+        return Inputs({"prompt": turns, "questions": typed}, "decisions")
 
     def reply(self, estimate: Estimate, model: str) -> Json:
         pairs = zip(self.questions, estimate.decisions.values(), strict=True)
@@ -132,44 +136,40 @@ def _turn(item: Json) -> Json:
 class SystemOne(bodies.Common):
     """As TypeSafe's. It may also set `n_orders`, or `n_paths` and the options of sampling."""
 
+    input_name: ClassVar[str] = "state"
+
     state: str | Json | list[Any]
     questions: dict[str, Json]
     assets: Json | None = Field(None, description="Images are not supported.")
 
-    def record(self) -> Record:
+    def inputs(self) -> Inputs:
         if self.assets:
             raise InputError(_NO_IMAGES, "assets")
-        return Record(prompt=self.state, questions=self.questions)
+        return Inputs({"prompt": self.state, "questions": self.questions}, "decisions")
 
     def reply(self, estimate: Estimate, model: str) -> Json:
-        answers = {}
-        for name, decision in estimate.decisions.items():
-            answer: Json = {"type": decision.type} | _ours(decision)
-            if decision.type == "noul":
-                answer["noul"] = decision.probabilities[True]
-            else:
-                answer["probabilities"] = {
-                    str(value): x for value, x in decision.probabilities.items()
-                }
-                answer["confidence"] = _published_confidence(decision)
-                answer[decision.type] = (
-                    decision.expected if decision.type == "score" else decision.value
-                )
-            if decision.type == "score":
-                answer["legend"] = {
-                    str(i): str(i) if x is None else x
-                    for i, x in enumerate(self.questions[name]["criteria"])
-                }
-            answers[name] = answer
-        return {"model": model, "answers": answers, "usage": _usage(estimate.usage)} | _ours(
-            estimate
-        )
+        answers = {name: self._answer(name, one) for name, one in estimate.decisions.items()}
+        reply = {"model": model, "answers": answers, "usage": _usage(estimate.usage)}
+        return reply | _ours(estimate)
+
+    def _answer(self, name: str, decision: Decision) -> Json:
+        answer: Json = {"type": decision.type} | _ours(decision)
+        if decision.type == "noul":
+            return answer | {"noul": decision.probabilities[True]}
+        answer["probabilities"] = {str(value): x for value, x in decision.probabilities.items()}
+        answer["confidence"] = _published_confidence(decision)
+        if decision.type == "choice":
+            return answer | {"choice": decision.value}
+        criteria = enumerate(self.questions[name]["criteria"])
+        legend = {str(i): str(i) if level is None else level for i, level in criteria}
+        return answer | {"score": decision.expected, "legend": legend}
 
 
 def _published_confidence(decision: Decision) -> float:
-    """1 if one option has all the probability, and 0 if all have the same."""
+    """Return 1 if one option has all the probability, and 0 if all have the same."""
     shares = [*decision.probabilities.values()]
-    size, best = len(shares), shares.index(max(shares))
+    size = len(shares)
+    best = shares.index(max(shares))
     if decision.type == "choice":
         return min(max((shares[best] - 1 / size) / (1 - 1 / size), 0.0), 1.0)
     even = sum(abs(i - (size - 1) / 2) for i in range(size)) / size

@@ -8,11 +8,17 @@ from pyuqfast.records.completions import Completion
 from pyuqfast.serving.choices import Json, Send
 
 
+def _has_content(choice: Json) -> bool:
+    return bool(choice.get("logprobs") or any((choice.get("delta") or {}).values()))
+
+
 class Heard:
     """Passes a server's chunks on. Those that end the reply are `held` back for the estimate."""
 
     def __init__(self, send: Send, model: object) -> None:
-        self._send, self._model, self.held = send, model, list[Json]()
+        self.held: list[Json] = []
+        self._send = send
+        self._model = model
         self._message: Json = dict.fromkeys(["content", "reasoning_content", "reasoning"], "")
         self._calls: dict[int, dict[str, str]] = {}
         self._first: Json | None = None
@@ -37,10 +43,7 @@ class Heard:
         if is_whole or (self.held and not chunk["choices"]):
             self.held.append(chunk)
         elif is_end:  # its text need not wait for the check
-            if any(
-                choice.get("logprobs") or any((choice.get("delta") or {}).values())
-                for choice in chunk["choices"]
-            ):
+            if any(map(_has_content, chunk["choices"])):
                 texts = [choice | {"finish_reason": None} for choice in chunk["choices"]]
                 self._send({n: x for n, x in chunk.items() if n != "usage"} | {"choices": texts})
             ends = [choice | {"delta": {}, "logprobs": None} for choice in chunk["choices"]]

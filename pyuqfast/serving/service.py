@@ -14,18 +14,19 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
+from pyuqfast import registry
 from pyuqfast.engine.background import Background
 from pyuqfast.engine.remote.connection import ReplyError
 from pyuqfast.engine.requests import Job, SampleRequest
 from pyuqfast.errors import CapacityError, InputError, ModelError, SamplerError
 from pyuqfast.estimate import Estimate
+from pyuqfast.kinds.answer import AnswerRecord
 from pyuqfast.options import Deciding, Options, Sampling
-from pyuqfast.pipeline import result_lines
-from pyuqfast.pipeline.call import Call
 from pyuqfast.pipeline.pipeline import Pipeline
-from pyuqfast.records.rows import Record
-from pyuqfast.registry import request_for
+from pyuqfast.pipeline.result_lines import graded_line
+from pyuqfast.records.entries import Entry
 from pyuqfast.serving import bodies, chat, decisions
+from pyuqfast.serving.any_request import estimate_of_any
 from pyuqfast.serving.bodies import RefusalError
 from pyuqfast.serving.completions import Reply
 from pyuqfast.serving.metrics import Metrics
@@ -62,17 +63,21 @@ _ERRORS["systemone"] = decisions.error_of_system_one
 
 class Service:
     def __init__(self, pipeline: Pipeline, config: Config) -> None:
-        self._pipeline, self._config, self._held = pipeline, config, 0
-        call = Call(pipeline, config.sampling)
+        self._pipeline = pipeline
+        self._config = config
+        self._held = 0  # requests
+        self._started = int(time.time())
+        self.metrics = Metrics(lambda: self._held)
+
+        with_defaults = pipeline.for_call(config.sampling)
         mode = pipeline.policy and pipeline.policy.settings.get("mode")
-        if mode in ("ask", "check"):  # refuses defaults that do not suit the policy
-            reply = "" if config.checks or mode == "check" else None
-            call.settings_of_kind(request_for(Record(reply=reply)), ("parts",))
-        self._settings, self._names = call.settings, config.names or (call.settings["model"],)
-        own_need = call.sampling.n_paths * call.sampling.max_new_tokens
+        if mode in ("ask", "check"):  # so that defaults which do not suit the policy are refused
+            with_defaults.check_kind(AnswerRecord, "check" if config.checks else mode, None)
+        self._settings = with_defaults.settings
+        self._names = config.names or (self._settings["model"],)
+        own_need = with_defaults.sampling.n_paths * with_defaults.sampling.max_new_tokens
         self._most_tokens = max(pipeline.executor.batch_tokens, 2 * own_need)
         self._loop = Background(pipeline.executor, _IDLE_SECONDS)
-        self.metrics, self._started = Metrics(lambda: self._held), int(time.time())
 
     async def handle(
         self, request: Request, route: str, reply: Callable[[Request], Awaitable[Response]]
@@ -96,42 +101,33 @@ class Service:
 
     async def record(self, kind: type[_Body], request: Request) -> Response:
         values = bodies.by_key(await self._body(request))
-        (record, prompt), body = (
-            bodies.record_of(values, kind),
-            bodies.validated(values, bodies.Common),
-        )
+        entry, prompt = bodies.entry_in(values, kind)
+        body = bodies.validated(values, bodies.Common)
         self._check_model(body.model, 422)
         paths = "paths" if kind is bodies.Scoring else "n_paths"
         names = {"prompt": prompt, "mode": "paths", "paths": paths, "n_paths": paths}
-        done = self._submit(self._record_job(record, body, bodies.options_class(kind), values))
+        done = self._submit(self._record_job(entry, body, bodies.options_class(kind), values))
         await _first_of(request, done)
         line = _result(done, names)
         self.metrics.count(line)
         return _json(line)
 
     def _record_job(
-        self, record: Record, body: bodies.Common, options: type[Options], values: dict[str, Any]
+        self, entry: Entry, body: bodies.Common, options: type[Options], values: dict[str, Any]
     ) -> Job[dict[str, Any]]:
         self._check_template(body)
-        call, request = (
-            Call(self._pipeline, self._config.sampling | options.among(values).given()),
-            request_for(record),
-        )
-        estimate = yield from result_lines.estimate_of(call, record, request)
-        return (yield from result_lines.graded(call, record, request, estimate))
+        given = options.among(values).given()
+        pipeline = self._pipeline.for_call(self._config.sampling | given)
+        return (yield from graded_line(pipeline, entry))
 
     async def decide(self, kind: type[_Decisions], request: Request) -> Response:
-        body = bodies.validated(values := bodies.by_key(await self._body(request)), kind)
+        values = bodies.by_key(await self._body(request))
+        body = bodies.validated(values, kind)
         if not (body.model or "").startswith(_ALIASES):
             self._check_model(body.model, 404)
         done = self._submit(self._decision_job(body, values))
         await _first_of(request, done)
-        estimate = _result(
-            done,
-            {"prompt": "input"}
-            if kind is decisions.Decisions
-            else dict.fromkeys(["prompt", "input"], "state"),
-        )
+        estimate = _result(done, dict.fromkeys(["prompt", "input"], body.input_name))
         self.metrics.count(estimate.to_dict())
         return _json(body.reply(estimate, self._names[0]))
 
@@ -139,23 +135,24 @@ class Service:
         """The server's options of sampling hold only for a request that asks for paths."""
         self._check_template(body)
         values = {name: x for name, x in values.items() if (name, x) != ("n_paths", 0)}
-        defaults = (
-            self._config.sampling
-            if "n_paths" in values
-            else Deciding.among(self._config.sampling).given()
-        )
-        options = defaults | Sampling.among(values).given() | Deciding.among(values).given()
-        return (yield from Call(self._pipeline, options, is_lenient=True).job_for(body.record()))
+        options = dict(self._config.sampling)
+        if "n_paths" not in values:
+            options = Deciding.among(options).given()
+        options |= Sampling.among(values).given() | Deciding.among(values).given()
+        pipeline = self._pipeline.for_call(options)
+        return (yield from estimate_of_any(pipeline, registry.record_for(body.inputs())))
 
     async def chat_completion(self, request: Request) -> Response:
-        values = bodies.by_key(raw := await self._body(request))
+        raw = await self._body(request)
+        values = bodies.by_key(raw)
         is_relayed = self._config.checks and self._pipeline.upstream is not None
         body = chat.parse(values, is_relayed=is_relayed)
         self._check_model(body.model, 404)
         limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         names = {"prompt": "messages", "paths": "n_paths", "max_new_tokens": limit}
         names["schema"] = "tools" if body.tools else "response_format"
-        chunks, loop = asyncio.Queue[Any](), asyncio.get_running_loop()
+        chunks = asyncio.Queue[Any]()
+        loop = asyncio.get_running_loop()
         reply = Reply(
             body,
             self._names[0],
@@ -176,27 +173,39 @@ class Service:
     def _chat_job(
         self, reply: Reply, body: chat.Chat, values: dict[str, Any], relayed: Any
     ) -> Job[None]:
-        pipeline, defaults = self._pipeline, self._config.sampling
-        if not relayed:  # otherwise the other server judges the options of the reply
+        """`relayed` is the request as it came, if another server is to write the reply."""
+        if not relayed:  # otherwise that server judges the options of the reply
             self._check_template(body)
-        own = {n: x for n, x in values.items() if n in chat.OF_THE_CHECK or not relayed}
-        sampling = Sampling.among(options := defaults | Sampling.among(own).given())
-        if not self._config.checks:
-            if body.n > 1:  # each choice is a path
-                options |= {"n_paths": max(sampling.n_paths, body.n), "early_stop": False}
-            job = reply.voted(Call(pipeline, options, is_lenient=True))
+        own = {name: x for name, x in values.items() if name in chat.OF_THE_CHECK or not relayed}
+        options = self._config.sampling | Sampling.among(own).given()
+        if self._config.checks:
+            estimate = yield from self._checked_chat(reply, body, values, options, relayed)
         else:
-            # With another seed, no path repeats the reply's random stream.
-            seed = values["seed"] if type(values.get("seed")) is int else sampling.seed
-            own = {name: options[name] for name in chat.OF_THE_CHECK if name in options}
-            call = Call(pipeline, defaults | own | {"seed": abs(seed) + 1}, is_lenient=True)
-            if "max_new_tokens" not in values:  # the server's limit is for the check's paths
-                sampling = sampling.model_copy(
-                    update={"max_new_tokens": self._most_tokens // 2 // body.n}
-                )
-            job = reply.checked(call, sampling)
-            job = reply.relayed(call, pipeline.upstream, relayed) if relayed else job
-        self.metrics.count((yield from job).to_dict())
+            if body.n > 1:  # each choice is a path
+                n_paths = max(Sampling.among(options).n_paths, body.n)
+                options |= {"n_paths": n_paths, "early_stop": False}
+            estimate = yield from reply.voted(self._pipeline.for_call(options))
+        self.metrics.count(estimate.to_dict())
+
+    def _checked_chat(
+        self,
+        reply: Reply,
+        body: chat.Chat,
+        values: dict[str, Any],
+        options: dict[str, Any],
+        relayed: Any,
+    ) -> Job[Estimate]:
+        of_the_reply = Sampling.among(options)
+        seed = values["seed"] if type(values.get("seed")) is int else of_the_reply.seed
+        of_the_check = {name: options[name] for name in chat.OF_THE_CHECK if name in options}
+        of_the_check["seed"] = abs(seed) + 1  # so that no path repeats the reply's random stream
+        pipeline = self._pipeline.for_call(self._config.sampling | of_the_check)
+        if relayed:
+            return reply.relayed(pipeline, pipeline.upstream, relayed)
+        if "max_new_tokens" not in values:  # the server's limit is for the check's paths
+            limit = self._most_tokens // 2 // body.n
+            of_the_reply = of_the_reply.model_copy(update={"max_new_tokens": limit})
+        return reply.checked(pipeline, of_the_reply)
 
     async def _events(
         self,
@@ -220,7 +229,8 @@ class Service:
         yield "data: [DONE]\n\n"
 
     async def models(self, request: Request) -> Response:
-        self._check_model(name := request.path_params.get("name"), 404)
+        name = request.path_params.get("name")
+        self._check_model(name, 404)
         card = {"object": "model", "created": self._started, "owned_by": "pyuqfast"}
         cards = [{"id": one} | card for one in ([name] if name else self._names)]
         about = {
@@ -245,7 +255,8 @@ class Service:
                 raise RefusalError(401, "Send the API key as `Authorization: Bearer KEY`.")
 
     async def _body(self, request: Request) -> dict[str, Any]:
-        limit, body = self._config.max_body_bytes, bytearray()
+        limit = self._config.max_body_bytes
+        body = bytearray()
         too_large = RefusalError(413, f"It is larger than {limit:,} bytes.", "body")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
@@ -275,7 +286,7 @@ class Service:
         return asyncio.wrap_future(self._loop.submit(self._within_limit(job)))
 
     def _within_limit(self, job: Job[Any]) -> Job[Any]:
-        """Its first request, and each that samples, must fit the server's limit."""
+        """Run a job whose first request, and each that samples, must fit the server's limit."""
         reply: Any = None
         for count in itertools.count():
             try:
@@ -294,7 +305,7 @@ class Service:
 
 
 async def _first_of(request: Request, done: asyncio.Future[Any], *others: Any) -> None:
-    """Waits for the job or another future. If the client hangs up first, the job is cancelled."""
+    """Wait for the job or another future. If the client hangs up first, the job is cancelled."""
     # Once the body is read, the next message says that the client has gone.
     gone = asyncio.ensure_future(request.receive())
     try:
@@ -306,7 +317,7 @@ async def _first_of(request: Request, done: asyncio.Future[Any], *others: Any) -
 
 
 def _result(done: asyncio.Future[Any], names: dict[str, str]) -> Any:
-    """`names` are those that the request has for the parts of the input."""
+    """Return a job's result, or raise its refusal. `names` are the body's for our fields."""
     if done.cancelled():
         raise RefusalError(_HUNG_UP, "The client hung up.")
     if isinstance(error := done.exception(), InputError):

@@ -19,7 +19,7 @@ from scipy.special import expit
 from pyuqfast import Decision, Estimate, Policy, Scorer, Sentence, score_completion
 from pyuqfast.kinds.decisions.probabilities import unfitted, with_probabilities
 from pyuqfast.records.results import Result
-from tests.test_cases import choice
+from tests.logged_replies import choice
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 DRAWS = int(os.environ.get("PYUQFAST_DRAWS", 20))

@@ -12,10 +12,10 @@ import torch
 from scipy.special import expit, logit
 
 from pyuqfast import Ensemble, Policy, Probe, Scorer
-from pyuqfast.calibration.probing import regression
+from pyuqfast.calibration.probing import training
 from pyuqfast.calibration.probing.examples import Example
 from pyuqfast.calibration.probing.fitted import SETTINGS, Fitted, question_digest
-from pyuqfast.kinds.answer.voting import is_settled_by_weight
+from pyuqfast.method.early_stop import is_settled_by_weight
 from pyuqfast.pipeline import probe_fitting as fitting
 from tests.calibration.test_policy import draw
 from tests.models import SMOL, count_tokens, recite, tiny_tokenizer, tiny_writer
@@ -150,27 +150,23 @@ def synthetic(count, signal, seed=0):
 
 
 def test_the_fit_finds_the_layer_and_gives_probabilities():
-    found = regression.fit(list(synthetic(400, 2.0)), [3, 5, 7])
+    found = training.fit(list(synthetic(400, 2.0)), [3, 5, 7])
     assert (found.layers, found.report["gain_interval"][0] > 0.3) == ([5], True)
     rows = np.concatenate([example.rows for example in synthetic(100, 2.0, seed=1)])
     ours = expit(found.bias + np.einsum("psd,ds->p", rows[:, :, 8:16], found.weights))
     bayes = expit(logit(0.4) + 2 * (rows[:, 0, 9] - 7) / 50 - 2)
     assert np.abs(ours - bayes).mean() < 0.06
-    assert "no gain" not in regression.verdict(found.report)
+    assert "no gain" not in training.verdict(found.report)
 
 
 def test_it_says_when_there_is_no_gain():
-    assert "no gain" in regression.verdict(
-        regression.fit(list(synthetic(200, 0.0)), [3, 5, 7]).report
-    )
+    assert "no gain" in training.verdict(training.fit(list(synthetic(200, 0.0)), [3, 5, 7]).report)
 
 
 def test_variants_of_a_story_stay_together():
     rng = random.Random(0)
     plots = [" ".join("".join(rng.choices("abcdefgh", k=6)) for _ in range(12)) for _ in range(30)]
-    numbers = regression.stories(
-        [f"{plot} {end}" for plot in plots for end in ("3 more?", "left?")]
-    )
+    numbers = training.stories([f"{plot} {end}" for plot in plots for end in ("3 more?", "left?")])
     assert (len(set(numbers)), all(numbers[::2] == numbers[1::2])) == (30, True)
 
 

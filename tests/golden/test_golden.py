@@ -62,6 +62,8 @@ def assert_same(found, recorded, place):
             assert_same(*pair, f"{place}[{i}]")
     elif isinstance(recorded, float):
         assert found == pytest.approx(recorded, rel=5e-3, abs=1.1e-3), place
+    elif isinstance(recorded, str):  # white space between two tags does not show
+        assert found.replace("> <", "><") == recorded.replace("> <", "><"), place
     else:
         assert found == recorded, place
 

@@ -7,7 +7,7 @@ import torch
 from scipy.stats import beta
 
 from pyuqfast import Engine, Scorer
-from pyuqfast.kinds.answer.voting import is_settled
+from pyuqfast.method.early_stop import is_settled
 from tests.models import (
     count_tokens,
     ids,

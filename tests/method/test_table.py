@@ -11,11 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pyuqfast import Ensemble, Scorer
-from pyuqfast.method.groups import ModelPaths
-from pyuqfast.method.read import PathReader
-from pyuqfast.method.steps import Part
+from pyuqfast.kinds.answer.estimation import estimate_answer
+from pyuqfast.kinds.answer.reader import AnswerReader
 from pyuqfast.options import Scoring
 from pyuqfast.prompts.prompter import Question
+from pyuqfast.records.completions import Completion
 from tests.models import (
     GPT2,
     SMOL,
@@ -188,11 +188,11 @@ def test_a_tie_scored_in_parts_is_as_exact_as_a_whole_one(oracle):
     reasonings = [" 4 + 4 = 8. Answer:", " 1 + 1 = 2. Answer:", " Answer:", " It is 5. Answer:"]
     pipeline = Ensemble([oracle.scorer] * 2)._pipeline
     texts = [f"{r} {a}" for r, a in zip(reasonings, "8275", strict=True)]
-    reader = PathReader(pipeline.method.members[0], Question(PROMPT))
-    paths = reader.given(texts)
-    groups = [ModelPaths.of(reader, paths[:2]), ModelPaths.of(reader, paths[2:])]
+    reader = AnswerReader(pipeline.method.members[0], Question(PROMPT))
+    paths = reader.by_the_rules([Completion(text) for text in texts])
+    groups = [reader.group(paths[:2]), reader.group(paths[2:])]
     expected = {a: np.mean([oracle.probability(r, f" {a}") for r in reasonings]) for a in "2578"}
-    (estimate,) = pipeline.run([pipeline.method.estimate(Part(groups), Scoring())])
+    (estimate,) = pipeline.run([estimate_answer(pipeline.method, groups, Scoring())])
     assert estimate.candidates == close_to(expected)
 
 

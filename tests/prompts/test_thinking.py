@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from pyuqfast import Engine, OpenAISampler, Policy, Scorer
-from pyuqfast.calibration.regression import Regression
+from pyuqfast.calibration.confidence import Regression
 from pyuqfast.prompts.chat import ChatOptions
 from tests.models import plain_logprobs, recite, tiny_tokenizer, tiny_writer
 

@@ -14,6 +14,7 @@ from pyuqfast import Policy, Scorer
 from pyuqfast.records import files
 from pyuqfast.records.columns import Columns
 from pyuqfast.records.results import Result
+from pyuqfast.records.source import Source
 from tests.calibration.test_policy import draw
 from tests.models import CHAT, tiny_tokenizer, tiny_writer
 from tests.release.test_release import cases, stored  # noqa: F401
@@ -54,7 +55,7 @@ def test_a_records_context_and_system_are_its_prompts(cli, folder):
 def test_compressed_files(tmp_path, suffix, module):
     for name, text in ("a.jsonl", '{"question": "Café?"}'), ("a.csv", "question\nCafé?"):
         (path := tmp_path / (name + suffix)).write_bytes(module.compress(text.encode("utf-16")))
-        assert [r.prompt for r in Columns().records(files.read(path, Columns()))] == ["Café?"]
+        assert [r.prompt for r in Source(path, Columns()).entries()] == ["Café?"]
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="not a whole compressed file"):
         list(files.read(path, Columns()))
@@ -71,7 +72,7 @@ def test_compressed_files(tmp_path, suffix, module):
 def test_the_columns_of_a_table_with_no_header_have_numbers(tmp_path, text, columns):
     (path := tmp_path / "a.tsv").write_text(text)
     fields = Columns(columns[0], gold=columns[1])
-    records = fields.records(files.read(path, fields))
+    records = Source(path, fields).entries()
     assert [(r.prompt, r.gold) for r in records] == [("One, or two?", "1"), ("Why?", "2")]
     with pytest.raises(ValueError, match="--question-column 1"):
         list(files.read(path, Columns()))

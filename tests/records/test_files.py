@@ -11,7 +11,7 @@ from pyarrow import parquet
 
 from pyuqfast.records import files
 from pyuqfast.records.columns import Columns
-from pyuqfast.records.survey import survey
+from pyuqfast.records.source import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Windows-1252|read as a question)")
 
@@ -29,9 +29,8 @@ def read(tmp_path_factory):
     def read(name, data, fields=None, **layout):
         fields = fields or Columns()
         (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        survey(name, files.read(folder / name, fields, files.Layout(**layout)), fields)
-        records = fields.records(files.read(folder / name, fields, files.Layout(**layout)))
-        return [(r.id, r.prompt, r.gold, r.fault) for r in records]
+        entries = Source(folder / name, fields, files.Layout(**layout)).entries()
+        return [(x.id, x.prompt, x.gold, x.error and str(x.error)) for x in entries]
 
     return read
 
@@ -128,8 +127,8 @@ def test_a_cell_that_would_grade_wrongly_is_a_fault(read, cell):
 @pytest.mark.parametrize("cell", ['["A: 1", "it\'s 2"]', "['A: 1', \"it's 2\"]"])
 def test_a_cell_may_hold_a_list(tmp_path, cell):
     (tmp_path / "a.csv").write_text(delimited([{"question": "x", "paths": cell}], ","))
-    (record,) = Columns().records(files.read(tmp_path / "a.csv", Columns()))
-    assert record.paths == ["A: 1", "it's 2"]
+    (entry,) = Source(tmp_path / "a.csv", Columns()).entries()
+    assert [path.text for path in entry.record.paths] == ["A: 1", "it's 2"]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +171,7 @@ def test_limits(read):
 def test_line_formats_stream(tmp_path, name):
     (tmp_path / name).write_text(FORMS[name]([{"id": "a", "question": "x" * 2000}] * 3000))
     tracemalloc.start()
-    count = survey(name, files.read(tmp_path / name, Columns()), Columns()).records
+    count = Source(tmp_path / name, Columns()).tally.count
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (count, peak < 2_000_000) == (3000, True)

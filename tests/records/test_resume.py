@@ -104,7 +104,7 @@ def test_a_file_cut_at_any_byte_resumes(cli, command):
         (["--seed", "4"], "seed 3"),
         (["--n-paths", "3"], "n_paths 2"),
         (["--measures", "degree"], "measures"),
-        (["--dtype", "bfloat16"], "dtype 'float32'"),
+        (["--dtype", "bfloat16"], "dtype='float32'"),
         (["--model", "other/model"], "model"),
     ],
 )

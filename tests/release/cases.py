@@ -19,6 +19,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from pyuqfast import MEASURES, Engine, Ensemble, Scorer
+from tests.logged_replies import calls, choice
 from tests.models import CHAT, ids, tiny, tiny_tokenizer
 
 FAMILIES = ["llama", "qwen3_moe", "gemma2", "phi3", "gpt2", "cohere", "mamba", "phi3_longrope"]
@@ -32,6 +33,11 @@ OPTIONS = {
     "fields.": RUN,
     "sentences.": [*UNSAMPLED, "--sentences"],
     "decisions.": UNSAMPLED,
+}
+OTHER_RUNS = {
+    "bad_rows": ["bad_rows.jsonl", "--no-model"],
+    "logs": ["logs.jsonl", "--no-model", "--keep", "topic"],
+    "decisions_by_flag": ["tickets.csv", "--questions", "questions.json", *UNSAMPLED],
 }
 QUESTIONS = {
     "sport": {"type": "choice", "instructions": "Which?", "criteria": ["football", "Paris", "18"]},
@@ -152,6 +158,19 @@ def graded_decisions(i):
     return {"id": i, "input": f"The result is {i}.", "questions": QUESTIONS, "gold": gold}
 
 
+def write_other_runs():
+    paths = {"paths": PATHS[:2], "gold": 7}
+    Path("bad_rows.jsonl").write_text(f"{json.dumps(paths)}\nno JSON\n{json.dumps({'id': 5})}\n")
+    replies = [choice("Answer:", (" 7", 0.5), "."), calls(("go", '{"to": 1}')), choice("Yes")]
+    write_lines(
+        "logs.jsonl", [{"choices": [one], "topic": "a", "correct": True} for one in replies]
+    )
+    Path("questions.json").write_text(json.dumps(QUESTIONS))
+    Path("tickets.csv").write_text("input,sport\nOne.,Paris\nTwo.,\nThree.,football\n")
+    for name, arguments in OTHER_RUNS.items():
+        command("run", *arguments, "-o", f"{name}.out")
+
+
 def write_files(folder):
     """A finished run, one cut short inside a line, Ray's shards but one, policies and probes."""
     save_model(folder, "model")
@@ -174,6 +193,7 @@ def write_files(folder):
     fit_and_apply([*map(graded_fields, range(120))], "fields.")
     fit_and_apply([*map(graded_sentences, range(120))], "sentences.")
     fit_and_apply([*map(graded_decisions, range(240))], "decisions.")
+    write_other_runs()
     shutil.rmtree("model")
     for file in [*Path().rglob("*run.json"), *Path("shards").iterdir()]:  # these name a whole path
         file.write_text(file.read_text().replace(str(Path("model").resolve()), "MODEL"))

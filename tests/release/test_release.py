@@ -101,6 +101,8 @@ def assert_resumes_as_it_ran(cli, stored, kind, name, *fitted):
     assert "Resumed after 1. 2 in" in cli("run", f"{kind}graded.jsonl", *options)[2]
 
     expected = [with_the_least_confidence(migration.result(x)) for x in lines(stored / output)]
+    for line in expected:
+        line.pop("input_digest", None)  # which the migration makes of what the line kept
     if kind and stored.name == "eb3f300":  # where these were the weakest part's
         for line in expected:
             del line["confidence"], line["abstain"]
@@ -143,4 +145,19 @@ def test_old_files_still_know_their_model_by_a_sample_of_its_weights(cli, stored
         with pytest.raises(ValueError, match=f"{name} was fitted with the model"):
             Scorer(model, tokenizer, **{name: value})
     model.save_pretrained("model")
-    assert "began with weights_sample" in cli("run", "in.jsonl", "-o", "cut.jsonl", *cases.RUN)[2]
+    assert "began with the model" in cli("run", "in.jsonl", "-o", "cut.jsonl", *cases.RUN)[2]
+
+
+def test_a_run_of_a_release_is_refused_other_input(cli, stored):
+    Path("in.jsonl").write_text(Path("in.jsonl").read_text().replace("Is it 19", "Is it 91"))
+    assert "began with other input" in cli("run", "in.jsonl", "-o", "cut.jsonl", *cases.RUN)[2]
+
+
+@pytest.mark.parametrize("stored", ["39a4a9e"], indirect=True)
+@pytest.mark.parametrize("name", ["bad_rows", "logs", "decisions_by_flag"])
+def test_a_run_of_any_form_of_input_resumes(cli, stored, name):
+    """`bad_rows` has lines that are no records, whose errors that release digested."""
+    whole = lines(f"{name}.out")
+    Path(f"{name}.out").write_text(Path(f"{name}.out").read_text().splitlines(True)[0])
+    assert "Resumed after 1. 2 in" in cli("run", *cases.OTHER_RUNS[name], "-o", f"{name}.out")[2]
+    assert_holds(lines(f"{name}.out"), whole)

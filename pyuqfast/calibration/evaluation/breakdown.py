@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from pyuqfast.calibration.graded import input_of
+from pyuqfast.calibration.parts import Parts
 from pyuqfast.calibration.policy import Policy, share_fitted_on
-from pyuqfast.kinds.fields.leaves import general_name
 from pyuqfast.records.results import Result
 from pyuqfast.records.rows import key
 
@@ -17,15 +17,17 @@ _FEW_SEEN = 0.1
 
 
 def groups(results: Iterable[Result], field: str) -> dict[str, list[Result]]:
-    """The graded results, by a column that `run --keep` kept, a field of theirs, or a setting."""
-    found, exists = defaultdict(list), False
+    """Split the graded results by a kept column, a field of theirs, or a setting."""
+    found = defaultdict(list)
+    exists = False
     for result in results:
         if result.correct is None or result.estimate.seen_by_probe:
             continue
         estimate = replace(result.estimate, paths=())  # which are most of a file
         fields = estimate.settings | vars(estimate) | {"id": result.id, "gold": result.gold}
         fields |= {key(name): value for name, value in (result.kept or {}).items()}
-        exists, value = exists or key(field) in fields, fields.get(key(field))
+        exists |= key(field) in fields
+        value = fields.get(key(field))
         name = value if isinstance(value, str) else json.dumps(value)
         found[name].append(replace(result, estimate=estimate, question=None, kept=None))
         if len(found) > MAX_GROUPS:
@@ -35,25 +37,14 @@ def groups(results: Iterable[Result], field: str) -> dict[str, list[Result]]:
     return dict(sorted(found.items()))
 
 
-def by_field(parts: Iterable[Result]) -> dict[str, list[Result]]:
-    """The most frequent fields. All the items of a list count as one."""
+def by_name(results: Iterable[Result], parts: Parts) -> dict[str, list[Result]]:
+    """Split the results of parts by their names, and keep the most frequent names."""
     found = defaultdict(list)
-    for part in parts:
-        if not part.estimate.seen_by_probe:
-            found[general_name(part.id).removesuffix(" (left out)")].append(part)
-    return dict(sorted(sorted(found.items(), key=lambda item: -len(item[1]))[:MAX_GROUPS]))
-
-
-def decided(results: Iterable[Result], policy: Policy) -> Iterable[Result]:
-    """A policy may change a decision, and so its grade."""
     for result in results:
-        result = replace(result, estimate=policy.apply(result.estimate))
-        if result.estimate.decisions and result.grades:
-            grades = {
-                name: result.estimate.decisions[name].value == x for name, x in result.gold.items()
-            }
-            result = replace(result, grades=grades, correct=all(grades.values()))
-        yield result
+        if not result.estimate.seen_by_probe:
+            found[parts.group_of(result.id)].append(result)
+    most_frequent = sorted(found, key=lambda name: -len(found[name]))[:MAX_GROUPS]
+    return {name: found[name] for name in sorted(most_frequent)}
 
 
 def note_on_own_inputs(results: Iterable[Result], policy: Policy) -> list[str]:
@@ -68,34 +59,43 @@ def note_on_own_inputs(results: Iterable[Result], policy: Policy) -> list[str]:
 
 
 def policy_figures(results: Iterable[Result], policy: Policy) -> dict[str, Any]:
-    """Of results that it has decided. The intervals are exact, and hold 95%.
+    """Count what a policy has answered. The intervals are exact, and hold 95%.
 
-    Fields and sentences are not independent, so they get none.
+    The parts of a record are not independent, so they get no interval.
     """
     from scipy.stats import binomtest
 
     total = answered = wrong = 0
     are_independent = True
     for result in results:
-        if result.correct is not None and not result.estimate.seen_by_probe:
-            are_independent &= result.group is None
-            total, given = total + 1, not result.estimate.abstain
-            answered, wrong = answered + given, wrong + (given and not result.correct)
-    figures = {"promised_risk": policy.risk, "threshold": policy.threshold, "answered": answered}
-    shares: dict[str, Any] = {}
-    for name, count, of in ("coverage", answered, total), ("risk", wrong, answered):
-        shares[name] = count / of if of else None
-        interval = list(binomtest(count, of).proportion_ci()) if of and are_independent else None
-        shares[f"{name}_interval"] = interval
-    return figures | shares
+        if result.correct is None or result.estimate.seen_by_probe:
+            continue
+        are_independent &= result.group is None
+        total += 1
+        if not result.estimate.abstain:
+            answered += 1
+            wrong += not result.correct
+
+    figures: dict[str, Any] = {
+        "promised_risk": policy.risk,
+        "threshold": policy.threshold,
+        "answered": answered,
+    }
+    for name, count, size in ("coverage", answered, total), ("risk", wrong, answered):
+        figures[name] = count / size if size else None
+        has_interval = size and are_independent
+        figures[f"{name}_interval"] = (
+            list(binomtest(count, size).proportion_ci()) if has_interval else None
+        )
+    return figures
 
 
 def policy_sentence(figures: dict[str, Any]) -> str:
     def share(name: str) -> str:
-        interval = figures[f"{name}_interval"]
-        return f"{figures[name]:.1%}" + (
-            " ({:.1%} to {:.1%})".format(*interval) if interval else ""
-        )
+        if not figures[f"{name}_interval"]:
+            return f"{figures[name]:.1%}"
+        low, high = figures[f"{name}_interval"]
+        return f"{figures[name]:.1%} ({low:.1%} to {high:.1%})"
 
     wrong = f", and {share('risk')} of those are wrong" if figures["answered"] else ""
     promise = f"It was fitted for a risk of {figures['promised_risk']:.1%}."

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pyuqfast import registry
 from pyuqfast.calibration.metrics import Array, Ranking, ece_interval
 from pyuqfast.measures.catalog import FIELDS, MEASURES, SEEN_BY_PROBE, Measure
 from pyuqfast.records.results import Result
@@ -16,7 +17,6 @@ from pyuqfast.records.results import Result
 BASELINE = "vote_share"
 RESAMPLES = 1000
 _MISTAKES = 10
-_OF_SENTENCES = "support", "logprob"
 
 
 class Comparison:
@@ -28,24 +28,12 @@ class Comparison:
         self._ungraded = self._seen = 0
         self._groups: list[str | None] = []
         labels, scored, values = self._collect(results)
-        scores = {}
-        for name in sorted(values, key=lambda name: (name not in MEASURES, _place(name), name)):
-            if len(values[name]) < scored.sum():
-                self.notes.append(f"{name} is left out, since only some of the answers have it.")
-                continue
-            if np.isnan(values[name]).all():
-                self.notes.append(f"{name} is left out, since no answer has a finite one.")
-                continue
-            if name not in (*MEASURES, *_OF_SENTENCES):
-                self.notes.append(f"{name} is unknown, so higher is taken as more confident.")
-            sign = 1 if _measure(name).higher_is_confident else -1
-            scores[name] = np.full(len(labels), -np.inf)
-            # A value that was not finite ranks below every other, but above no answer at all.
-            scores[name][scored] = np.nan_to_num(sign * np.array(values[name]), nan=-1e300)
+        scores = self._scores(values, scored)
         # One order, whatever the file's, so that the bootstrap draws the same rows.
         order = np.lexsort([labels, *scores.values()])
-        self.correct, self.scored = labels[order], scored[order]
-        # Fields of one record, and sentences of one context, are resampled together.
+        self.correct = labels[order]
+        self.scored = scored[order]
+        # The parts of one record, and replies to one context, are resampled together.
         self._units = np.arange(len(labels))
         if all(self._groups):
             self._units = np.unique(np.array(self._groups), return_inverse=True)[1][order]
@@ -59,6 +47,25 @@ class Comparison:
                 f"All {len(labels):,} answers are {'right' if labels.all() else 'wrong'}, so there "
                 "is nothing to rank: AUROC and PRR need both kinds."
             )
+
+    def _scores(self, values: dict[str, "array[float]"], scored: Any) -> dict[str, Array]:
+        """Give every result a score by each measure that all answers have. Higher is surer."""
+        known = {*MEASURES, *(name for kind in registry.kinds() for name in kind.parts.measures)}
+        scores = {}
+        for name in sorted(values, key=lambda name: (name not in MEASURES, _place(name), name)):
+            if len(values[name]) < scored.sum():
+                self.notes.append(f"{name} is left out, since only some of the answers have it.")
+                continue
+            if np.isnan(values[name]).all():
+                self.notes.append(f"{name} is left out, since no answer has a finite one.")
+                continue
+            if name not in known:
+                self.notes.append(f"{name} is unknown, so higher is taken as more confident.")
+            sign = 1 if _measure(name).higher_is_confident else -1
+            scores[name] = np.full(len(scored), -np.inf)
+            # A value that was not finite ranks below every other, but above no answer at all.
+            scores[name][scored] = np.nan_to_num(sign * np.array(values[name]), nan=-1e300)
+        return scores
 
     def _collect(self, results: Iterable[Result]) -> tuple[Any, Any, dict[str, "array[float]"]]:
         labels, scored = array("b"), array("b")
@@ -96,8 +103,9 @@ class Comparison:
         return np.array(labels, dtype=bool), np.array(scored, dtype=bool), values
 
     def summary(self) -> dict[str, Any]:
-        """Strict JSON. Intervals hold 95%, and all measures are judged on the same resamples."""
-        size, rng = len(self.correct), np.random.default_rng(0)
+        """Return the figures as JSON. All measures are judged on the same resamples."""
+        size = len(self.correct)
+        rng = np.random.default_rng(0)
         samples: dict[str, list[dict[str, float]]] = {name: [] for name in self.rankings}
         gaps: dict[str, list[Array]] = {n: [] for n in samples if _measure(n).is_probability}
         units = int(self._units.max()) + 1
@@ -143,10 +151,15 @@ def _place(name: str) -> int:
     return list(MEASURES).index(name) if name in MEASURES else 0
 
 
+def sureness(result: Result) -> float:
+    """Return the number by which an estimate is judged with no policy."""
+    estimate = result.estimate
+    return estimate.measures.get(registry.kind_of(estimate).parts.baseline, estimate.mean or 0)
+
+
 def _boldness(result: Result) -> tuple[float, float, float, str]:
     estimate = result.estimate
-    mean = estimate.measures.get("support", estimate.mean or 0)
-    return estimate.confidence or 0, mean, estimate.vote_share or 0, str(result.id)
+    return estimate.confidence or 0, sureness(result), estimate.vote_share or 0, str(result.id)
 
 
 def _with_interval(name: str, values: Array) -> dict[str, Any]:
@@ -167,7 +180,7 @@ COLUMNS = {
 
 
 def cell(figures: dict[str, Any], column: str) -> tuple[str, str]:
-    """A figure and its interval, as text."""
+    """Write a figure and its interval as text."""
     if figures.get(column) is None:
         return "", ""
     sign = "+" if BASELINE in column else ""

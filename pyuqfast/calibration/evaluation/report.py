@@ -4,23 +4,24 @@ import base64
 import io
 import math
 from importlib.resources import files
-from typing import Any
 
 import jinja2
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pyuqfast import registry
 from pyuqfast.calibration.evaluation.breakdown import policy_sentence
 from pyuqfast.calibration.evaluation.comparison import BASELINE, COLUMNS, Comparison, cell
-from pyuqfast.kinds.decisions.view import tables
-from pyuqfast.kinds.sentences.view import pieces
+from pyuqfast.calibration.evaluation.figures import Evaluation
 from pyuqfast.measures.catalog import MEASURES
 
-_RIGHT, _WRONG, _GUIDE = "#0072b2", "#d55e00", "#777777"
+_RIGHT = "#0072b2"
+_WRONG = "#d55e00"
+_GUIDE = "#777777"
 _MOST_POINTS = 5000
 _COLOURS = {"confidence": "#009e73", "mean": "#0072b2", BASELINE: "#e69f00", "std": "#cc79a7"}
-_COLOURS |= {"probe": "#56b4e9", "support": "#0072b2"}
+_COLOURS["probe"] = "#56b4e9"
 
 
 def _reliability(axes: Axes, comparison: Comparison) -> None:
@@ -37,9 +38,10 @@ def _reliability(axes: Axes, comparison: Comparison) -> None:
 def _risk_coverage(axes: Axes, comparison: Comparison) -> None:
     size = len(comparison.correct)
     coverage = np.arange(1, size + 1) / size
-    for name in _COLOURS.keys() & comparison.rankings.keys():
+    colours = {kind.parts.baseline: _COLOURS["mean"] for kind in registry.kinds()} | _COLOURS
+    for name in colours.keys() & comparison.rankings.keys():
         risks = comparison.rankings[name].risks(np.ones(size))
-        axes.plot(coverage, risks, color=_COLOURS[name], label=name)
+        axes.plot(coverage, risks, color=colours[name], label=name)
     oracle = np.maximum(1 - comparison.correct.mean() / coverage, 0)
     axes.plot(coverage, oracle, "--", color=_GUIDE, label="oracle")
     axes.set(title="Risk and coverage", xlabel="share answered", ylabel="error rate among those")
@@ -60,7 +62,7 @@ def _mean_and_std(axes: Axes, comparison: Comparison) -> None:
 def _plots(comparison: Comparison) -> list[tuple[str, str]]:
     plots = []
     for draw in _reliability, _risk_coverage, _mean_and_std:
-        figure, image = Figure((4.2, 3.8), dpi=150, layout="constrained"), io.BytesIO()
+        figure = Figure((4.2, 3.8), dpi=150, layout="constrained")
         axes = figure.subplots()
         draw(axes, comparison)
         axes.set_xlim(-0.03, 1.03)
@@ -68,35 +70,25 @@ def _plots(comparison: Comparison) -> list[tuple[str, str]]:
         handles, labels = axes.get_legend_handles_labels()
         entries = sorted(zip(labels, handles, strict=True), key=lambda entry: entry[0])
         axes.legend([h for _, h in entries], [label for label, _ in entries], fontsize=8)
+        image = io.BytesIO()
         figure.savefig(image, format="png", metadata={"Software": None})
         plots.append((axes.get_title(), base64.b64encode(image.getvalue()).decode()))
     return plots
 
 
-def _gold_in_words(result: Any) -> str:
-    decisions = result.estimate.decisions
-    if not (decisions and isinstance(result.gold, dict)):
-        return str(result.gold)
-    return "; ".join(f"{name}: {decisions[name].name_of(x)}" for name, x in result.gold.items())
-
-
-def page(
-    title: str, comparison: Comparison, summary: dict[str, Any], plotted: Comparison, replies: Any
-) -> str:
-    """`plotted` is of the fields or sentences, if there are any. `replies` are shown marked."""
+def page(title: str, evaluation: Evaluation) -> str:
     source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
     return template.render(
         title=title,
-        summary=summary,
+        summary=evaluation.summary,
+        kinds=evaluation.kinds,
+        plots=_plots(evaluation.plotted),
+        replies=evaluation.marked,
+        mistakes=evaluation.whole.mistakes,
         columns=COLUMNS,
         cell=cell,
         policy_sentence=policy_sentence,
+        view_of=lambda result: registry.kind_of(result.estimate).view,
         exp=math.exp,
-        gold_in_words=_gold_in_words,
-        plots=_plots(plotted),
-        pieces=pieces,
-        tables=tables,
-        replies=replies,
-        mistakes=comparison.mistakes,
     )

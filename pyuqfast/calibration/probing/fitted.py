@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import unicodedata
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,21 +13,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyuqfast import _files
-from pyuqfast.errors import InputError
+from pyuqfast.errors import InputError, checking
 from pyuqfast.options import Prompts
-from pyuqfast.records import migration
+from pyuqfast.records import migration, model_identity
 from pyuqfast.settings import Settings
 
 SCHEMA = 1
 KIND = "pyuqfast probe"
 # What shapes the hidden rows of a path, or says which of its tokens are the answer.
-SETTINGS: tuple[str, ...] = (
-    "weights",
-    "weights_sample",
-    "tokenizer_digest",
+SETTINGS = (
+    *model_identity.OF_THE_NETWORK,
     *Prompts.names(),
+    "answer_type",
+    "cue",
+    "labels",
+    "parts",
 )
-SETTINGS += ("answer_type", "cue", "labels", "parts")
+_REFUSAL = (
+    "The probe was fitted with {stored} and cannot be used with {current}: use the same, or fit it "
+    "again."
+)
 
 
 def question_digest(question: str) -> int:
@@ -68,14 +72,14 @@ class Fitted:
     def has_seen(self, question: str) -> bool:
         return question_digest(question) in self.questions
 
-    def check(self, settings: Settings, ignoring: Collection[str] = ()) -> None:
-        fitted = Settings({n: x for n, x in self.settings.items() if n in ("model", *SETTINGS)})
-        if found := fitted.difference(settings, ignoring):
-            raise InputError(
-                f"The probe was fitted with {found.first} and cannot be used with {found.second}: "
-                "use the same, or fit it again.",
-                "probe",
-            )
+    def check(self, current: Settings) -> None:
+        """Raise InputError if the probe was fitted with other settings."""
+        with checking("probe"):
+            self._compared.check(current, _REFUSAL)
+
+    @functools.cached_property
+    def _compared(self) -> Settings:
+        return Settings.of({name: x for name, x in self.settings.items() if name in SETTINGS})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         from safetensors.numpy import save

@@ -1,9 +1,10 @@
 """Ties a model to its backend and its store."""
 
 import copy
+import functools
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Self
 
@@ -26,7 +27,7 @@ from pyuqfast.engine.models.stored import ORIGIN
 from pyuqfast.engine.models.taps import Taps, layers_of
 from pyuqfast.errors import UnsupportedModelError
 from pyuqfast.options import Batching
-from pyuqfast.records.migration import FORMER_WEIGHTS, SAMPLE_OF_WEIGHTS
+from pyuqfast.records import model_identity
 
 _CPU_BATCH_BYTES = 4 << 30
 _GPU_BATCH_SHARE = 0.7  # of the free memory. The rest is for hidden rows, activations and logits.
@@ -42,7 +43,7 @@ class LocalExecutor(Executor):
     ) -> None:
         self.batching, self.model, self.route = batching or Batching(), ModelInfo(model), route
         self._stores: dict[int, Store] = {}
-        self._digests: dict[str, str] = {}
+        self._digests: list[str] = []
         self._digested: tuple[object, ...] = ()  # the state of the model that they are of
         self._taps: Taps | None = None
         self._findings: Findings | None = None
@@ -139,18 +140,18 @@ class LocalExecutor(Executor):
             _GPU_BATCH_SHARE / shares * (_free_bytes(self.model.device) + self.store.pool.nbytes)
         )
 
-    def describe(self, *, is_relied_on: bool = False) -> dict[str, Any]:
+    def describe(
+        self, stored: Sequence[Mapping[str, Any]] = (), *, is_relied_on: bool = False
+    ) -> Mapping[str, Any]:
         model = self.model
-        if (state := model.watch.state(reads_weights=is_relied_on)) != self._digested[: len(state)]:
-            digest, *former = identity.digests(model.module, model.config)
-            self._digests = {"weights": digest}
-            self._digests |= {FORMER_WEIGHTS: " ".join(former)} if former else {}
+        state = model.watch.state(reads_weights=is_relied_on)
+        if state != self._digested[: len(state)]:
+            self._digests = identity.digests(model.module, model.config)
             self._digested = state
+        sample = functools.partial(identity.sample_digest, model.module)
+        weights = model_identity.of_weights(self._digests, sample, stored)
         dtype = str(model.dtype).removeprefix("torch.")
-        return {"model": model.origin, "source": None, "dtype": dtype} | self._digests
-
-    def describe_by_sample(self) -> dict[str, Any]:
-        return {SAMPLE_OF_WEIGHTS: identity.sample_digest(self.model.module)}
+        return {"model": model.origin, "source": None, "dtype": dtype, **weights}
 
     def explain(self) -> dict[str, str]:
         """Which backend and which kernels the model gets, and why."""

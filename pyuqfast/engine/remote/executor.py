@@ -1,6 +1,6 @@
 """The executor for a model on a vLLM, SGLang or llama.cpp server."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
@@ -29,7 +29,9 @@ class ServerExecutor(Executor):
         dialect = served.dialect
         self.upstream = Upstream(dialect.connection, f"{dialect.root}/v1", dialect.model)
 
-    def describe(self, *, is_relied_on: bool = False) -> dict[str, Any]:
+    def describe(
+        self, stored: Sequence[Mapping[str, Any]] = (), *, is_relied_on: bool = False
+    ) -> Mapping[str, Any]:
         weights = f"{self.served.origin} on {self._dialect.name}"
         return {"model": self._dialect.model, "source": "server", "dtype": None, "weights": weights}
 

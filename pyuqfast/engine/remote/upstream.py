@@ -6,7 +6,7 @@ from typing import Any
 
 from pyuqfast.engine.remote.connection import Connection
 from pyuqfast.errors import InputError, SamplerError
-from pyuqfast.kinds.fields.schema import BOUNDS, subschemas
+from pyuqfast.parsing.json_schema import BOUNDS, subschemas
 
 
 class Upstream:

@@ -4,7 +4,7 @@ import re
 
 from pyuqfast.kinds.answer.statement import StatementReader
 from pyuqfast.parsing.qualifiers import ADVERBS
-from pyuqfast.parsing.reading import MAX_LENGTH, Reading, first_clause, sentence_end
+from pyuqfast.parsing.reading import MAX_LENGTH, Reading, before_space, first_clause, sentence_end
 
 BUILT_IN_CUES = re.compile(
     r"""(?P<boxed>\\(?:boxed|fbox)\ ?\{)
@@ -76,11 +76,6 @@ def is_in_a_json_string(text: str, cue: re.Match[str]) -> bool:
     """Whether the cue is part of the text of another field, such as a reason."""
     before = text[max(cue.start() - _STRING_REACH, cue.pos) : cue.start()]
     return '"' in before and bool(_OPEN_STRING.search(before))
-
-
-def before_space(text: str, index: int) -> int:
-    """A space is part of the next word's token, so it goes with the spelling."""
-    return index - 1 if index and text[index - 1] == " " else index
 
 
 class CuedStatement:

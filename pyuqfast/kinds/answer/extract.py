@@ -1,10 +1,11 @@
 """Finds a path's final answer, and the place where its reasoning ends."""
 
 import copy
+import functools
 import re
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from pyuqfast.errors import InputError, InputTypeError
 from pyuqfast.kinds.answer import json_field, mentions, refusals
@@ -12,16 +13,18 @@ from pyuqfast.kinds.answer.choices import Labels, lists_options
 from pyuqfast.kinds.answer.cues import (
     BUILT_IN_CUES,
     CuedStatement,
-    before_space,
     cue_pattern,
     is_in_a_json_string,
 )
 from pyuqfast.kinds.answer.json_field import JsonField
 from pyuqfast.kinds.answer.retractions import is_taken_back
 from pyuqfast.kinds.answer.statement import StatementReader
-from pyuqfast.parsing.reading import MAX_LENGTH, Qualifier, Reading, folded
+from pyuqfast.method.paths import Found
+from pyuqfast.options import Answers
+from pyuqfast.parsing.reading import MAX_LENGTH, Reading, before_space, folded
 from pyuqfast.parsing.turns import Turns
 from pyuqfast.prompts import thoughts
+from pyuqfast.prompts.thoughts import Thoughts
 
 DEFAULT_CUE = "The answer is"
 
@@ -35,30 +38,6 @@ _MOST_NUMBERS = 8  # among which a model chooses
 _MOST_BARE_QUALIFIERS = 3  # words, after a number that stands alone
 _MOST_CUES = 16  # tried from the last one back
 _BEGUN_REACH = 200  # characters of a begun reply in which a cue may lie
-
-
-@dataclass(frozen=True)
-class Found:
-    """``text[:start]`` is the reasoning, and ``text[start:end]`` spells the answer."""
-
-    answer: str
-    kind: str
-    start: int
-    end: int
-    cued: bool = True
-    # Where the answer's sentence ends, once no further text could change it.
-    complete_at: int | None = None
-    qualifier: Qualifier = field(default=Qualifier())
-
-    def moved(self, by: int) -> "Found":
-        start, end = (max(place + by, 0) for place in self.qualifier[3:])
-        return replace(
-            self,
-            start=max(self.start + by, 0),
-            end=self.end + by,
-            complete_at=self.complete_at and self.complete_at + by,
-            qualifier=self.qualifier._replace(start=start, end=end),
-        )
 
 
 class Extractor:
@@ -302,6 +281,14 @@ class Extractor:
         if any(cue.end() == len(tail) for cue in self.cues.finditer(tail)):
             return text
         return f"{text}\n{self.cue}" if text else self.cue
+
+
+@functools.lru_cache(64)
+def extractor_for(options: Answers, model_thoughts: Thoughts | None = None) -> Extractor:
+    """Raises InputError for options that cannot work together."""
+    extractor = Extractor(options.answer_type, options.cue, options.labels)
+    extractor.thoughts = model_thoughts or extractor.thoughts
+    return extractor
 
 
 def _found(reading: Reading, statement: CuedStatement | JsonField) -> Found:

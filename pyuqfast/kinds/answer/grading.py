@@ -1,18 +1,14 @@
-"""Whether an estimate's answer, each of its fields, or each of its sentences is right."""
+"""Says whether a short answer is right."""
 
-import json
 import re
 import unicodedata
-from collections.abc import Callable
-from typing import Any
 
 from pyuqfast.errors import InputError
 from pyuqfast.estimate import Estimate
 from pyuqfast.kinds.answer import equality
-from pyuqfast.kinds.answer.extract import Extractor, Found
+from pyuqfast.kinds.answer.extract import Extractor
 from pyuqfast.kinds.answer.statement import as_statement
-from pyuqfast.kinds.fields.leaves import leaves
-from pyuqfast.parsing.json_tree import Node, tree_of
+from pyuqfast.method.paths import Found
 from pyuqfast.parsing.qualifiers import agrees
 from pyuqfast.parsing.reading import MAX_LENGTH, Reading, without_article
 
@@ -79,66 +75,3 @@ def _loosely(text: str) -> str:
     text = re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFKD", text))
     text = re.sub(r"(?<=[a-z])[-–](?=[a-z])", " ", text)
     return without_article(text.replace("’", "'"))
-
-
-def gold_tree(gold: Any) -> Node:
-    try:
-        return tree_of(gold.model_dump(mode="json") if hasattr(gold, "model_dump") else gold)
-    except (RecursionError, TypeError, ValueError):
-        raise InputError("The gold object is not JSON, or is nested too deeply.", "gold") from None
-
-
-def gold_fields(
-    own: Node, gold: Any, typed: Callable[[Node], Node] = lambda x: x
-) -> dict[str, str]:
-    """The right value of each field of `own`, as JSON text."""
-    return {leaf.name: leaf.keys[1] for leaf in leaves(own, [typed(gold_tree(gold))])}
-
-
-def grade_fields(
-    estimate: Estimate, gold: Any, typed: Callable[[Node], Node] = lambda x: x
-) -> dict[str, bool]:
-    """Values must be equal once `typed`. A field of `gold` that the estimate lacks is wrong."""
-    right = typed(gold_tree(gold))
-    if estimate.answer is None:
-        return {leaf.name: False for leaf in leaves(right)}
-    own = typed(tree_of(json.loads(estimate.answer)))
-    grades = dict.fromkeys(estimate.fields, True)  # for a field that both rightly lack
-    grades |= {x.name: x.keys[0] == x.keys[1] for x in leaves(own, [right])}
-    for leaf in leaves(right, [own]):
-        # An item that a list lacks has no field. Its place may be another item's in `own`.
-        if (
-            leaf.own
-            and "[" in leaf.name
-            and not leaf.is_length
-            and not any([*leaf.others, *leaf.parents])
-        ):
-            grades[f"{leaf.name} (left out)"] = False
-    return grades
-
-
-def checked_spans(spans: Any, reply: str) -> list[list[int]]:
-    """Each is a pair of places in the reply, or an object with `start` and `end`."""
-    pairs = []
-    for span in spans if isinstance(spans, (list, tuple)) else [None]:
-        pair: Any = [span.get("start"), span.get("end")] if isinstance(span, dict) else span
-        if isinstance(pair, (list, tuple)):  # a table may hold 18 as 18.0
-            pair = [int(x) if isinstance(x, float) and x.is_integer() else x for x in pair]
-        is_pair = isinstance(pair, (list, tuple)) and [*map(type, pair)] == [int, int]
-        if not (is_pair and 0 <= pair[0] <= pair[1] <= len(reply)):
-            raise InputError(
-                "`unsupported` must be a list of [start, end], within the reply's "
-                f"{len(reply):,} characters.",
-                "unsupported",
-            )
-        pairs.append([*pair])
-    return pairs
-
-
-def grade_sentences(estimate: Estimate, unsupported: Any) -> list[bool]:
-    """A sentence is right unless it overlaps one of the spans."""
-    spans = checked_spans(unsupported, estimate.reply or "") if estimate.sentences else []
-    return [
-        not any(start < sentence.end and sentence.start < end for start, end in spans)
-        for sentence in estimate.sentences
-    ]

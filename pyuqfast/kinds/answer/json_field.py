@@ -4,9 +4,8 @@ import json
 import re
 from dataclasses import dataclass, replace
 
-from pyuqfast.kinds.answer.cues import before_space
 from pyuqfast.kinds.answer.statement import StatementReader
-from pyuqfast.parsing.reading import MAX_LENGTH, Reading
+from pyuqfast.parsing.reading import MAX_LENGTH, Reading, before_space
 
 # The object may be unfinished, or not quite JSON, so only the value is read.
 _VALUE = re.compile(

@@ -1,72 +1,93 @@
-"""The majority vote."""
+"""The vote on short answers, of which many spellings and wordings mean the same."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
-from pyuqfast.errors import InputTypeError
+from pyuqfast.engine.requests import Job
 from pyuqfast.kinds.answer import equality
-from pyuqfast.kinds.answer.statement import StatementReader, as_statement
+from pyuqfast.kinds.answer.extract import Extractor
+from pyuqfast.kinds.answer.groups import AnswerGroup
 from pyuqfast.measures.similarity import Similarity
+from pyuqfast.method.batched_jobs import in_a_thread
+from pyuqfast.method.events import Spelling
+from pyuqfast.method.paths import Found, Reasoning
+from pyuqfast.method.vote import Ballot, spelling_in
 from pyuqfast.parsing.qualifiers import kept_apart
-from pyuqfast.parsing.reading import TEXTS
-
-ROUND = 4  # the paths that are sampled between two looks at the vote
-_SETTLED = 0.8  # docs/quality.md has what it saves and costs
-WEIGHTED_ROUND = 2  # after the first round; weights can settle a vote on fewer paths
-_WEIGHTED_LEAD = 5 / 3
+from pyuqfast.parsing.reading import TEXTS, after_openers
 
 
-@dataclass(frozen=True)
-class Vote:
-    answer: str | None
-    """The most frequent normal form: the first in sorted order if tied; None if there is none."""
-    share: float
-    """Its votes divided by the number of paths, answerless ones included."""
-    counts: dict[str, int]
-    """Votes by normal form, most first."""
-    tied: bool
+def with_words_kept(
+    paths: Sequence[Reasoning], named: Reasoning | None
+) -> tuple[list[Found | None], Reasoning | None]:
+    """Give the paths' answers and the named one those words that tell them apart."""
+    answers = [named.found if named else None, *(path.found for path in paths)]
+    first, *others = kept_apart(answers, first_leads=True)
+    return others, named and replace(named, found=first)
 
 
-def tally(normal_forms: list[str | None]) -> Vote:
-    counts = Counter(answer for answer in normal_forms if answer is not None)
-    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    if not ranked:
-        return Vote(None, 0.0, {}, tied=False)
-    answer, votes = ranked[0]
-    tied = len(ranked) > 1 and ranked[1][1] == votes
-    return Vote(answer, votes / len(normal_forms), dict(ranked), tied)
+def ballot_of(
+    group: AnswerGroup,
+    similarity: Similarity,
+    named: Reasoning | None = None,
+    *,
+    weighted: bool = False,
+) -> Job["AnswerBallot"]:
+    answer_type = group.extractor.answer_type
+    spellings = filter(None, map(spelling_in, [*group.paths, named]))
+    answers = [(spelling.answer, spelling.kind) for spelling in spellings]
+    work = partial(representatives, answers, answer_type, similarity, group.question)
+    is_slow = len(set(answers)) > 1 and (answer_type == "math" or similarity.is_a_model)
+    same = (yield from in_a_thread(work)) if is_slow else work()
+    return AnswerBallot(group.paths, group.extractor, named, same, weighted)
 
 
-def weighed(normal_forms: Sequence[str | None], weights: Sequence[float]) -> dict[str, float]:
-    """Each answer's total, which does not depend on the order of the paths."""
-    own = defaultdict(list)
-    for answer, weight in zip(normal_forms, weights, strict=True):
-        if answer is not None:
-            own[answer].append(weight)
-    return {answer: math.fsum(some) for answer, some in own.items()}
+class AnswerBallot(Ballot):
+    def __init__(
+        self,
+        paths: Sequence[Reasoning],
+        extractor: Extractor,
+        named: Reasoning | None = None,
+        same: Mapping[str, str] | None = None,
+        weighted: bool = False,
+    ) -> None:
+        super().__init__(paths, named, same, extractor.labels, weighted)
+        self._paths = paths
+        self._named = spelling_in(named)
+        # The text measures compare answers by the similarity themselves, but know no formulas.
+        if extractor.answer_type != "math":
+            pairs = zip(paths, self.votes, strict=True)
+            self.compared = [vote and path.answer for path, vote in pairs]
+
+        guesses = sum(path.is_guess for path in paths)
+        if not self._named and guesses > sum(self.counts.values()):  # the likeliest label wins
+            self.contenders = list(extractor.labels)
+            self.is_tied = False
+
+    def as_written(self, answer: str) -> str:
+        """Return the answer's most frequent spelling, without markup."""
+        uses = Counter[str]()
+        for path in self._paths:
+            spelling = self.spelling_of(path)
+            if path.found and spelling and spelling.answer == answer:
+                uses[_without_markup(spelling, path.text[path.found.end :])] += 1
+        if uses:
+            return min(uses, key=lambda text: (-uses[text], text))
+        return _without_markup(self._named, "") if self._named else answer
 
 
-def is_settled_by_weight(
-    normal_forms: Sequence[str | None], weights: Sequence[float], most_paths: int
-) -> bool:
-    """Whether the leader's weight is well above the runner-up's."""
-    first, second, *_ = [*sorted(weighed(normal_forms, weights).values(), reverse=True), 0, 0]
-    return len(normal_forms) == most_paths or first > _WEIGHTED_LEAD * second
-
-
-def is_settled(normal_forms: list[str | None], most_paths: int) -> bool:
-    """Whether the paths still to come cannot change the winner, or probably would not.
-
-    The second test is that of Aggarwal et al. 2023: under a uniform prior, the posterior
-    probability that the leader is more likely than the runner-up.
-    """
-    first, second, *_ = [*tally(normal_forms).counts.values(), 0, 0]
-    left, draws = most_paths - len(normal_forms), first + second + 1
-    if left == 0 or first - second > left:
-        return True
-    return sum(math.comb(draws, k) for k in range(second + 1)) / 2**draws <= 1 - _SETTLED
+def _without_markup(spelling: Spelling, following: str) -> str:
+    text = spelling.text
+    if "\\u" in text:  # escaped in a JSON string
+        return spelling.answer
+    if spelling.kind == "formula":
+        return re.sub(r"^(?:\*\*|\$+|\\[(\[])+ ?", "", text)
+    if spelling.kind in TEXTS:  # whose brackets are its own
+        return re.sub(r"^(?:[*_`\"'“‘«「$]|\\[a-z]+\{)+", "", text)
+    text = text[after_openers(text) :].replace("\\$", "$")
+    return text.removeprefix("$") if following.startswith("$") else text
 
 
 def representatives(
@@ -76,38 +97,30 @@ def representatives(
 
     `answers` are pairs of a normal form and its kind.
     """
-
-    def merged(kinds: Sequence[str], classes: Callable[[list[str]], list[int]]) -> dict[str, str]:
-        counts = Counter(answer for answer, kind in answers if kind in kinds)
-        ranked = sorted(counts, key=lambda answer: (-counts[answer], len(answer), answer))
-        return {a: ranked[first] for a, first in zip(ranked, classes(ranked), strict=True)}
-
-    # A number that has kept its words is no formula: math-verify would drop them again.
-    answers = [(a, "" if kind == "number" and " " in a else kind) for a, kind in answers]
-    same = merged(["number", "formula"], equality.classes) if answer_type == "math" else {}
+    texts = [answer for answer, kind in answers if kind in TEXTS]
     if similarity.name == "exact":
-        return same | merged(TEXTS, _but_for_the_article)
-    return same | merged(TEXTS, lambda texts: similarity.compare(texts, question).classes)
+        same = _merged(texts, _classes_but_for_the_article)
+    else:
+        same = _merged(texts, lambda distinct: similarity.compare(distinct, question).classes)
+    if answer_type != "math":
+        return same
+
+    # A number that has kept its words is no formula, since math-verify would drop them again.
+    formulas = [
+        answer
+        for answer, kind in answers
+        if kind == "formula" or (kind == "number" and " " not in answer)
+    ]
+    return _merged(formulas, equality.classes) | same
 
 
-def _but_for_the_article(texts: list[str]) -> list[int]:
-    firsts = dict[str, int]()
+def _merged(answers: list[str], classes: Callable[[list[str]], list[int]]) -> dict[str, str]:
+    """`classes` gives for each of some distinct answers the first that means the same."""
+    counts = Counter(answers)
+    ranked = sorted(counts, key=lambda answer: (-counts[answer], len(answer), answer))
+    return {answer: ranked[first] for answer, first in zip(ranked, classes(ranked), strict=True)}
+
+
+def _classes_but_for_the_article(texts: list[str]) -> list[int]:
+    firsts: dict[str, int] = {}
     return [firsts.setdefault(text.removeprefix("the "), i) for i, text in enumerate(texts)]
-
-
-def vote(
-    answers: Iterable[str | float | None], *, answer_type: str = "auto", similarity: str = "exact"
-) -> Vote:
-    """Normalise `answers` and count them. None stands for a path with no answer.
-
-    `similarity` says which free-text answers count as one, as in `text_measures`.
-    """
-    reader = StatementReader(answer_type)
-    if isinstance(answers, str):
-        raise InputTypeError("answers must be a list of answers, not one string.")
-    readings = kept_apart(
-        [None if a is None else reader.read(as_statement(a), alone=True) for a in answers]
-    )
-    given = [(r.answer, r.kind) for r in readings if r and r.answer]
-    same = representatives(given, answer_type, Similarity(similarity))
-    return tally([same.get(r.answer, r.answer) if r and r.answer else None for r in readings])

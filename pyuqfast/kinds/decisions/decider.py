@@ -14,6 +14,7 @@ from pyuqfast import _checks
 from pyuqfast.engine.requests import Bounds, Job, Query, ScoreRequest
 from pyuqfast.errors import ModelError
 from pyuqfast.estimate import Decision, Estimate, Usage
+from pyuqfast.kinds.answer import AnswerReader
 from pyuqfast.kinds.decisions.probabilities import unfitted, with_probabilities
 from pyuqfast.kinds.decisions.questions import Option, TypedQuestion
 from pyuqfast.method import events
@@ -21,8 +22,6 @@ from pyuqfast.method.batched_jobs import let_others_run
 from pyuqfast.method.events import Event, Spelling, bounds_of
 from pyuqfast.method.member import Member
 from pyuqfast.method.prompt_tokens import TAIL
-from pyuqfast.method.read import PathReader
-from pyuqfast.method.write import Writer
 from pyuqfast.options import Sampling
 from pyuqfast.parsing.endings import WORD
 from pyuqfast.prompts.quoting import BREAK
@@ -112,8 +111,9 @@ def _in_steps(rows: list[_Scored]) -> Iterator[list[_Scored]]:
 
 
 def orders(question: TypedQuestion, count: int) -> list[list[Option]]:
-    """As given, reversed, and then shuffled. A scale keeps its levels in sequence."""
-    options, rng = [*question.options], random.Random(0)
+    """List the options as given, reversed, and then shuffled. A scale is never shuffled."""
+    options = list(question.options)
+    rng = random.Random(0)
     found = [options, options[::-1]]
     for _ in range(20 * count if question.type == "choice" else 0):
         if len(found) < count and (order := rng.sample(options, len(options))) not in found:
@@ -143,32 +143,34 @@ def _around_the_input(question: TypedQuestion, order: Sequence[Option]) -> tuple
 
 
 class Decider:
-    """For one input."""
+    """Decides questions about one input."""
 
     def __init__(self, member: Member, text: str, system: str | None) -> None:
         self._member = member
-        self._words = member.vocabulary
+        self._vocabulary = member.vocabulary
         self._system = system
         self._text = member.prompter.quoted(text)
         member.prompter.refuse_far_too_long("The input", text)
         frame = member.prompter.frame(_MARKER, system)
         self._opening, _, closing = frame.text.rpartition(_MARKER)
         self._is_chat = bool(frame.messages)
-        thoughts = member.extractor.thoughts
+        thoughts = member.thoughts
         self._closing = closing + thoughts.skipped(frame.text) if self._is_chat else "\n"
         self._input_first: list[int] | None = None
 
     def _tokens(self, text: str) -> list[int]:
         prompter = self._member.prompter
-        prompter.refuse_far_too_long(_WHAT, text := self._opening + text)
-        tokens = self._words.encode(text) if self._is_chat else prompter.plain_tokens(text)
-        self._words.check(tokens)
+        text = self._opening + text
+        prompter.refuse_far_too_long(_WHAT, text)
+        tokens = self._vocabulary.encode(text) if self._is_chat else prompter.plain_tokens(text)
+        self._vocabulary.check(tokens)
         return tokens
 
     def _row(self, question: TypedQuestion, order: Sequence[Option]) -> _Row:
         before, after = map(self._member.prompter.quoted, _around_the_input(question, order))
         if _is_question_first(question):
-            head, rest = self._tokens(before.rstrip()), f" {self._text}{after}"
+            head = self._tokens(before.rstrip())
+            rest = f" {self._text}{after}"
         else:
             head = self._input_first = self._input_first or self._tokens(before + self._text)
             rest = after
@@ -180,25 +182,23 @@ class Decider:
             )
             shared = common_length([head[:-TAIL], tokens])
             return _Row(tokens[:shared], tokens[shared:])
-        keep, more = self._words.join(head[-TAIL:], rest)
+        keep, more = self._vocabulary.join(head[-TAIL:], rest)
         return _Row(head[:-TAIL], head[-TAIL:][:keep] + more)
 
     def _paths(self, question: TypedQuestion, sampling: Sampling) -> Job[tuple[list[_Row], int]]:
-        """The model's reasoning, each up to where its answer begins; and the tokens drawn."""
+        """Sample the model's reasoning up to its answer, and count the tokens drawn."""
         before, after = _around_the_input(question, question.options)
         asked = f"{before}{self._text}{after}\n\n{_REASON}"
-        reader = PathReader(self._member, self._member.prompter.as_it_is(asked, self._system))
-        written = yield from Writer(reader, sampling, False).write(
-            sampling.path_seeds(reader.prompt.tokens)
-        )
+        reader = AnswerReader(self._member, self._member.prompter.as_it_is(asked, self._system))
+        seeds = sampling.path_seeds(reader.prompt.tokens)
+        written = yield from reader.writer(sampling, to_end=False).write(seeds)
+
         rows = []
         for reply in written:
-            found = reader.extractor.find(reply.text)
-            text = (
-                reply.text[: found.start]
-                if found
-                else reader.spaced(reader.extractor.with_cue(reply.text))
-            )
+            if found := reader.extractor.find(reply.text):
+                text = reply.text[: found.start]
+            else:
+                text = reader.spaced(reader.extractor.with_cue(reply.text))
             stem = reader.tokens_for(text, reply.tokens or reader.tail)
             rows.append(_Row(reader.prefix, stem, "" if text[-1:] in ' \n{"' else " "))
         return rows, sum(reply.draws for reply in written)
@@ -239,7 +239,7 @@ class Decider:
         return Estimate(decisions=decisions, usage=Usage(read, drawn), **statistics)
 
     def _ready(self, name: str, question: TypedQuestion, row: _Row) -> _Scored:
-        options = _options_after(self._words, question, row)
+        options = _options_after(self._vocabulary, question, row)
         stem = row.stem[: len(row.stem) - options.dropped]
         length = len(row.prefix) + len(stem) + options.longest
         _checks.fits(_WHAT, length, self._member.context_length, "input")

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from pyuqfast.calibration.regression import fit_softmax
 from pyuqfast.estimate import Decision
 from pyuqfast.kinds.decisions.probabilities import Array, normalised, unfitted
 
@@ -22,7 +23,7 @@ _STANDARD_ERRORS = 1.5  # by which a richer form must beat the first on held-out
 
 
 def _inputs(decisions: Sequence[Decision], by_order: bool) -> tuple[Array, Array]:
-    """The logs of the options' mean probabilities, and what a weight for each pair reads.
+    """Return the logs of the options' mean probabilities, and what the weights of pairs read.
 
     Each order errs in its own way, so it is read apart. Paths have no such place, and are averaged.
     """
@@ -33,7 +34,7 @@ def _inputs(decisions: Sequence[Decision], by_order: bool) -> tuple[Array, Array
 
 
 def _leads(logs: Array, options: list[int]) -> Array:
-    """By how many nats each of these options leads the likeliest of the others."""
+    """Say by how many nats each of these options leads the likeliest of the others."""
     return logs[:, options] - np.delete(logs, options, axis=1).max(1, keepdims=True)
 
 
@@ -65,13 +66,16 @@ class OptionModel:
     def fit(
         cls, decisions: Sequence[Decision], golds: Sequence[int], *, by_order: bool
     ) -> tuple[Self, Array]:
-        """And each decision's probabilities from a fit that did not see it."""
+        """Also return each decision's probabilities from a fit that did not see it."""
         by_order = by_order and np.size(decisions[0].logprobs) <= _MOST_READINGS
-        (logs, readings), right = _inputs(decisions, by_order), np.array(golds)
+        logs, readings = _inputs(decisions, by_order)
+        right = np.array(golds)
         rows = np.arange(len(right))
-        folds, held_out = rows % _FOLDS, []
+        folds = rows % _FOLDS
+        held_out = []
         for form in _FORMS if len(right) >= 2 * _FOLDS else _FORMS[:1]:
-            held_out.append(found := np.empty_like(logs))
+            found = np.empty_like(logs)
+            held_out.append(found)
             for fold in np.unique(folds):
                 rest = folds != fold
                 fitted = cls._fit(logs[rest], readings[rest], right[rest], *form)
@@ -122,42 +126,16 @@ class OptionModel:
         on_offsets: float | None,
         on_weights: float | None,
     ) -> Self:
-        from scipy.optimize import minimize
-
-        size = logs.shape[1]
-        centre, spread, wanted = readings.mean(0), readings.std(0) + 0.1, np.eye(size)[right]
+        centre = readings.mean(0)
+        spread = readings.std(0) + 0.1
         table = np.c_[np.ones(len(right)), (readings - centre) / spread]
-        penalties = np.array([x for x in (on_offsets, *[on_weights] * len(centre)) if x])[:, None]
-        table = table[:, : len(penalties)]
+        penalties = np.array([x for x in (on_offsets, *[on_weights] * len(centre)) if x])
+        fit = fit_softmax(
+            table[:, : len(penalties)], right, penalties, logprobs=logs, tolerance=1e-6
+        )
 
-        def loss(values: Array) -> tuple[float, Array]:
-            scale, weights = np.exp(np.clip(values[0], -5, 3)), values[1:].reshape(-1, size)
-            logprobs = normalised(scale * logs + table @ weights)
-            errors = np.exp(logprobs) - wanted
-            total = (values[0] ** 2 + (penalties * weights**2).sum()) / 2 - (
-                logprobs * wanted
-            ).sum()
-            slopes = table.T @ errors + penalties * weights
-            return total, np.append(scale * (errors * logs).sum() + values[0], slopes)
-
-        start = np.zeros(1 + len(penalties) * size)
-        values = minimize(
-            loss, start, jac=True, method="L-BFGS-B", options={"maxiter": 200, "ftol": 1e-6}
-        ).x
-        found = values[1:].reshape(-1, size)
-        weights = found[1:] / spread[:, None] if on_weights else np.zeros((0, size))
-        offsets = found[:1].sum(0) - (centre @ weights if on_weights else 0)
-        return cls(float(np.exp(np.clip(values[0], -5, 3))), offsets.tolist(), weights.tolist())
-
-
-@dataclass(frozen=True)
-class QuestionModels:
-    """The guarantee was tested on a fit to half of the records, so that gives every decision which
-    is passed. One that is not passed gets the best guess, from a fit to all of them."""
-
-    tested: OptionModel
-    final: OptionModel
-
-    def may_pass(self, decision: Decision) -> bool:
-        """No record has shown that the model is ever right about an option that none had."""
-        return list(decision.probabilities).index(decision.value) not in self.tested.unseen
+        offsets = fit.weights[:1].sum(0)
+        if not on_weights:
+            return cls(fit.scale, offsets.tolist(), [])
+        weights = fit.weights[1:] / spread[:, None]
+        return cls(fit.scale, (offsets - centre @ weights).tolist(), weights.tolist())

@@ -12,11 +12,12 @@ from typing import Any
 from pyuqfast import _checks
 from pyuqfast._digests import text_digest
 from pyuqfast.errors import InputError, InputTypeError, checking
+from pyuqfast.parsing.yes_or_no import yes_or_no
 
-MAX_QUESTIONS, MAX_OPTIONS, MAX_NAME = 400, 255, 200
+MAX_QUESTIONS = 400
+MAX_OPTIONS = 255
+MAX_NAME = 200  # characters
 _LONGEST_LEVEL = 40  # characters. Longer levels are described, and answered by number.
-_YES_OR_NO = {"yes": True, "y": True, "true": True, "1": True, "1.0": True}
-_YES_OR_NO |= {"no": False, "n": False, "false": False, "0": False, "0.0": False}
 
 _NUMBER = re.compile(r"(?<![\w.])[-+]?\d{1,20}(?:\.\d{1,20})?")
 Value = str | bool | int
@@ -85,8 +86,8 @@ class TypedQuestion:
 
     def _values_called(self, gold: str | float) -> list[Value]:
         if self.type == "noul":
-            text = _loosely(gold)
-            return [_YES_OR_NO[text]] if text in _YES_OR_NO else []
+            value = yes_or_no(gold)
+            return [] if value is None else [value]
 
         named = list(zip(self.options, self.names, strict=True))
         exactly = [option.value for option, own in named if own == gold]
@@ -140,7 +141,7 @@ def as_text(value: Any, what: str) -> str:
 
 
 @checking("questions")
-def parse(given: Any) -> dict[str, TypedQuestion]:
+def parse_questions(given: Any) -> dict[str, TypedQuestion]:
     if not isinstance(given, Mapping):
         raise InputTypeError(
             f"questions must be an object of questions by name, not {type(given).__name__}."
@@ -159,13 +160,12 @@ def _question(name: str, given: Any) -> TypedQuestion:
     given = given.model_dump(mode="json") if hasattr(given, "model_dump") else given
     if not isinstance(given, Mapping):
         raise InputTypeError(f"The question {name} must be an object with a `type`.")
-    for field in (
-        x for x in given.keys() - {"type", "instructions", "criteria"} if given[x] is not None
-    ):
-        raise InputError(
-            f"The question {name} has `{field!s:.40}`: use `type`, `instructions` and `criteria`."
-        )
-    kind, criteria = given.get("type"), given.get("criteria")
+    for field, value in given.items():
+        if value is not None and field not in ("type", "instructions", "criteria"):
+            advice = "use `type`, `instructions` and `criteria`"
+            raise InputError(f"The question {name} has `{field!s:.40}`: {advice}.")
+    kind = given.get("type")
+    criteria = given.get("criteria")
     if kind == "box":
         raise InputError(f"The question {name} is about an image, and only text is read.")
     _checks.one_of(f"The type of {name}", kind, ("choice", "noul", "score"))
@@ -175,10 +175,10 @@ def _question(name: str, given: Any) -> TypedQuestion:
     instructions = as_text(given.get("instructions"), f"The `instructions` of {name}").strip()
     if kind == "noul" and not (instructions or any(one.description for one in options)):
         raise InputError(f"The question {name} asks nothing: give it `instructions`.")
-    return typed(name, str(kind), instructions, options)
+    return typed_question(name, str(kind), instructions, options)
 
 
-def typed(name: str, kind: str, instructions: str, options: list[Option]) -> TypedQuestion:
+def typed_question(name: str, kind: str, instructions: str, options: list[Option]) -> TypedQuestion:
     _checks.whole_number(f"The number of options of {name}", len(options), 2, MAX_OPTIONS)
     for option in options:
         if not 0 < len(_checks.text("An option", option.name)) <= MAX_NAME:
@@ -192,9 +192,8 @@ def typed(name: str, kind: str, instructions: str, options: list[Option]) -> Typ
 
 def _choices(name: str, criteria: Any) -> list[Option]:
     is_list = isinstance(criteria, (list, tuple))
-    if not (isinstance(criteria, Mapping) or is_list) or not all(
-        isinstance(x, str) for x in criteria
-    ):
+    is_a_collection = is_list or isinstance(criteria, Mapping)
+    if not (is_a_collection and all(isinstance(option, str) for option in criteria)):
         raise InputTypeError(
             f"The `criteria` of {name} must map each option's name to its description, or to null."
         )
@@ -204,16 +203,12 @@ def _choices(name: str, criteria: Any) -> list[Option]:
 
 def _yes_and_no(name: str, criteria: Any) -> list[Option]:
     criteria = {} if criteria is None else criteria
-    if not isinstance(criteria, Mapping) or not all(_loosely(x) in _YES_OR_NO for x in criteria):
+    if not isinstance(criteria, Mapping) or None in map(yes_or_no, criteria):
         raise InputTypeError(
             f"The `criteria` of {name} may describe `true` and `false`, and nothing else."
         )
-    about = {
-        _YES_OR_NO[_loosely(x)]: as_text(text, "A description") for x, text in criteria.items()
-    }
-    return [
-        Option(value, word, about.get(value, "")) for value, word in ((True, "Yes"), (False, "No"))
-    ]
+    about = {yes_or_no(value): as_text(text, "A description") for value, text in criteria.items()}
+    return [Option(True, "Yes", about.get(True, "")), Option(False, "No", about.get(False, ""))]
 
 
 def _levels(name: str, criteria: Any) -> list[Option]:
@@ -223,10 +218,9 @@ def _levels(name: str, criteria: Any) -> list[Option]:
 
 
 def levels(labelled: list[tuple[str, str]]) -> list[Option]:
-    """From each level's label and description."""
+    """Make a score's options from each level's label and description."""
     labels = [" ".join(label.split()) for label, _ in labelled]
-    if len(set(labels)) == len(labels) and all(
-        0 < len(x) <= _LONGEST_LEVEL and x[0] not in "{[" for x in labels
-    ):
+    are_short = all(0 < len(label) <= _LONGEST_LEVEL and label[0] not in "{[" for label in labels)
+    if are_short and len(set(labels)) == len(labels):
         return [Option(i, labels[i], about) for i, (_, about) in enumerate(labelled)]
     return [Option(i, str(i), ": ".join(filter(None, pair))) for i, pair in enumerate(labelled)]

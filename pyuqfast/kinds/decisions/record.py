@@ -1,140 +1,148 @@
-"""Typed questions about one input: each decision is a part."""
+"""A request to answer typed questions about one input. Each decision is a part."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from pyuqfast._digests import digest_of_input
-from pyuqfast.calibration.policy import check_questions
+from pyuqfast.calibration.policy import part_model_of
 from pyuqfast.engine.requests import Job
 from pyuqfast.errors import InputError, InputTypeError, checking
 from pyuqfast.estimate import Estimate
-from pyuqfast.kinds.base import Grades, Request, Setup, question_of
-from pyuqfast.kinds.decisions import questions
+from pyuqfast.kinds.base import Grade, Record, question_in
+from pyuqfast.kinds.decisions import cells
+from pyuqfast.kinds.decisions.calibration import FittedQuestions
 from pyuqfast.kinds.decisions.decider import Decider
-from pyuqfast.kinds.decisions.questions import TypedQuestion, Value, as_text
-from pyuqfast.records.completions import text_of
-from pyuqfast.records.rows import Record, key
+from pyuqfast.kinds.decisions.input_text import text_of_input
+from pyuqfast.kinds.decisions.questions import TypedQuestion, Value, digest_of_set, parse_questions
+from pyuqfast.options import Deciding
+from pyuqfast.pipeline.pipeline import Pipeline
+from pyuqfast.records.columns import Columns
+from pyuqfast.records.inputs import Inputs, RowInputs
+from pyuqfast.records.rows import key
 
 
 @dataclass(frozen=True)
-class DecisionsRequest(Request):
+class DecisionsRecord(Record):
     text: str
     questions: dict[str, TypedQuestion]
     system: str | None = None
 
+    kind_name = "decisions"
+    prompt_names = ("input",)
+
     @classmethod
-    def of(cls, record: Record) -> Self:
-        for name in (
-            x for x in ("paths", "reply", "schema", "tools") if getattr(record, x) is not None
-        ):
-            raise InputError(f"Questions do not work with `{name}`: leave one out.", name)
-        typed, context = questions.parse(record.questions), question_of(record).context
+    def accepts(cls, inputs: Inputs) -> bool:
+        return inputs.get("input") is not None and isinstance(cells.own_questions(inputs), Mapping)
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> Self:
+        given = cells.own_questions(inputs) or inputs.defaults.get("questions")
+        if given is None and isinstance(inputs, RowInputs):
+            raise InputError("The record has no `questions`.", "questions")
+        question = question_in(inputs, cls.prompt_names)
+        for name, other in ("paths", inputs.paths()), ("reply", inputs.given_reply):
+            if other is not None:
+                raise InputError(f"Questions do not work with `{name}`: leave one out.", name)
+
+        questions = parse_questions({} if given is None else given)
         with checking("input"):
-            text = _as_text(record.prompt)
-            if not text.strip() or _is_hollow(record.prompt):
-                raise InputError("The input is empty.")
-        return cls(f"{context}\n\n{text}" if context else text, typed, record.system)
+            text = text_of_input(question.prompt)
+        if question.context:
+            text = f"{question.context}\n\n{text}"
+        return cls(text, questions, question.system)
+
+    @classmethod
+    def further_columns(cls, columns: Columns) -> Iterable[str]:
+        return ["questions"]
+
+    @classmethod
+    def gold_columns(cls, columns: Columns) -> Iterable[str]:
+        return cells.gold_columns(columns)
+
+    @classmethod
+    def truth_in(cls, row: RowInputs) -> Any:
+        return cells.golds_in(row)
+
+    @classmethod
+    def option_settings(cls, pipeline: Pipeline, mode: str) -> dict[str, Any]:
+        if not pipeline.method.members or pipeline.method.is_ensemble:
+            raise InputError("A decision needs one model, which scores its options.", "questions")
+        if why := pipeline.unavailable.get("predictive_entropy"):
+            raise InputError(f"Options cannot be scored, since {why}.", "questions")
+
+        given = {name for name, value in pipeline.sampling.given().items() if value}
+        if unused := sorted(given & {"weighted", "measures", "early_stop"}):
+            raise InputError(f"{unused[0]} has no effect on a decision: leave it out.", unused[0])
+        if _reasons_first(pipeline):
+            if pipeline.sampler:
+                message = "A decision's paths are the model's own: leave out the sampler."
+                raise InputError(message, "n_paths")
+            return pipeline.sampling.settings()
+        if unused := sorted(given - {"seed", "max_new_tokens"}):
+            raise InputError(f"{unused[0]} has no effect on a decision without n_paths.", unused[0])
+        return {"n_paths": 0, "n_orders": pipeline.options_of(Deciding).n_orders}
+
+    @classmethod
+    def check_defaults(cls, pipeline: Pipeline, mode: str, defaults: Mapping[str, Any]) -> None:
+        _check_against_the_policy(pipeline, defaults.get("questions") or {})
 
     @property
-    def kind(self) -> dict[str, str]:
-        return {"mode": "decide", "parts": "decisions"}
+    def mode(self) -> str:
+        return "decide"
+
+    def input_settings(self, pipeline: Pipeline) -> dict[str, Any]:
+        return {"questions": digest_of_set(one.digest for one in self.questions.values())}
+
+    def check(self, pipeline: Pipeline) -> None:
+        _check_against_the_policy(pipeline, self.questions)
 
     @property
     def input_digest(self) -> str:
         asked = sorted(question.digest for question in self.questions.values())
         return digest_of_input(self.text, self.system, asked)
 
-    def option_settings(self, setup: Setup) -> dict[str, Any]:
-        pipeline, sampling = setup.pipeline, setup.sampling
-        if not pipeline.method.members or pipeline.method.is_ensemble:
-            raise InputError("A decision needs one model, which scores its options.", "questions")
-        if why := pipeline.unavailable.get("predictive_entropy"):
-            raise InputError(f"Options cannot be scored, since {why}.", "questions")
-        given = [name for name in sorted(sampling.model_fields_set) if getattr(sampling, name)]
-        for name in {"weighted", "measures", "early_stop"}.intersection(given):
-            raise InputError(f"{name} has no effect on a decision: leave it out.", name)
-        if not setup.reasons_first:
-            for name in sorted({*given} - {"seed", "max_new_tokens"}):
-                raise InputError(f"{name} has no effect on a decision without n_paths.", name)
-            return {"n_paths": 0, "n_orders": setup.n_orders}
-        if pipeline.sampler:
-            raise InputError(
-                "A decision's paths are the model's own: leave out the sampler.", "n_paths"
-            )
-        return sampling.settings()
+    def run(self, pipeline: Pipeline) -> Job[Estimate]:
+        decider = Decider(pipeline.method.members[0], self.text, self.system)
+        sampling = pipeline.sampling if _reasons_first(pipeline) else None
+        return decider.estimate(self.questions, pipeline.options_of(Deciding).n_orders, sampling)
 
-    def input_settings(self, setup: Setup) -> dict[str, Any]:
-        digests = {name: question.digest for name, question in self.questions.items()}
-        if setup.pipeline.policy and not setup.is_lenient:
-            check_questions(setup.pipeline.policy, digests)
-        return {"questions": questions.digest_of_set(digests.values())}
-
-    def run(self, setup: Setup) -> Job[Estimate]:
-        decider = Decider(setup.pipeline.method.members[0], self.text, self.system)
-        return decider.estimate(
-            self.questions, setup.n_orders, setup.sampling if setup.reasons_first else None
-        )
-
-    def stored_truth(self, truth: Any) -> dict[str, Value]:
-        """The value of each question that has one."""
-        if not isinstance(truth, Mapping) and len(self.questions) > 1:
-            raise InputTypeError(
-                "`gold` must be an object with an answer for each question.", "gold"
-            )
-        names = {key(name): name for name in self.questions} | {
-            name: name for name in self.questions
-        }
-        golds = {}
-        for given, gold in (
-            truth.items() if isinstance(truth, Mapping) else [(*self.questions, truth)]
-        ):
-            if gold is not None and str(gold).strip():
-                if (name := names.get(given) or names.get(key(str(given)))) is None:
-                    raise InputError(f"`gold` has `{given!s:.80}`, which is no question.", "gold")
-                golds[name] = self.questions[name].value_of(gold, name)
-        return golds
-
-    def check_truth(self, setup: Setup, truth: Any) -> None:
-        if not self.stored_truth(truth):
+    def check_truth(self, pipeline: Pipeline, truth: Any) -> None:
+        if not self._gold_values(truth):
             raise InputError("`gold` answers none of the questions.", "gold")
 
-    def grade(self, setup: Setup, estimate: Estimate, truth: Any) -> tuple[bool, Grades]:
-        grades = {
-            name: estimate.decisions[name].value == x
-            for name, x in self.stored_truth(truth).items()
-        }
-        return all(grades.values()), grades
+    def grade(self, pipeline: Pipeline, estimate: Estimate, truth: Any) -> Grade:
+        golds = self._gold_values(truth)
+        grades = {name: estimate.decisions[name].value == gold for name, gold in golds.items()}
+        return Grade(all(grades.values()), grades, golds)
+
+    def _gold_values(self, truth: Any) -> dict[str, Value]:
+        """Return the right value of each question that has one."""
+        if not isinstance(truth, Mapping):
+            if len(self.questions) > 1:
+                message = "`gold` must be an object with an answer for each question."
+                raise InputTypeError(message, "gold")
+            truth = dict.fromkeys(self.questions, truth)
+
+        by_key = {key(name): name for name in self.questions}
+        golds = {}
+        for given, gold in truth.items():
+            if gold is None or not str(gold).strip():
+                continue
+            name = given if given in self.questions else by_key.get(key(str(given)))
+            if name is None:
+                raise InputError(f"`gold` has `{given!s:.80}`, which is no question.", "gold")
+            golds[name] = self.questions[name].value_of(gold, name)
+        return golds
 
 
-def _is_hollow(given: Any) -> bool:
-    """Whether it is a list or an object with nothing in it to judge, as ``[]`` and ``[""]`` are."""
-    if isinstance(given, Mapping):
-        return not given
-    if isinstance(given, (list, tuple)):
-        return all(item is None or _is_hollow(item) for item in given)
-    return isinstance(given, str) and not given.strip()
+def _reasons_first(pipeline: Pipeline) -> bool:
+    """Whether a decision has paths. By default it has none."""
+    return "n_paths" in pipeline.sampling.model_fields_set
 
 
-def _is_message(given: Any) -> bool:
-    has_role = isinstance(given, Mapping) and isinstance(given.get("role"), str)
-    return has_role and bool(given.keys() & {"content", "tool_calls", "function_call"})
-
-
-def _as_text(given: Any) -> str:
-    """Messages become a transcript, since the question is about them and is not their next turn."""
-    if not (isinstance(given, (list, tuple)) and given and all(map(_is_message, given))):
-        return as_text(given, "The input")
-    turns = [turn for turn in map(_turn, given) if turn]
-    return as_text("\n".join(turns), "The input")
-
-
-def _turn(message: Mapping[str, Any]) -> str:
-    """Write out all that a message holds, since any of it may bear on a question."""
-    fields = {name: x for name, x in message.items() if x is not None and not _is_hollow(x)}
-    speaker = fields.pop("role", "")
-    if "name" in fields:
-        speaker += f" ({as_text(fields.pop('name'), 'A name')})"
-    said = [text_of(fields.pop("content", None)), as_text(fields.pop("tool_calls", None), "A call")]
-    said.append(as_text(fields or None, "A message"))
-    return f"{speaker}: {' '.join(filter(None, said))}" if any(said) else ""
+def _check_against_the_policy(pipeline: Pipeline, questions: Mapping[str, TypedQuestion]) -> None:
+    policy = pipeline.policy
+    if policy and isinstance(models := part_model_of(policy), FittedQuestions):
+        digests = {name: question.digest for name, question in questions.items()}
+        models.check_questions(digests, policy.settings)

@@ -4,15 +4,14 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from pyuqfast.errors import InputError
 from pyuqfast.parsing import json_tree
 from pyuqfast.parsing.json_tree import Node
+from pyuqfast.prompts.tools import ARGUMENTS, CALL_IDS, NAME
 
-# A template shows its format when it renders a call with these.
-NAME, ARGUMENTS = "Zq7tool", {"Zq7a": "Zq7x", "Zq7b": "Zq7y"}
-CALL_IDS = "a" * 9, "b" * 9
 _SHOWN = re.compile(r"(.*?)Zq7tool(.*?)Zq7a(.*?)Zq7x(.*?)Zq7b.*?Zq7y", re.S)
 _OPENS_JSON = re.compile(r'\[?\{\s*"name": ?"$')
 _MARK = r"<\|?/?\w+\|?>|\[[A-Z_]+\]"
@@ -169,6 +168,19 @@ class CallFormat:
             end = following.start() if following else len(text)
             return Node(text[start:end], start, end)
         return Node({name: node.value for name, node in members.items()}, start, at, members)
+
+
+def call_format_of(example_calls: Sequence[str]) -> CallFormat:
+    """Learn it from a template's examples. A template that writes no calls is asked for JSON."""
+    if not example_calls:
+        return CallFormat()
+    if found := CallFormat.shown_by(*example_calls):
+        return found
+    raise InputError(
+        f"This model calls tools in a format that cannot be read: {example_calls[0]!r:.160}. "
+        "Ask for the arguments with a schema instead.",
+        "tools",
+    )
 
 
 def _common_end(first: str, second: str) -> str:

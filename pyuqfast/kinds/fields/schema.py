@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from pyuqfast.kinds.fields.typed_values import (
     under_schema,
 )
 from pyuqfast.parsing import json_tree
+from pyuqfast.parsing.json_schema import BOUNDS, BY_NAME, COMBINED, INNER, subschemas
 from pyuqfast.parsing.json_tree import MAX_DEPTH, Node
 
 MAX_CHARACTERS = 100_000
@@ -26,24 +27,11 @@ MAX_FIELDS = 1024
 _GRAMMAR = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 # What the grammar cannot enforce is checked on the finished path.
 _GRAMMAR |= {"lenient": True, "coerce_one_of": True}
-BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 _LARGEST_BOUND = 2**53
 _LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 _CITATION = re.compile(r"\[\d{1,3}(?:, ?\d{1,3})*\]")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _loaded = functools.lru_cache(256)(json.loads)
-# The keywords that hold schemas: by name, and alone or in a list.
-_BY_NAME = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
-_COMBINED = "allOf", "anyOf", "oneOf"
-_INNER: tuple[str, ...] = (
-    *_COMBINED,
-    "items",
-    "prefixItems",
-    "additionalItems",
-    "additionalProperties",
-    "not",
-)
-_INNER += ("if", "then", "else", "contains", "propertyNames", "unevaluatedProperties")
 
 
 @dataclass(frozen=True)
@@ -186,7 +174,7 @@ class Schema:
         # Where an object's fields are declared in several places, each place knows only some.
         if not any(
             len(one.get("allOf", ())) > 1
-            or ("properties" in one and not one.keys().isdisjoint((*_COMBINED, "$ref")))
+            or ("properties" in one and not one.keys().isdisjoint((*COMBINED, "$ref")))
             for one in schemas
         ):
             for one in schemas:
@@ -241,16 +229,6 @@ def _not_valid(place: Sequence[Any], cause: str) -> str:
 ANY_CALL = Schema('{"properties": {"arguments": {"type": "object"}}}', tools="[]", is_optional=True)
 
 
-def without_nulls(schema: Any) -> Any:
-    """In a table, a schema also has the keywords and fields of every other row, each as null."""
-    if isinstance(schema, dict):
-        may_be_null = "null" in str(schema.get("type") or "null")
-        kept = {n: x for n, x in schema.items() if x is not None or (n == "const" and may_be_null)}
-        return {n: x if n in ("const", "enum") else without_nulls(x) for n, x in kept.items()}
-    is_array = isinstance(schema, list) or getattr(schema, "ndim", 0) > 0
-    return [*map(without_nulls, schema)] if is_array else schema
-
-
 def _is_a_citation(node: Node, text: str) -> bool:
     """As in "taken from the table [1]": small numbers in brackets, after a word on their line."""
     before = text[max(node.start - 2, 0) : node.start].rstrip(" ")
@@ -299,19 +277,6 @@ def _checked_text(schema: Any) -> str:
     return text
 
 
-def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(schema, list):
-        for one in schema:
-            yield from subschemas(one)
-    elif isinstance(schema, dict):
-        yield schema
-        for keyword, inner in schema.items():
-            if keyword in _BY_NAME and isinstance(inner, dict):
-                yield from subschemas([*inner.values()])
-            elif keyword in _INNER:
-                yield from subschemas(inner)
-
-
 def _refuse_to_fetch(uri: str) -> Any:
     raise ValueError("a $ref must point inside the schema")
 
@@ -322,7 +287,7 @@ def _validator(text: str) -> Any:
 
     if not isinstance(schema := json.loads(text), dict):
         raise InputTypeError("A schema must be a JSON object.", "schema")
-    if schema and not schema.keys() & {"type", "$ref", "enum", "const", *_BY_NAME, *_INNER}:
+    if schema and not schema.keys() & {"type", "$ref", "enum", "const", *BY_NAME, *INNER}:
         cause = "The schema has no `type` or `properties`: give a JSON Schema, and not an example."
         raise InputError(cause, "schema")
     sizes = (len(x) for one in subschemas(schema) if isinstance(x := one.get("properties"), dict))

@@ -13,6 +13,7 @@ from pyuqfast.estimate import LOW_SUPPORT, Estimate, Sentence, Usage
 from pyuqfast.kinds.sentences import entailment, gain, mismatch, support, talk
 from pyuqfast.kinds.sentences.checker import Checker, check_language
 from pyuqfast.kinds.sentences.claims import Claim, claims
+from pyuqfast.kinds.sentences.context_in_prompt import without_the_context
 from pyuqfast.kinds.sentences.entailment import Finding
 from pyuqfast.kinds.sentences.evidence import Index, index_of
 from pyuqfast.kinds.sentences.segments import sentence_spans
@@ -44,7 +45,7 @@ class LongReply:
         self._reply = reply
         self.context = str(question.context)
 
-        thoughts = Thoughts(member.extractor.thoughts.families) if member else Thoughts()
+        thoughts = Thoughts(member.thoughts.families) if member else Thoughts()
         after_thought = thoughts.leading(reply)[1]
         self._first = len(reply) if after_thought is None else after_thought
         spans = sentence_spans(reply[self._first :])
@@ -81,7 +82,7 @@ class LongReply:
 
     def _searched(self) -> tuple[Question, Index, dict[int, Claim]]:
         """Return the question without the context, the context's index, and the claims."""
-        question = gain.without_the_context(self._question)
+        question = without_the_context(self._question)
         if self._checker:
             check_language(self._checker, "reply", self._reply[self._first :])
             check_language(self._checker, "context", self.context)

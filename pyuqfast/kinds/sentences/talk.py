@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 
 from pyuqfast.engine.requests import Job
 from pyuqfast.kinds.sentences.checker import Checker
-from pyuqfast.method import few_shot
+from pyuqfast.method.few_shot import Task
 from pyuqfast.method.member import Member
 
+_IS_TALK = Task(Path(__file__).with_name("talk.toml"), "sentence")
 _PENALTY = 0.5
 _MARGIN = 0.1  # on a scale from the typical claim, -1, to typical talk, 1
 _LEAST_ACCURACY = 0.85  # on examples that are left out. A weaker checker takes nothing for talk.
@@ -80,7 +81,7 @@ def by_the_model(member: Member, sentences: Sequence[str]) -> Job[list[bool]]:
     """Say of each sentence whether it is talk."""
     short = [x for x in sentences if len(x) <= _LONGEST and _MAY_BE_TALK.search(x)]
     texts = sorted({text for sentence in short for text in with_clauses(sentence)})
-    values = (yield from few_shot.on_its_scale(member, "sentence", texts)) if texts else []
+    values = (yield from _IS_TALK.on_its_scale(member, texts)) if texts else []
     talk = {text for text, value in zip(texts, values, strict=True) if value > _OF_THE_MODEL}
     return [talk.issuperset(with_clauses(sentence)) for sentence in sentences]
 

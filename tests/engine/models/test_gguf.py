@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer
 
 from pyuqfast import Engine, Policy, Scorer
-from pyuqfast.calibration.regression import Regression
+from pyuqfast.calibration.confidence import Regression
 from pyuqfast.engine.models import loading
 from pyuqfast.engine.models import tokenizer as tokenizers
 from pyuqfast.engine.models.gguf import file as gguf_file

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from pyuqfast import Policy, Scorer
-from pyuqfast.calibration.regression import Regression
+from pyuqfast.calibration.confidence import Regression
 from pyuqfast.engine.models import identity
 from tests.calibration.test_probe import random_probe
 from tests.models import CHAT, SMOL, tiny_tokenizer, tiny_writer

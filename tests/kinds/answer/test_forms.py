@@ -6,6 +6,8 @@ import warnings
 import pytest
 
 from pyuqfast import Ensemble, Scorer
+from pyuqfast.kinds.answer.record import AnswerRecord
+from pyuqfast.prompts.prompter import Question
 from tests.method.test_table import PROMPT, TEXT_END, Oracle, close_to, probabilities
 from tests.models import CHAT, brief_writer, count_tokens, tiny_tokenizer, tiny_writer
 from tests.test_scorer import reciter
@@ -105,15 +107,9 @@ def test_a_sampled_path_runs_to_its_answer(kept, more, answer, status):
 
 
 def rendered(prompt, chat=CHAT, context=None, own_system=None, **options):
-    from pyuqfast.prompts.prompter import Question
-
     tokenizer = tiny_tokenizer(chat=chat)
-    scorer = Scorer(tiny_writer(tokenizer), tokenizer, **options)
-    return (
-        scorer._pipeline.method.members[0]
-        .prompter.render(Question(prompt, context, own_system))
-        .text
-    )
+    (member,) = Scorer(tiny_writer(tokenizer), tokenizer, **options)._pipeline.method.members
+    return AnswerRecord(Question(prompt, context, own_system)).reader(member).prompt.text
 
 
 def test_an_instruction_a_system_prompt_and_a_context_reach_the_prompt():

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyuqfast import Scorer, extract_answer, score_completion, vote
-from pyuqfast.method import vote as voting
+from pyuqfast.kinds.answer import voting
 from tests.kinds.answer.test_check import reciting
 from tests.models import SMOL, tiny_tokenizer, tiny_writer
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pyuqfast import extract_answer, score_completion
 from pyuqfast.kinds.answer.extract import Extractor
-from tests.test_cases import choice
+from tests.logged_replies import choice
 
 FIVE = [*"12345"]
 TEN = [str(number) for number in range(1, 11)]

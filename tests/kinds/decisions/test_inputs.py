@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from pyuqfast import Scorer
 from pyuqfast.engine.requests import Bounds, ScoreRequest
 from pyuqfast.errors import ModelError
+from pyuqfast.kinds.decisions.record import DecisionsRecord
 from pyuqfast.method import events
-from pyuqfast.pipeline.call import Call
-from pyuqfast.records.rows import Record
+from pyuqfast.records.inputs import Inputs
 from pyuqfast.serving.app import create_app
 from pyuqfast.serving.service import Config
 from tests.models import CHAT, plain_logprobs, recite, tiny_tokenizer, tiny_writer
@@ -308,7 +308,8 @@ def test_many_questions_of_many_options_are_worked_in_steps(scorer):
     """Between two steps the loop runs other jobs, and drops one whose client has gone."""
     levels = [str(number) for number in range(255)]
     asked = {f"q{i}": question("score", levels)["q"] | {"instructions": f"{i}?"} for i in range(9)}
-    job = Call(scorer._pipeline, {}).job_for(Record(prompt="Hi.", questions=asked))
+    record = DecisionsRecord.of(Inputs({"prompt": "Hi.", "questions": asked}))
+    job = scorer._pipeline.for_call({}).estimate(record)
 
     pauses, step = 0, next(job)
     while not isinstance(step, ScoreRequest):

@@ -15,9 +15,8 @@ from llguidance.hf import from_tokenizer
 from transformers import AutoTokenizer
 
 from pyuqfast import Scorer
-from pyuqfast.kinds.fields.calls import CallFormat
+from pyuqfast.kinds.fields.calls import CallFormat, call_format_of
 from pyuqfast.kinds.fields.schema import Schema
-from pyuqfast.prompts import tools
 from pyuqfast.prompts.chat import ChatOptions, checked_messages
 from tests.models import CHAT, recite, tiny_tokenizer, tiny_writer
 from tests.serving.test_replies import Chat
@@ -25,6 +24,13 @@ from tests.serving.test_replies import Chat
 PARAMETERS = {"city": {"type": "string"}, "days": {"type": "integer"}, "zip": {"type": "string"}}
 PARAMETERS = {name: x | {"description": name} for name, x in PARAMETERS.items()}
 FUNCTION = {"name": "weather", "description": "The forecast."}
+
+
+def format_of(tokenizer, variables):
+    examples = ChatOptions(variables).example_calls(tokenizer)
+    return call_format_of(examples) if examples else None
+
+
 TOOLS = [
     {
         "type": "function",
@@ -183,7 +189,7 @@ def test_parallel_calls_are_all_read(name):
         2
     ]
 
-    own = tools.call_format(tokenizer, {"tools": TOOLS})
+    own = format_of(tokenizer, {"tools": TOOLS})
     schema = replace(Schema.of_tools(TOOLS, None, is_optional=True), call_format=own)
     assert [call["arguments"]["city"] for call in schema.find(reply)[0].value] == cities
 
@@ -278,7 +284,7 @@ def test_a_format_that_cannot_be_read_is_an_error():
         "{% endfor %}{% endfor %}"
     )
     with pytest.raises(ValueError, match="format that cannot be read"):
-        tools.call_format(tiny_tokenizer(chat=template), {})
+        format_of(tiny_tokenizer(chat=template), {})
 
 
 @needs_templates
@@ -298,7 +304,7 @@ def test_two_turns_of_a_tool_loop(name):
         )
         for x in (asked, [*asked, said])
     )
-    opening = tools.call_format(tokenizer, {}).opening or '{"name"'
+    opening = format_of(tokenizer, {}).opening or '{"name"'
     reply = "</think>" * prompt.rstrip().endswith("<think>") + whole[whole.rindex(opening) :]
     scorer = Scorer(model := tiny_writer(tokenizer, max_position_embeddings=8192), tokenizer)
     recite(
@@ -327,7 +333,7 @@ def test_two_turns_of_a_tool_loop(name):
 def test_a_call_may_end_in_a_token_that_ends_its_line():
     tokenizer = AutoTokenizer.from_pretrained("ibm-granite/granite-4.0-350m")
     schema = Schema.of_tools(TOOLS, None, is_optional=False)
-    grammar = replace(schema, call_format=tools.call_format(tokenizer, {})).grammar()
+    grammar = replace(schema, call_format=format_of(tokenizer, {})).grammar()
     tokens = tokenizer.encode('{"name": "weather", "arguments": {"city": "Oslo"}}\n')
     assert tokenizer.decode(tokens[-1]) == '"}}\n'
     assert LLMatcher(from_tokenizer(tokenizer), grammar).consume_tokens(tokens)

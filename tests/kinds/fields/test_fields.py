@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyuqfast import Ensemble, Scorer, score_completion
-from pyuqfast.kinds.answer.grading import grade_fields
+from pyuqfast.kinds.fields.grading import grade_fields
 from pyuqfast.kinds.fields.schema import Schema
 from pyuqfast.parsing import json_tree
 from tests.engine.local.test_lookahead import ahead

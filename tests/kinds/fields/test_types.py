@@ -13,7 +13,7 @@ import pytest
 from llguidance import LLMatcher
 
 from pyuqfast import Scorer, score_completion
-from pyuqfast.kinds.answer.grading import grade_fields
+from pyuqfast.kinds.fields.grading import grade_fields
 from pyuqfast.kinds.fields.schema import Schema
 from tests.models import tiny_tokenizer, tiny_writer
 

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, RobertaConfig, RobertaForSequenceClassification
 
 from pyuqfast import Scorer
+from pyuqfast.kinds.sentences.record import CheckerState
 from tests.models import CHAT, SMOL, tiny_tokenizer, tiny_writer
 
 PLANS = "| Plan | Price | Storage |\n|---|---|---|\n| Basic | $30 | 10 GB |\n| Pro | $50 | 100 GB |"
@@ -157,7 +158,7 @@ def test_talk_makes_no_claim(real, reply):
 @pytest.mark.hub
 def test_a_copy_gets_the_checkers_own_reading(real):
     (one,) = real.check_sentences("When?", HALL[0], context=HALL[0]).sentences
-    (reading,) = real._pipeline.checker.read([(HALL[0], HALL[0])])
+    (reading,) = real._pipeline.state(CheckerState).checker.read([(HALL[0], HALL[0])])
     found = one.measures["entailment"], one.measures["contradiction"]
     assert found == pytest.approx(reading, abs=1e-3)
 

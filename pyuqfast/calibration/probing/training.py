@@ -1,4 +1,4 @@
-"""The probe's logistic regression, and the cross-validation that chooses and judges it."""
+"""Fits a probe, with the cross-validation that chooses its layer and judges it."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pyuqfast import registry
 from pyuqfast.calibration.metrics import Ranking
 from pyuqfast.calibration.probing.examples import Example
+from pyuqfast.calibration.regression import fit_logistic
 
 Array = NDArray[np.float64]
 Numbers = NDArray[np.int64]
@@ -17,11 +19,11 @@ _LEAST_QUESTIONS = 20
 _LEAST_OF_EACH_KIND = 5  # questions with a right path, and with a wrong one
 _FOLDS = 5
 _RESAMPLES = 1000
-_STRENGTHS = (5e-4, 2e-3, 8e-3)  # scikit-learn's C, for four paths a question
+_STRENGTHS = (5e-4, 2e-3, 8e-3)  # the variance of a weight's prior, for four paths a question
 _ALIKE = 0.5  # the share of their words that two variants of one story have in common
 
 
-class Found(NamedTuple):
+class Trained(NamedTuple):
     layers: list[int]
     weights: NDArray[np.float32]  # as in `Fitted`
     bias: float
@@ -37,7 +39,7 @@ def check_count(questions: int) -> None:
 
 
 def stories(questions: Sequence[str]) -> Numbers:
-    """A number for each question, which its variants share.
+    """Give each question a number, which its variants share.
 
     Variants stay in one fold. In different folds they would inflate the held-out score.
     """
@@ -63,14 +65,13 @@ def _logistic(
     x: NDArray[Any], right: NDArray[Any], strength: float, weights: Any = None
 ) -> tuple[Array, float]:
     """The penalty is on standardised features, and the result is for raw ones."""
-    from sklearn.linear_model import LogisticRegression
-
     if right.all() or not right.any():
         return np.zeros(x.shape[1]), float(np.log((right.sum() + 1) / ((~right).sum() + 1)))
-    centre, spread = x.mean(0), np.maximum(x.std(0), 1e-6)
-    model = LogisticRegression(C=strength, max_iter=500).fit((x - centre) / spread, right, weights)
-    slopes = model.coef_[0].astype(np.float64) / spread
-    return slopes, float(model.intercept_[0] - slopes @ centre)
+    centre = x.mean(0)
+    spread = np.maximum(x.std(0), 1e-6)
+    slopes, intercept = fit_logistic((x - centre) / spread, right, 1 / strength, weights)
+    slopes /= spread
+    return slopes, float(intercept - slopes @ centre)
 
 
 def _held_out(
@@ -88,7 +89,7 @@ def fit(
     examples: Sequence[Example],
     layers: Sequence[int],
     track: Callable[[list[Any]], Iterable[Any]] = iter,
-) -> Found:
+) -> Trained:
     """The examples hold the rows of `layers`. `track` shows the progress through a list."""
     examples = [example for example in examples if example.voted.any()]
     check_count(len(examples))
@@ -99,10 +100,10 @@ def fit(
                 f"needs examples of both kinds: give at least {_LEAST_OF_EACH_KIND} of each."
             )
     counts = np.array([len(example.right) for example in examples])
-    right, weights = (
-        np.concatenate([e.right for e in examples]),
-        np.repeat(4 / np.maximum(counts, 4), counts),
-    )
+    right = np.concatenate([example.right for example in examples])
+    weights = np.repeat(
+        4 / np.maximum(counts, 4), counts
+    )  # a question counts as four paths at most
     groups = stories([example.question for example in examples])
     if groups.max() + 1 < _FOLDS:
         raise ValueError(f"A probe needs at least {_FOLDS} different questions or contexts.")
@@ -114,10 +115,11 @@ def fit(
 
     choices = list(itertools.product(range(len(layers)), _STRENGTHS))
     logits = np.array([_held_out(features(n), right, folds, c, weights) for n, c in track(choices)])
-    starts, voted = np.cumsum(counts) - counts, np.concatenate([e.voted for e in examples])
+    starts = np.cumsum(counts) - counts
+    voted = np.concatenate([example.voted for example in examples])
 
     def means(values: NDArray[Any], among: NDArray[Any]) -> Array:
-        """For each question."""
+        """Average the values over each question's paths that are `among` those counted."""
         return np.add.reduceat(values * among, starts, -1) / np.add.reduceat(1.0 * among, starts)
 
     # The paths' values weigh the vote, and the voted answer's value ranks it. Both count alike.
@@ -127,14 +129,15 @@ def fit(
     picks = np.array([losses[:, folds[starts] != fold].sum(1).argmin() for fold in range(_FOLDS)])
     report = _gain(examples, logits[picks[folds], range(len(right))], groups)
 
-    layer, strength = choices[best := losses.sum(1).argmin()]
+    best = losses.sum(1).argmin()
+    layer, strength = choices[best]
     slopes, bias = _logistic(features(layer), right, strength, weights)
     # The penalty shrinks the logits, so they are scaled to be probabilities on held-out paths.
     (scale,), shift = _logistic(logits[best][:, None], right, 1.0, weights)
     scale, shift = (scale, shift) if scale > 0 else _rate_alone(right, weights)
     by_span = (scale * slopes).reshape(examples[0].rows.shape[1], -1).T
     report |= {"layers": [layers[layer]], "penalty": 1 / strength, "paths": len(right)}
-    return Found(
+    return Trained(
         report["layers"],
         np.ascontiguousarray(by_span, np.float32),
         float(scale * bias + shift),
@@ -151,16 +154,18 @@ def _rate_alone(right: NDArray[Any], weights: Array) -> tuple[float, float]:
 
 
 def _gain(examples: Sequence[Example], logits: Array, groups: Numbers) -> dict[str, Any]:
-    """The AUROC of the probe together with `mean`, less that of `mean`, for the voted answers."""
+    """Compare the AUROC of the probe together with `mean` with that of `mean` alone."""
     own = np.split(logits, np.cumsum([len(example.right) for example in examples])[:-1])
     values = [[some[e.voted].mean(), e.mean] for e, some in zip(examples, own, strict=True)]
-    x, right = np.array(values), np.array([e.right[e.voted].any() for e in examples])
-    both, folds = np.empty(len(x)), folds_of(groups)
+    x = np.array(values)
+    right = np.array([example.right[example.voted].any() for example in examples])
+    both = np.empty(len(x))
+    folds = folds_of(groups)
     for own in (folds == fold for fold in np.unique(folds)):
         # A useless probe's held-out logits run against the grades, which must not pass for a gain.
         both[own] = (x[own] - x.mean(0)) @ np.maximum(_logistic(x[~own], right[~own], 1.0)[0], 0)
-    rng, size = np.random.default_rng(0), groups.max() + 1
-    draws = rng.multinomial(size, np.full(size, 1 / size), _RESAMPLES)
+    size = groups.max() + 1
+    draws = np.random.default_rng(0).multinomial(size, np.full(size, 1 / size), _RESAMPLES)
     counts = np.vstack([np.ones(size), draws])[:, groups]
     with_probe, alone = (aurocs(scores, right, counts) for scores in (both, x[:, 1]))
     report: dict[str, Any] = {"questions": len(examples)}
@@ -176,7 +181,7 @@ def _gain(examples: Sequence[Example], logits: Array, groups: Numbers) -> dict[s
 
 
 def aurocs(scores: Array, right: NDArray[Any], counts: Array) -> Array:
-    """For each row of `counts`, which says how often each answer is counted."""
+    """Compute one for each row of `counts`, which says how often each answer is counted."""
     ranking = Ranking(scores, right, probability=False)
     return np.array([ranking.auroc(row) for row in counts])
 
@@ -186,10 +191,10 @@ def verdict(report: dict[str, Any]) -> str:
     if report["gain"] is None:
         return f"{lead} Its gain is unknown, since the voted answers are all right or all wrong."
     low, high = report["gain_interval"]
-    parts = report.get("parts", "questions")
-    plain = "`support`" if parts == "sentences" else "`mean`"
+    parts = (registry.find(report.get("parts")) or registry.default()).parts
+    plain = f"`{parts.baseline}`"
     figures = (
-        f"On {report['questions']:,} held-out {parts}, AUROC is {report['auroc']:.3f} with it "
+        f"On {report['questions']:,} held-out {parts.noun}, AUROC is {report['auroc']:.3f} with it "
         f"and {report['auroc_of_mean']:.3f} for {plain} alone: {report['gain']:+.3f} (95%: "
         f"{low:+.3f} to {high:+.3f})."
     )

@@ -1,0 +1,23 @@
+"""The routes of other APIs take any kind of request, whatever the server's policy is for."""
+
+import contextlib
+from dataclasses import replace
+
+from pyuqfast.engine.requests import Job
+from pyuqfast.errors import OtherRequestError
+from pyuqfast.estimate import Estimate
+from pyuqfast.kinds.base import Record
+from pyuqfast.pipeline.pipeline import Pipeline
+
+
+def estimate_of_any(
+    pipeline: Pipeline, record: Record, work: Job[Estimate] | None = None
+) -> Job[Estimate]:
+    """A request that the policy is not for gets its numbers, no confidence, and `abstain`."""
+    with contextlib.suppress(OtherRequestError):
+        pipeline.check(record)
+    estimate = yield from pipeline.measure(record, work)
+    try:
+        return pipeline.policy.apply(estimate) if pipeline.policy else estimate
+    except OtherRequestError:
+        return replace(estimate, abstain=True)
