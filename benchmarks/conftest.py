@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import measure, report, shapes
 from benchmarks.workloads import FULL
+from pyuqfast.engine.device import device_of
 from pyuqfast.engine.models import loading
 from pyuqfast.engine.models.loading import adopt
 
@@ -72,7 +73,9 @@ def loaded(pytestconfig, device):
 
 @pytest.fixture(scope="session")
 def dtype(pytestconfig, device):
-    return pytestconfig.option.dtype or str(loading.fastest_dtype(device)).removeprefix("torch.")
+    return pytestconfig.option.dtype or str(device_of(device).fastest_dtype()).removeprefix(
+        "torch."
+    )
 
 
 @pytest.fixture(scope="session")

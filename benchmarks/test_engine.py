@@ -25,7 +25,7 @@ def ours(model, name):
     engine._executor.route = "torch" if name == TORCH_ONLY else None
     if name == NO_DECODER:
         engine._executor._findings.decoder_faults = {"native": name, "triton": name}
-        engine._executor._runs = ()
+        engine._executor._runner_is_for = ()
 
     def sample(prompt, paths, tokens, temperature):
         options = {"temperature": temperature, "stop_token_ids": ()}

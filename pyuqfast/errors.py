@@ -28,6 +28,10 @@ class ModelError(ValueError):
     """The model gave no usable numbers for this input."""
 
 
+class ModelFileError(ValueError):
+    """A model's file is damaged, or holds something that we cannot run."""
+
+
 class UnsupportedModelError(ValueError):
     """A backend, or our decoder, would give this model wrong results."""
 

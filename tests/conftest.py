@@ -40,13 +40,13 @@ def default_dtype(pytestconfig):
     if not (name := pytestconfig.getoption("--default-dtype", None)):
         yield []
         return
-    from pyuqfast.engine.models import loading
+    from pyuqfast.engine.device import Cpu
 
     if name == "the-other":
-        is_float32 = loading.fastest_dtype(torch.device("cpu")) == torch.float32
+        is_float32 = Cpu(torch.device("cpu")).fastest_dtype() == torch.float32
         name = "bfloat16" if is_float32 else "float32"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "fastest_dtype", lambda device: getattr(torch, name))
+        patch.setattr(Cpu, "fastest_dtype", lambda _: getattr(torch, name))
         yield ["--dtype", name]
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyuqfast import _C
+from pyuqfast.engine.device import device_of
 from pyuqfast.engine.kernels import sampler
 from pyuqfast.engine.kernels.history import History, mix_in_torch
 from pyuqfast.engine.kernels.quantised import Quantised
@@ -63,7 +64,7 @@ def is_close(found: Tensor, expected: Tensor) -> bool:
 @functools.cache
 def passes(part: str, device: torch.device, dtype: torch.dtype, *details: object) -> bool:
     """Whether a part of `PARTS` is right on this device. If it is not, this warns once."""
-    if device.type == "meta":  # which has no numbers
+    if not device_of(device).has_numbers:
         return True
     generator = torch.Generator().manual_seed(0)
 

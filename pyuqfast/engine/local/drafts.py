@@ -17,23 +17,26 @@ from pyuqfast.engine.models.linear import is_plain_weight
 # The native product puts a row in each lane of a vector, so that many rows cost as much as one.
 _LANES = {"avx512": 16, "avx2": 8, "baseline": 4}
 # Products stay bound by memory beyond these. float32 has no tensor cores.
-_GPU_ROWS, _GPU_FLOAT32_ROWS = 64, 32
+_TRITON_ROWS = 64
+_TRITON_FLOAT32_ROWS = 32
 
 
 def default_rows(model: ModelInfo, route: str) -> int:
-    """The rows that a step has almost for free: by a rule, since a timing would vary."""
+    """Return the rows that a step has almost for free. A rule sets them, as a timing would vary."""
     # With experts, more rows read more weights. Other libraries' layers have unknown costs.
     has_experts = any(hasattr(module, "experts") for module in model.module.modules())
     if has_experts or route == "torch" or not all(map(is_plain_weight, model.module.parameters())):
         return 0
     if route == "native":
         return _LANES[_C.build_info()["cpu_isa"]]
-    return _GPU_FLOAT32_ROWS if model.dtype == torch.float32 else _GPU_ROWS
+    return _TRITON_FLOAT32_ROWS if model.dtype == torch.float32 else _TRITON_ROWS
 
 
 def least_probability(model: ModelInfo) -> float:
-    """Of a draft that pays for its row. On a CPU, quantised weights leave no row free."""
-    return 0.35 if model.is_quantised and model.device.type == "cpu" else 0.01
+    """Return the least probability at which a draft token pays for its row."""
+    if model.is_quantised:
+        return model.hardware.least_quantised_draft_probability
+    return model.hardware.least_draft_probability
 
 
 class Drafts(NamedTuple):

@@ -9,10 +9,10 @@ from contextlib import closing, contextmanager
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from pyuqfast.engine.device import Device
 from pyuqfast.engine.local import trial
 from pyuqfast.engine.local.cached.backend import Abilities, CachedBackend
 from pyuqfast.engine.local.plain import PlainBackend
@@ -29,47 +29,49 @@ from pyuqfast.errors import UnsupportedModelError
 from pyuqfast.options import Batching
 from pyuqfast.records import model_identity
 
-_CPU_BATCH_BYTES = 4 << 30
-_GPU_BATCH_SHARE = 0.7  # of the free memory. The rest is for hidden rows, activations and logits.
-_MOST_TOKENS = 1 << 18  # in a batch, unless a GPU's memory sets the limit
-_MOST_GPU_TOKENS = 1 << 24  # plans count nodes in 32 bits
-
 
 class LocalExecutor(Executor):
-    """Tests and the ablation name a `route`: see `best_route`."""
+    """Runs requests on a model in this process, with the fastest backend that fits the model.
+
+    `route` overrides the choice of kernels that `best_route` makes, for tests and ablations.
+    """
 
     def __init__(
         self, model: nn.Module, batching: Batching | None = None, route: str | None = None
     ) -> None:
-        self.batching, self.model, self.route = batching or Batching(), ModelInfo(model), route
+        self.batching = batching or Batching()
+        self.model = ModelInfo(model)
+        self.route = route
         self._stores: dict[int, Store] = {}
         self._digests: list[str] = []
-        self._digested: tuple[object, ...] = ()  # the state of the model that they are of
+        self._digested: tuple[object, ...] = ()  # The model's state when it was digested.
         self._taps: Taps | None = None
         self._findings: Findings | None = None
         self._runner: Runner | None = None
-        self._runs: tuple[object, ...] = ()  # the store, the route and the model that it is for
+        self._runner_is_for: tuple[object, ...] = ()  # A store, a route and a state of the model.
         self._abilities: Abilities | None = None
-        self._unfit: dict[str, str] = {}  # the faster backends, and why it cannot use each
+        self._unfit: dict[str, str] = {}  # Why the model cannot use each faster backend.
         asked = self.batching.backend
-        self._kinds = ["shared", "cached", "plain"] if asked == "auto" else [asked]
+        self._candidates = ["shared", "cached", "plain"] if asked == "auto" else [asked]
         if any(hasattr(module, bnb.REPACKS) for module in self.model.module.modules()):
-            self.describe()  # before a pass rounds its scales
+            self.describe()  # Digest the weights before a forward pass rounds their scales.
         self._is_tried = False
-        self.model.watch.snapshot()  # which notes the state of the model's files
+        self.model.watch.snapshot()  # This notes the state of the model's files.
         self._choose()
 
     def _choose(self) -> None:
-        """Leave first among `_kinds` the fastest backend that fits the model as it is now."""
+        """Drop backends from the front of `_candidates` until one fits the model as it is now."""
         while True:
             try:
-                return self._prepare(self._kinds[0])
+                return self._prepare(self._candidates[0])
             except UnsupportedModelError as reason:
-                kind = self._kinds[0]
+                kind = self._candidates[0]
                 self._unfit[kind] = f"cannot use the {kind} backend, because {reason}"
-                if len(self._kinds) == 1:
+                if len(self._candidates) == 1:
                     raise ValueError(f"{self.model.name} {self._unfit[kind]}.") from reason
-                self._kinds, self._stores, self._is_tried = self._kinds[1:], {}, False
+                self._candidates = self._candidates[1:]
+                self._stores = {}
+                self._is_tried = False
 
     def _prepare(self, kind: str) -> None:
         model = self.model
@@ -77,7 +79,7 @@ class LocalExecutor(Executor):
             self._prepare_runner()
         elif not self._is_tried:
             self._runner = None
-            if model.device.type != "meta":  # the shared backend has its own mask
+            if model.hardware.has_numbers:  # The shared backend needs no check: it makes the mask.
                 trial.check_causal(model)
             self._abilities = trial.for_caching(model) if kind == "cached" else None
             self._is_tried = True
@@ -87,18 +89,23 @@ class LocalExecutor(Executor):
                 )
 
     def _prepare_runner(self) -> None:
-        """It is built once, and again only if the model has changed."""
-        model, store, route = self.model, self.store, self.route or best_route(self.model)
-        if (runs := (store, route, model.watch.snapshot())) != self._runs:
-            with model.inference():
-                self._findings = self._findings or trial.first_findings(model)
-                runner = trial.shared_runner(model, store, self._findings, route)
-                runner.take_up_graphs(model)
-            self._runner, self._runs = runner, runs
+        """Build the runner, unless it was built for the model as it is now."""
+        model = self.model
+        store = self.store
+        route = self.route or best_route(model)
+        state = (store, route, model.watch.snapshot())
+        if state == self._runner_is_for:
+            return
+        with model.inference():
+            self._findings = self._findings or trial.first_findings(model)
+            runner = trial.shared_runner(model, store, self._findings, route)
+            runner.take_up_graphs(model)
+        self._runner = runner
+        self._runner_is_for = state
 
     def tapping(self, layers: Sequence[int], weights: NDArray[np.float32] | None = None) -> Self:
-        """A copy that answers a `HiddenMeansRequest`. The arguments are those of `Taps`."""
-        other = copy.copy(self)  # with no stores
+        """Return a copy that answers a `HiddenMeansRequest`. The arguments are those of `Taps`."""
+        other = copy.copy(self)  # `__getstate__` leaves the stores behind.
         other._taps = Taps(layers, weights)  # noqa: SLF001 (this class's own name)
         return other
 
@@ -107,38 +114,46 @@ class LocalExecutor(Executor):
         return len(layers_of(self.model.module))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stores": {}, "_runner": None, "_runs": (), "_digested": ()}
+        return vars(self) | {"_stores": {}, "_runner": None, "_runner_is_for": (), "_digested": ()}
 
     @property
     def backend(self) -> str:  # type: ignore[override]
-        return self._kinds[0]
+        return self._candidates[0]
 
     @property
     def store(self) -> Store:
-        """One for each process, since a fork may catch another thread in mid-step."""
+        """Each process has its own store, since a fork may catch another thread in mid-step."""
         capacity = self.batching.prefix_cache_tokens if self.backend == "shared" else 0
-        stores, process = self._stores, os.getpid()
+        stores = self._stores
+        process = os.getpid()
         return stores.get(process) or stores.setdefault(process, Store(capacity, self._taps))
 
     @property
     def batch_tokens(self) -> int:  # type: ignore[override]
         if self.backend == "shared" and not self._runner:
             self._choose()
-        known = self._runner or self._abilities
-        if self.batching.max_batch_tokens or not (known and known.token_bytes):
-            return self.batching.max_batch_tokens or _MOST_TOKENS
-        most = _MOST_GPU_TOKENS if self.model.device.type == "cuda" else _MOST_TOKENS
-        return min(self._batch_bytes // known.token_bytes, most)
+        if self.batching.max_batch_tokens:
+            return self.batching.max_batch_tokens
+        measured = self._runner or self._abilities
+        if not (measured and measured.token_bytes):
+            return Device.most_batch_tokens
+        fitting_tokens = self._batch_bytes // measured.token_bytes
+        return min(fitting_tokens, self.model.hardware.most_batch_tokens)
 
     @property
     def _batch_bytes(self) -> int:
-        """For the keys and values. A history gets as many, and the cached backend thrice more."""
-        if self.model.device.type != "cuda":
-            return _CPU_BATCH_BYTES
-        shares = 4 if self._abilities else 2 if self.store.pool.history else 1
-        return int(
-            _GPU_BATCH_SHARE / shares * (_free_bytes(self.model.device) + self.store.pool.nbytes)
-        )
+        """The bytes for a batch's keys and values.
+
+        They get half of a GPU's budget beside recurrent layers, and a quarter on the cached backend.
+        """
+        pool = self.store.pool
+        if self._abilities:
+            shares = 4
+        elif pool.history:
+            shares = 2
+        else:
+            shares = 1
+        return self.model.hardware.cache_bytes(pool.nbytes, shares)
 
     def describe(
         self, stored: Sequence[Mapping[str, Any]] = (), *, is_relied_on: bool = False
@@ -154,7 +169,7 @@ class LocalExecutor(Executor):
         return {"model": model.origin, "source": None, "dtype": dtype, **weights}
 
     def explain(self) -> dict[str, str]:
-        """Which backend and which kernels the model gets, and why."""
+        """Say which backend and which kernels the model gets, and why."""
         origin = vars(self.model.module).get(ORIGIN)
         return self._explained() | ({"format": origin.formats} if origin else {})
 
@@ -171,7 +186,7 @@ class LocalExecutor(Executor):
         return {"backend": f"{self.backend}, because {reason}", **parts}
 
     def _draft_rows_on(self, backend: SharedBackend | CachedBackend | PlainBackend) -> int:
-        if not isinstance(backend, SharedBackend):  # the others cannot take back a token
+        if not isinstance(backend, SharedBackend):  # The others cannot take back a token.
             return 0
         rows = self.batching.draft_rows
         return backend.runner.draft_rows if rows is None else rows
@@ -187,12 +202,13 @@ class LocalExecutor(Executor):
 
     def release_memory(self) -> None:
         self.store.shrink()
-        if self.model.device.type == "cuda":
-            torch.cuda.empty_cache()
+        self.model.hardware.release_cached_memory()
 
     @contextmanager
     def open(self, wake: Wake, *, in_order: bool) -> Iterator[Batch]:
-        backend, store, model = self._backend(), self.store, self.model
+        backend = self._backend()
+        store = self.store
+        model = self.model
         _kept_alive = model.watch.storages()
         limits = self.batch_tokens, self._draft_rows_on(backend)
         try:
@@ -201,12 +217,6 @@ class LocalExecutor(Executor):
             if isinstance(backend, SharedBackend) and backend.runner.has_graphs:
                 with store.locked(), model.inference():
                     backend.runner.renew_graphs()
-        except KeyboardInterrupt:  # it may have struck in the middle of a change to the tree
+        except KeyboardInterrupt:  # It may have struck in the middle of a change to the tree.
             self._stores.clear()
             raise
-
-
-def _free_bytes(device: torch.device) -> int:
-    """What the driver has left, and what torch's allocator holds and does not use."""
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused

@@ -37,10 +37,6 @@ class Graph(Protocol):
     def replay(self) -> None: ...
 
 
-def has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
 def capture(run: Callable[[], object], others: Sequence[Any]) -> Graph:
     """`others` are graphs that share their memory with this one: none has an output there.
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pyuqfast import ops
+from pyuqfast.engine.device import device_of
 from pyuqfast.engine.kernels import sampler
 from pyuqfast.engine.kernels.checks import draws_natively
 from pyuqfast.engine.kernels.transfer import start_download, to_device
@@ -24,10 +25,6 @@ Values = NDArray[np.float64]  # [reads, 4], with these columns:
 LOGPROB, ENTROPY, LIKELIEST, DRAWN = range(4)
 _Rows = NDArray[np.int64]
 _Columns = dict[int, Tensor]
-
-# Rows whose masked copies are made at once. On a CPU they should stay in the cache.
-_CPU_SET_ROWS = 16
-_GPU_SET_ROWS = 128
 
 
 def picked(logits: Tensor, rows: Tensor, tokens: Tensor, with_stats: bool) -> _Columns:
@@ -99,7 +96,7 @@ class Mass:
 
     def __call__(self, logits: Tensor, rows: Tensor) -> _Columns:
         sums = []
-        for some in rows.split(_CPU_SET_ROWS if logits.is_cpu else _GPU_SET_ROWS):
+        for some in rows.split(device_of(logits.device).masked_rows):
             split = logits.index_select(0, some)[:, None] + _biases(self.tokens, logits.device)
             sums.append(ops.token_stats(split, some.new_empty((len(some), 2, 0))).logsumexp)
         inside, outside = torch.cat(sums).unbind(1)

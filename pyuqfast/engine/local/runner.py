@@ -46,14 +46,14 @@ class Pass(NamedTuple):
 
 
 def best_route(model: ModelInfo) -> str:
-    """``"native"`` on a CPU, ``"triton"`` on a CUDA GPU, and ``"torch"`` where those cannot run."""
+    """Return the device's route, or ``"torch"`` where its kernels cannot run this model."""
     if model.dtype not in linear.NATIVE_DTYPES:
         return "torch"
-    if model.device.type == "cuda":
-        if cause := checks.why_no_triton(model.device):
-            checks.warn_of_fallback("its GPU route", cause)
-        return "torch" if cause else "triton"
-    return "native" if model.device.type == "cpu" else "torch"
+    route = model.hardware.route
+    if route == "triton" and (cause := checks.why_no_triton(model.device)):
+        checks.warn_of_fallback("its GPU route", cause)
+        return "torch"
+    return route
 
 
 class Runner:
@@ -102,7 +102,7 @@ class Runner:
         return (self.history or self.store.tree).to_forward(wanted)
 
     def take_up_graphs(self, model: ModelInfo) -> None:
-        if not (self._plans and graphs.has_graphs(self._device)):
+        if not (self._plans and model.hardware.has_graphs):
             return
         hooked = any(map(is_hooked, model.module.modules()))
         if hooked or self.head is None:

@@ -20,9 +20,6 @@ from pyuqfast.engine.loop import RunningJob, Take
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.errors import CapacityError, InputError, ModelError
 
-# More paths than this in a step make it no more efficient, and only delay the results.
-_CPU_PATHS = 128
-_GPU_PATHS = 1024
 _FIRST_TYPICAL_PATH = 64  # tokens; the paths that finish then say what is typical
 _LEAST_PASS_TOKENS = 8
 
@@ -71,7 +68,7 @@ class Scheduler:
         self._in_order, self._draft_rows = in_order, draft_rows
         self._least_draft = drafts.least_probability(model)
         self._max_tokens, self._full_size = max_tokens, (max_tokens, backend.pass_tokens)
-        self._width = _CPU_PATHS if model.device.type == "cpu" else _GPU_PATHS
+        self._width = model.hardware.paths_per_step
         self._width = min(self._width, backend.most_paths or self._width)
         self._typical_path: float = _FIRST_TYPICAL_PATH
         self._waiting: list[_Entry] = []

@@ -13,11 +13,6 @@ from pyuqfast.engine.local.runner import Pass, Runner
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.engine.models.pool import HIDDEN_ROWS
 
-# Bounds the activations. On a CPU they should also fit the cache.
-_CPU_PASS_TOKENS = 1024
-_CPU_HYBRID_PASS_TOKENS = 384  # a recurrent layer has three times as many
-_GPU_PASS_TOKENS = 4096
-
 
 class SharedBackend:
     """The trunk's hidden rows stay in the pool, so logits cost only the head when they are read.
@@ -29,12 +24,15 @@ class SharedBackend:
     incremental = True
 
     def __init__(self, model: ModelInfo, runner: Runner, most_paths: int | None = None) -> None:
-        self._tree, self._pool, self._device = runner.store.tree, runner.store.pool, model.device
+        self.runner = runner
+        self.most_paths = most_paths
+        self._tree = runner.store.tree
+        self._pool = runner.store.pool
+        self._device = model.device
         self._most_rows = model.max_logit_rows
-        self.pass_tokens = _CPU_PASS_TOKENS if self._device.type == "cpu" else _GPU_PASS_TOKENS
-        if runner.history and self._device.type == "cpu":
-            self.pass_tokens = min(self.pass_tokens, _CPU_HYBRID_PASS_TOKENS)
-        self.runner, self.most_paths = runner, most_paths
+        self.pass_tokens = model.hardware.pass_tokens
+        if runner.history:
+            self.pass_tokens = min(self.pass_tokens, model.hardware.recurrent_pass_tokens)
 
     @property
     def runs_ahead(self) -> bool:
@@ -78,11 +76,15 @@ class SharedBackend:
         return self._pool.layers[HIDDEN_ROWS][0, 0].index_select(0, slots), tensors
 
     def _passes(self, wanted: list[int], most_read: int | None) -> list[Pass]:
-        left, is_wanted, passes = self.runner.to_forward(wanted), set(wanted), []
-        while nodes := left[: self.pass_tokens]:
-            read = [i for i, node in enumerate(nodes) if node in is_wanted]
+        """Split the nodes that must be forwarded into passes that read at most `most_read` rows."""
+        remaining = self.runner.to_forward(wanted)
+        wanted_nodes = set(wanted)
+        passes = []
+        while nodes := remaining[: self.pass_tokens]:
+            read = [place for place, node in enumerate(nodes) if node in wanted_nodes]
             if most_read and len(read) > most_read:
-                nodes, read = nodes[: read[most_read]], read[:most_read]
+                nodes = nodes[: read[most_read]]
+                read = read[:most_read]
             passes.append(Pass(nodes, read))
-            del left[: len(nodes)]
+            del remaining[: len(nodes)]
         return passes

@@ -76,7 +76,7 @@ def _proven_spec(model: ModelInfo, findings: Findings, route: str) -> Spec:
         route == "triton" and not checks.decoder_passes(spec, model.device, model.dtype)
     ):
         raise UnsupportedModelError("our kernels do not run on this device, or in this type")
-    if route not in findings.decoder_faults and model.device.type != "meta":  # which has no numbers
+    if route not in findings.decoder_faults and model.hardware.has_numbers:
         try:
             with _trial():
                 _compare_with_plain_passes(model, Runner(model, Store(0), findings, route, spec))
@@ -101,7 +101,7 @@ def _proven_shapes(model: ModelInfo, findings: Findings) -> list[AttentionShape]
         )
         shapes = runner.trunk.attention.shapes
         _check_windows(model, [shape.window for shape in shapes])
-        if model.device.type != "meta":
+        if model.hardware.has_numbers:
             _compare_with_plain_passes(
                 model, Runner(model, Store(0), replace(findings, shapes=shapes), route, None)
             )

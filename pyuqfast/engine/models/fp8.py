@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from pyuqfast.engine.device import device_of
 from pyuqfast.engine.kernels.quantised import FORMATS, Quantised
 from pyuqfast.engine.kernels.spec import Stored, Weight
 from pyuqfast.engine.models import stored, unused_weights
@@ -66,7 +67,7 @@ def load(
     is_tied = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
     text.tie_word_embeddings = is_tied and not any(x.endswith("lm_head.weight") for x in tensors)
     model, reader = stored.empty_model(text, dtype), _Reader(tensors, block, name, device)
-    stored.fill(model, reader, name, device, keeps_formats=device.type in ("cpu", "cuda"))
+    stored.fill(model, reader, name, device, keeps_formats=device_of(device).reads_fp8)
     unused_weights.refuse(name, reader.unread, config)
     stored.note_origin(
         model,
@@ -87,19 +88,20 @@ class _Reader:
             (x for x in tensors if x.endswith(_EMBEDDING) and "mtp" not in x), "model."
         )
         self._prefix = embedding.removesuffix(_EMBEDDING)
-        self._is_on_cpu, self.is_kept = device.type == "cpu", device.type in ("cpu", "cuda")
+        self._is_native = device_of(device).route == "native"
+        self.is_kept = device_of(device).reads_fp8
         self.unread = set(tensors)
         self.hashes: list[Tensor] = []  # of what has been read, which may then leave the host
 
     def __call__(self, name: str) -> Stored | None:
         if not name.startswith("model."):
             key = next((x for x in self._tensors if x.endswith(name)), None)
-            return Stored([self._weight(key, may_be_kept=self._is_on_cpu)]) if key else None
+            return Stored([self._weight(key, may_be_kept=self._is_native)]) if key else None
         own = self._prefix + name.removeprefix("model.")
         keys = [own, own.replace(".mlp.", ".block_sparse_moe.")]
         keys += [own.replace(new, old) for new, old in _OLDER_NAMES.items()]
         if key := next((x for x in keys if x in self._tensors), None):
-            return Stored([self._weight(key, may_be_kept=self._is_on_cpu or "embed" not in key)])
+            return Stored([self._weight(key, may_be_kept=self._is_native or "embed" not in key)])
         stems, ending = [x.rpartition(".")[0] for x in keys[:2]], own.rpartition(".")[2]
         parts = [self._experts(stems, names.split()) for names in _OF_ONE_EXPERT.get(ending, ())]
         return (

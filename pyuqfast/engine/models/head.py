@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pyuqfast import ops
+from pyuqfast.engine.device import device_of
 from pyuqfast.engine.kernels.quantised import Quantised
 from pyuqfast.engine.kernels.spec import Weight
 from pyuqfast.engine.kernels.transfer import to_device
@@ -94,7 +95,7 @@ def is_data(model: ModelInfo) -> bool:
     view = view_of(model.module)
     if (head := describe(view, native=False)) is None:
         return False
-    if model.device.type == "meta":  # which has no numbers
+    if not device_of(model.device).has_numbers:
         return True
     ramp = torch.linspace(-300, 300, len(head.weight))[None, None]
     ramp = ramp.to(head.weight if isinstance(head.weight, Tensor) else model.dtype)

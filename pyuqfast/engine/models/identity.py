@@ -27,7 +27,7 @@ _OF_ADAPTERS = "_active_adapter", "_disable_adapters", "scaling", "merged_adapte
 def digests(model: nn.Module, config: Any) -> list[str]:
     """Of every weight, the adapters and their scales, any dropout mask, and the config.
 
-    The first is the model's digest. Any others are those that release `eb3f300` gave it.
+    The first is the model's digest. Any others are those that version 0.3 gave it.
     """
     hashed = functools.cache(hash_of)  # a tensor is its own key
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:

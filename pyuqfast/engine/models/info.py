@@ -10,11 +10,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from pyuqfast.engine.device import Device, device_of
 from pyuqfast.engine.models.stored import StoredLinear
 from pyuqfast.engine.models.watch import Watch
-
-_CPU_LOGITS_BYTES = 256 << 20
-_GPU_LOGITS_BYTES = 1 << 30  # the head's weight is read again for each such chunk
 
 
 class ModelInfo:
@@ -52,6 +50,11 @@ class ModelInfo:
         return torch.device("cpu") if offloaded else device
 
     @property
+    def hardware(self) -> Device:
+        """The widths, the budgets and the kernels of the device that the model is on now."""
+        return device_of(self.device)
+
+    @property
     def dtype(self) -> torch.dtype:
         return self._core.dtype
 
@@ -61,8 +64,8 @@ class ModelInfo:
 
     @property
     def max_logit_rows(self) -> int:
-        budget = _CPU_LOGITS_BYTES if self.device.type == "cpu" else _GPU_LOGITS_BYTES
-        return max(1, budget // (4 * self.vocab_size))
+        row_bytes = 4 * self.vocab_size
+        return max(1, self.hardware.logits_bytes // row_bytes)
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -74,7 +77,7 @@ class ModelInfo:
 
     @property
     def caps_attention(self) -> bool:
-        """transformers' sdpa drops the soft cap, and we answer as the user's model does."""
+        """Whether attention applies its soft cap. transformers' sdpa does not, and we match it."""
         return self.config._attn_implementation != "sdpa"  # noqa: SLF001
 
     def _rope_kinds(self) -> list[dict[str, Any]]:
@@ -83,7 +86,7 @@ class ModelInfo:
 
     @property
     def fixed_rope_length(self) -> int | None:
-        """In a longer sequence, a token's logits depend on how many tokens follow it."""
+        """The length past which a token's logits depend on how many tokens follow it, if any."""
         most = getattr(self.config, "max_position_embeddings", 0)
         trained = getattr(self.config, "original_max_position_embeddings", None) or most
         lengths = [
@@ -108,7 +111,7 @@ class ModelInfo:
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """No gradients, and no autocast of the caller's. Never hold it across a ``yield``."""
+        """Turn off gradients and the caller's autocast. Never hold this across a ``yield``."""
         device = self.device
         kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
         current = torch.cuda.device(device if kind == "cuda" else -1)  # where Triton launches
@@ -116,7 +119,7 @@ class ModelInfo:
             yield
 
     def token_ids(self, name: str, tokens: Any) -> list[int]:
-        """A caller's `tokens`, checked."""
+        """Return the caller's argument `name` as a list of ids that the vocabulary has."""
         try:
             listed = tokens.tolist() if isinstance(tokens, torch.Tensor) else tokens
             checked = list(map(operator.index, listed))

@@ -23,7 +23,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from pyuqfast import _checks
-from pyuqfast.engine.kernels.build import build_info
+from pyuqfast.engine.device import device_of
 from pyuqfast.engine.models import fp8, safetensors_files, unused_weights
 from pyuqfast.engine.models.decoder.adapter import read_spec
 from pyuqfast.engine.models.decoder.merging import merge_in_place
@@ -69,7 +69,9 @@ def load(
     device = checked_device(device)
     if dtype is not None and dtype not in _DTYPES.values():
         _checks.one_of("dtype", dtype, _DTYPES)
-    options.setdefault("dtype", options.pop("torch_dtype", dtype or fastest_dtype(device)))
+    options.setdefault(
+        "dtype", options.pop("torch_dtype", dtype or device_of(device).fastest_dtype())
+    )
     options.setdefault("revision", revision)
     source = {key: options[key] for key in _OF_THE_SOURCE if key in options}
     others = options.keys() - {"dtype", *_OF_THE_SOURCE}
@@ -158,7 +160,7 @@ def _of_the_hub(options: dict[str, Any]) -> dict[str, Any]:
 def adopt(model: torch.nn.Module) -> torch.nn.Module:
     """Mark a model that nobody else can reach. Its weights are never checked, and may be moved."""
     vars(model)[OURS] = True
-    if not next(model.parameters()).is_cpu:  # the CPU's kernel takes several weights in one call
+    if not device_of(next(model.parameters()).device).multiplies_weights_apart:
         with contextlib.suppress(UnsupportedModelError):
             merge_in_place(read_spec(ModelInfo(model)))
     return model
@@ -237,14 +239,7 @@ def checked_device(device: str | torch.device | None) -> torch.device:
 def _as_dtype(dtype: Any, device: torch.device) -> torch.dtype:
     """A quantised file has no dtype of its own to compute in."""
     if dtype == "auto":
-        return fastest_dtype(device)
+        return device_of(device).fastest_dtype()
     if dtype not in _DTYPES.values():
         _checks.one_of("dtype", dtype, _DTYPES)
     return _DTYPES.get(dtype, dtype)
-
-
-def fastest_dtype(device: torch.device) -> torch.dtype:
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    fast = device.type == "cpu" and build_info()["cpu_bf16_dot"]
-    return torch.bfloat16 if fast else torch.float32

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from pyuqfast.engine.kernels.quantised import Quantised
 from pyuqfast.engine.kernels.spec import Stored, Weight
 from pyuqfast.engine.models import linear
+from pyuqfast.errors import ModelFileError
 
 ORIGIN = "pyuqfast_origin"  # a model's attribute
 
@@ -146,9 +147,9 @@ def note_origin(model: Any, name: str, tensors: list[Tensor], formats: str) -> N
 
 def _checked(weight: Stored | None, empty: Tensor, own_name: str, name: str) -> Stored:
     if weight is None:
-        raise ValueError(f"{name} lacks the weight {own_name}: give a whole checkpoint.")
+        raise ModelFileError(f"{name} lacks the weight {own_name}: give a whole checkpoint.")
     if (count := sum(math.prod(part.shape) for part in weight.parts)) != empty.numel():
-        raise ValueError(
+        raise ModelFileError(
             f"{name} has {count:,} numbers for {own_name}, and its settings say {empty.numel():,}."
         )
     return weight

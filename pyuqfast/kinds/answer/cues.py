@@ -64,7 +64,7 @@ _IN_A_SENTENCE = "sentence", None  # the second is the user's own cue
 
 
 def cue_pattern(cue: str) -> re.Pattern[str]:
-    """Matches the user's own phrase."""
+    """Compile a pattern for the user's own cue."""
     if re.fullmatch(r"\w+(?:\.\w+)+", cue):  # a field inside others, such as seller.name
         cue = cue.rpartition(".")[2]
     before = r"\b" if cue[0].isascii() and cue[0].isalnum() else ""
@@ -82,10 +82,13 @@ class CuedStatement:
     """What follows one cue: the rest of its line, or the inside of its box or tag."""
 
     def __init__(self, text: str, cue: re.Match[str], ended: bool = False) -> None:
-        self._text, self._cue, self._style = text, cue, cue.lastgroup
+        self._text = text
+        self._cue = cue
+        self._style = cue.lastgroup
         gap = _GAP.match(text, cue.end())
-        assert gap  # all of it is optional
-        self._after_cue, self._is_listed = gap.end(), bool(gap["bullet"])
+        assert gap  # Every part of that pattern is optional.
+        self._after_cue = gap.end()
+        self._is_listed = bool(gap["bullet"])
         window = text[self._after_cue : self._after_cue + MAX_LENGTH]
         self._at = self._after_cue + len(window) - len(window.lstrip())
         self._line, self._line_break, self._below = window.lstrip().partition("\n")
@@ -94,10 +97,9 @@ class CuedStatement:
         if self._closer:
             self._line = _enclosed(window.lstrip(), self._closer)
         if self._style == "tag" and ended and "<" not in window and len(window) < MAX_LENGTH:
-            self._line, self._closer = (
-                window.strip(),
-                "",
-            )  # a server drops the text that it stops at
+            # A server drops the closing tag, since that is the text which it stops at.
+            self._line = window.strip()
+            self._closer = ""
         if self._style == "unbraced":
             self._line = _UNBRACED.findall(self._line)[0].rstrip(".,")
         self._tag = _CLOSING_TAG.search(self._line, 1)
@@ -138,7 +140,7 @@ class CuedStatement:
         return self._style != "sentence" or bool(is_own and self._lead()[:1] != ["If"])
 
     def _lead(self) -> list[str]:
-        """The words of its sentence before the cue."""
+        """Return the words of the sentence that come before the cue."""
         before = self._text[max(self._cue.start() - MAX_LENGTH, self._cue.pos) : self._cue.start()]
         return before.replace(". ", "\n").replace("? ", "\n").rpartition("\n")[2].split()
 
@@ -160,7 +162,7 @@ class CuedStatement:
         return self._style in _IN_A_SENTENCE and self._line[:1].islower() and is_wordy and is_long
 
     def rest(self, reading: Reading) -> str:
-        """What follows the answer's sentence, or a turn inside it."""
+        """Return what follows the answer's sentence, or a turn such as "but" inside it."""
         end = self._at + reading.end
         line = self._text[end : end + MAX_LENGTH].partition("\n")[0]
         stop = (sentence_end(line) or (len(line),))[0]
@@ -173,9 +175,8 @@ class CuedStatement:
             return False
         if self._text[self._cue.pos : self._cue.start()].strip("*#_ \n"):
             return False
-        if reading.kind == "text" and self._line.startswith(
-            ("Let's ", "Let me ", "First,", "Step 1")
-        ):
+        begins_to_reason = self._line.startswith(("Let's ", "Let me ", "First,", "Step 1"))
+        if reading.kind == "text" and begins_to_reason:
             return True
         return bool(self._below[:1].strip()) and not self._is_bare(reading)
 
@@ -186,10 +187,9 @@ class CuedStatement:
         return both and bool(_BETWEEN_BOXES.fullmatch(self._text, end, later.start()))
 
     def span(self, start: int, end: int) -> tuple[int, int]:
-        """For a part of the line: where the reasoning before it ends, and where the part does."""
-        return before_space(
-            self._text, self._at + start
-        ) if start else self._after_cue, self._at + end
+        """Return where the reasoning before a part of the line ends, and where the part does."""
+        reasoning_end = before_space(self._text, self._at + start) if start else self._after_cue
+        return reasoning_end, self._at + end
 
     def complete_at(self, reading: Reading, *, ended: bool) -> int | None:
         """Where the answer's sentence ends, if no further text could change the answer."""
@@ -229,7 +229,7 @@ class CuedStatement:
 
 
 def _enclosed(text: str, closer: str) -> str:
-    """What stands before the closer; nothing if it never comes."""
+    """Return what stands before the closer, or an empty string if the closer never comes."""
     depth = 0
     for mark in re.finditer(rf"\\.|{re.escape(closer)}|[{{}}]", text):
         if mark[0] == closer and (depth == 0 or closer != "}"):

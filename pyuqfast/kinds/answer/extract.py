@@ -6,9 +6,10 @@ import re
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from pyuqfast.errors import InputError, InputTypeError
-from pyuqfast.kinds.answer import json_field, mentions, refusals
+from pyuqfast.kinds.answer import mentions, refusals
 from pyuqfast.kinds.answer.choices import Labels, lists_options
 from pyuqfast.kinds.answer.cues import (
     BUILT_IN_CUES,
@@ -21,6 +22,7 @@ from pyuqfast.kinds.answer.retractions import is_taken_back
 from pyuqfast.kinds.answer.statement import StatementReader
 from pyuqfast.method.paths import Found
 from pyuqfast.options import Answers
+from pyuqfast.parsing.json_tree import Place, field_places
 from pyuqfast.parsing.reading import MAX_LENGTH, Reading, before_space, folded
 from pyuqfast.parsing.turns import Turns
 from pyuqfast.prompts import thoughts
@@ -31,16 +33,29 @@ DEFAULT_CUE = "The answer is"
 _ANY_FIELD = re.compile(r'(?P<field>"\w{1,40}" ?:)')
 _LINE = re.compile(r"(?=\S)(?P<heading>[#* ]{0,8}\w+(?: \w+){0,2}\W{0,2}:[* ]*)?(?P<value>.*\S)")
 _NUMBERED_STEP = re.compile(r"\d\W*$")
-_PARTICLES = "of", "the", "and", "da", "de", "van", "von"  # inside a name
+_NAME_PARTICLES = "of", "the", "and", "da", "de", "van", "von"
 _OPTION_LINE = re.compile(r"\W{0,3}[A-J](?:[.):]|\W*$)")
-_MOST_BARE_WORDS, _LONGEST_NAME = 6, 28
-_MOST_NUMBERS = 8  # among which a model chooses
-_MOST_BARE_QUALIFIERS = 3  # words, after a number that stands alone
-_MOST_CUES = 16  # tried from the last one back
-_BEGUN_REACH = 200  # characters of a begun reply in which a cue may lie
+_MOST_BARE_WORDS = 6
+_LONGEST_NAME = 28
+_MOST_NUMBERS = 8  # A model chooses the answer among this many numbers.
+_MOST_BARE_QUALIFIERS = 3  # This many words may follow a number that stands alone.
+_MOST_CUES = 16  # Cues are tried from the last one back.
+_BEGUN_REACH = 200  # A cue may lie this many characters before the end of a begun reply.
+
+
+class _FieldAnswer(NamedTuple):
+    place: Place | None
+    statement: JsonField
+    reading: Reading
 
 
 class Extractor:
+    """Reads answers of one type. The searches inside it have three outcomes.
+
+    They return a `Found`, or False if the text has no answer, or None if it has one that is in
+    doubt. After False another search may be tried. After None the path casts no vote.
+    """
+
     def __init__(
         self, answer_type: str = "auto", cue: str | None = None, labels: Iterable[str] | None = None
     ) -> None:
@@ -53,10 +68,12 @@ class Extractor:
         self.labels = self.reader.labels.names if self.reader.labels else ()
         self.cue = DEFAULT_CUE if cue is None else cue.strip()
         self.cues = BUILT_IN_CUES if cue is None else cue_pattern(folded(self.cue))
-        self.thoughts, self._turns, self._begun = thoughts.Thoughts(), Turns(), ""
+        self.thoughts = thoughts.Thoughts()
+        self._turns = Turns()
+        self._begun = ""
 
     def for_prompt(self, prompt: str, question: str, begun: str = "") -> "Extractor":
-        """For replies that may begin inside a thought, go on from `begun`, or choose an option."""
+        """Return a copy for one prompt, which may open a thought, begin the reply or list options."""
         other = copy.copy(self)
         other.thoughts = self.thoughts.after(prompt, begun)
         other.reader = replace(self.reader, among_options=lists_options(question))
@@ -65,7 +82,7 @@ class Extractor:
         return other
 
     def _last_open_cue(self, begun: str) -> str:
-        """The cue that a begun reply ends on, if it does."""
+        """Return the cue that a begun reply ends on, or an empty string."""
         cues = [cue for cue in self.cues.finditer(begun) if not begun[cue.end() :].strip(" *\n\"'")]
         return begun[cues[-1].start() :] if cues else ""
 
@@ -75,12 +92,13 @@ class Extractor:
         return other
 
     def find(self, text: str, *, ended: bool = False) -> Found | None:
-        """An answer that is unmistakable. Once a text has `ended`, it may stand alone."""
+        """Find an unmistakable answer. Once the text has `ended`, the answer needs no cue."""
         text = folded(self._begun + text)
         first, last = self._own_part(text)
-        found = self._cued(text[:last], first, ended=ended, is_closed=last < len(text))
-        if found is False:
-            found = self._alone(text[:last], first) if ended or last < len(text) else None
+        is_closed = last < len(text)
+        found = self._after_a_cue(text[:last], first, ended=ended, is_closed=is_closed)
+        if found is False and (ended or is_closed):
+            found = self._alone(text[:last], first)
         if not isinstance(found, Found):
             return None
         if found.kind == "text" and refusals.declines(text[found.start : found.end]):
@@ -88,8 +106,9 @@ class Extractor:
         return found.moved(-len(self._begun))
 
     def reply_in(self, text: str) -> tuple[int, str]:
-        """Where the reply begins, and the reply: no thought, and nothing after its turn."""
-        first, last = self._own_part(text := folded(text))
+        """Return where the reply begins, and the reply without thoughts or later turns."""
+        text = folded(text)
+        first, last = self._own_part(text)
         return first, text[first:last]
 
     def is_hedged(self, text: str) -> bool:
@@ -136,33 +155,46 @@ class Extractor:
         return len(others) == 1 and others[0].answer != reading.answer
 
     def numbers(self, text: str) -> list[Found]:
-        """The last mention of each of the reply's last few numbers."""
+        """Return the last mention of each of the reply's last few numbers."""
         first, reply = self.reply_in(text)
-        start = reply.find(" ", len(reply) - MAX_LENGTH) if len(reply) > MAX_LENGTH else 0
-        readings = [*mentions.numbers(reply[start:])] if start >= 0 else []
-        in_digits = [x for x in readings if any(map(str.isdigit, reply[start:][x.start : x.end]))]
-        last = sorted({x.answer: x for x in in_digits or readings}.values(), key=lambda x: x.start)
-        return [uncued(reading, text, first + start) for reading in last[-_MOST_NUMBERS:]]
+        start = 0
+        if len(reply) > MAX_LENGTH:
+            start = reply.find(" ", len(reply) - MAX_LENGTH)
+        if start < 0:
+            return []
+        tail = reply[start:]
+        readings = list(mentions.numbers(tail))
+        in_digits = [one for one in readings if any(map(str.isdigit, tail[one.start : one.end]))]
+        by_value = {reading.answer: reading for reading in in_digits or readings}
+        in_order = sorted(by_value.values(), key=lambda reading: reading.start)
+        return [uncued(reading, text, first + start) for reading in in_order[-_MOST_NUMBERS:]]
 
-    def _cued(self, text: str, first: int, *, ended: bool, is_closed: bool) -> Found | bool | None:
-        """The last answer after a cue, unless the rest puts it in doubt. False if there is none."""
+    def _after_a_cue(
+        self, text: str, first: int, *, ended: bool, is_closed: bool
+    ) -> Found | bool | None:
+        """Find the last answer that follows a cue, unless the rest of the text puts it in doubt."""
         cues = deque(self.cues.finditer(text, first), _MOST_CUES)
         if self.labels:
             cues = deque(cue for cue in cues if not is_in_a_json_string(text, cue))
-        if any_field := self.labels and not cues:  # a label shows which field is the answer
+        any_field = bool(self.labels) and not cues
+        if any_field:  # A label shows which field is the answer.
             cues = deque(_ANY_FIELD.finditer(text, first), _MOST_CUES)
+        is_over = ended or is_closed
+        # What may be only a remark on an earlier answer counts if there is no such answer.
         remark: Found | bool | None = False
         while cues:
             cue = cues.pop()
             if cue.lastgroup == "field":
-                fields = [*(one for one in cues if one.lastgroup == "field"), cue]
-                value = self._of_fields(text, first, fields, bool(any_field), ended or is_closed)
+                fields = [one for one in cues if one.lastgroup == "field"]
+                value = self._in_a_field(text, first, [*fields, cue], any_field, is_over)
                 if value is not False:
                     return value
                 cues = deque(one for one in cues if one.lastgroup != "field")
                 continue
+
             statement = CuedStatement(text, cue, ended)
-            if (reading := statement.read(self.reader)) is None:
+            reading = statement.read(self.reader)
+            if reading is None:
                 continue
             if reading.answer is None or self._is_disputed_by_a_heading(text, first, cue, reading):
                 return None
@@ -170,49 +202,52 @@ class Extractor:
             found = replace(_found(reading, statement), complete_at=complete_at)
             # A sampled path ends with its answer, so what its last token adds does not count.
             rest = statement.rest(reading)
-            is_open = (ended or is_closed) and is_taken_back(reading, rest, self.reader.labels)
+            is_retracted = is_over and is_taken_back(reading, rest, self.reader.labels)
             if statement.is_prose(reading):
-                remark = (None if is_open else found) if remark is False else remark
+                if remark is False:
+                    remark = None if is_retracted else found
                 continue
-            earlier = (CuedStatement(text, one, ended).read(self.reader) for one in cues)
-            is_disputed = (
-                any(one and one.answer != reading.answer for one in earlier)
-                if statement.is_aside()
-                else False
-            )
-            return (
-                None if is_open or is_disputed else self._with_earlier_boxes(text, found, cue, cues)
-            )
+            if is_retracted:
+                return None
+            if statement.is_aside():
+                earlier = (CuedStatement(text, one, ended).read(self.reader) for one in cues)
+                if any(one and one.answer != reading.answer for one in earlier):
+                    return None
+            return self._with_earlier_boxes(text, found, cue, cues)
         return remark
 
-    def _of_fields(
+    def _in_a_field(
         self, text: str, first: int, cues: list[re.Match[str]], any_field: bool, ended: bool
     ) -> Found | bool | None:
-        """The outermost field of that name in the last object, unless several disagree.
-
-        False if none has a value.
-        """
-        places, wanted = json_field.places(text, first), tuple(self.cue.lower().split("."))
-        candidates = []
+        """Read the outermost field of the cue's name in the last object, unless several differ."""
+        places = field_places(text, first)
+        wanted = tuple(self.cue.lower().split("."))
+        answers = []
         for cue in cues:
-            place, statement = places.get(cue.end()), JsonField(text, cue)
+            place = places.get(cue.end())
             if len(wanted) > 1 and not (place and place.path[-len(wanted) :] == wanted):
                 continue
+            statement = JsonField(text, cue)
             if reading := statement.read(self.reader):
-                candidates.append((place, statement, reading))
-        if not candidates:
+                answers.append(_FieldAnswer(place, statement, reading))
+        if not answers:
             return False
-        place, statement, reading = candidates[-1]
+
+        place, statement, reading = answers[-1]
         complete_at = statement.complete_at(reading, ended=ended)
         if place:
-            rivals = [c for c in candidates if c[0] and c[0].outermost is place.outermost]
-            depth = min(len(p.path) for p, *_ in rivals if p)
-            rivals = [c for c in rivals if any_field or (c[0] and len(c[0].path) == depth)]
-            _, statement, reading = rivals[0]
-            if len({(r.answer, r.qualifier[:2]) for *_, r in rivals}) > 1:
+            in_same_object = [
+                (len(one.place.path), one)
+                for one in answers
+                if one.place and one.place.outermost is place.outermost
+            ]
+            least_depth = min(depth for depth, _ in in_same_object)
+            rivals = [one for depth, one in in_same_object if any_field or depth == least_depth]
+            if len({(one.reading.answer, one.reading.qualifier[:2]) for one in rivals}) > 1:
                 return None
+            _, statement, reading = rivals[0]
             complete_at = statement.complete_at(reading, ended=ended)
-            if any_field or depth > len(wanted):  # a rival may yet come
+            if any_field or least_depth > len(wanted):  # A rival may yet come.
                 complete_at = place.outermost.end
         if reading.answer is None:
             return None
@@ -221,43 +256,50 @@ class Extractor:
     def _with_earlier_boxes(
         self, text: str, found: Found, cue: re.Match[str], earlier: deque[re.Match[str]]
     ) -> Found | None:
-        """Boxes that one sentence joins hold one answer, as two roots do."""
-        parts, start = [found.qualifier.around(found.answer)], found.start
-        while earlier and (box := CuedStatement(text, earlier[-1])).leads_to(cue):
-            if (reading := box.read(self.reader)) is None or reading.answer is None:
+        """Join the boxes of one sentence into one answer, such as an equation's two roots."""
+        parts = [found.qualifier.around(found.answer)]
+        start = found.start
+        while earlier:
+            box = CuedStatement(text, earlier[-1])
+            reading = box.read(self.reader) if box.leads_to(cue) else None
+            if reading is None or reading.answer is None:
                 break
-            part, start = reading.qualifier.around(reading.answer), box.span(reading.start, 0)[0]
-            parts, cue = [part, *parts], earlier.pop()
+            parts.insert(0, reading.qualifier.around(reading.answer))
+            start, _ = box.span(reading.start, 0)
+            cue = earlier.pop()
         if len(set(parts)) == 1:
             return found
-        whole = self.reader.read(joined := ", ".join(parts), alone=True)
+        joined = ", ".join(parts)
+        whole = self.reader.read(joined, alone=True)
         if self.labels or whole is None or whole.answer is None:
             return None
         answer = joined if whole.kind == "number" else whole.answer
         return Found(answer, whole.kind, start, found.end, complete_at=found.complete_at)
 
     def _alone(self, text: str, first: int) -> Found | None:
-        """An answer that is the whole reply. An option or a label may be its first or last line."""
-        lines = [*_LINE.finditer(text, first)]
+        """Find an answer that is the whole reply, or an option or label on its first or last line."""
+        lines = list(_LINE.finditer(text, first))
         if len(lines) > 1 and not (self.labels or self.answer_type == "choice"):
             return None
-        # Several lines that read differently are a list of options, or ratings of several things.
         found = {}
         for line in lines[:_MOST_CUES] + lines[_MOST_CUES:][-_MOST_CUES:]:
+            if len(line[0]) > MAX_LENGTH:
+                continue
             group = "value" if self.labels and not self.reader.read(line[0]) else 0
-            reading = self.reader.read(line[group]) if len(line[0]) <= MAX_LENGTH else None
+            reading = self.reader.read(line[group])
             if reading and reading.answer and _stands_alone(line[group], reading, self.answer_type):
-                found[line] = reading, line.start(group)
+                found[line] = (reading, line.start(group))
+        # Several lines that read differently are a list of options, or ratings of several things.
         if len({reading.answer for reading, _ in found.values()}) != 1:
             return None
-        if not (outer := [found[line] for line in (lines[-1], lines[0]) if line in found]):
+        outer = found.get(lines[-1]) or found.get(lines[0])
+        if not outer:
             return None
-        reading, at = outer[0]
-        rest = text[at + reading.end :]
-        is_open = reading.kind in ("label", "choice") and is_taken_back(
-            reading, rest, self.reader.labels
-        )
-        return None if is_open else uncued(reading, text, at)
+        reading, start = outer
+        rest = text[start + reading.end :]
+        if reading.kind in ("label", "choice") and is_taken_back(reading, rest, self.reader.labels):
+            return None
+        return uncued(reading, text, start)
 
     def is_over(self, text: str) -> bool:
         """Whether the text has a complete answer, or has gone on past its turn."""
@@ -265,15 +307,16 @@ class Extractor:
         return bool(found and found.complete_at) or self.own_text(text) != text
 
     def own_text(self, text: str) -> str:
-        """Up to where the turn ends, or another question is invented."""
-        return text[: self._own_part(folded(self._begun + text))[1] - len(self._begun)]
+        """Cut the text where the turn ends, or where the model invents another question."""
+        _, end = self._own_part(folded(self._begun + text))
+        return text[: end - len(self._begun)]
 
     def _own_part(self, text: str) -> tuple[int, int]:
         first = self.thoughts.reply_start(text)[0]
         return first, self._turns.end_of_reply(text, first, self.cues)
 
     def with_cue(self, text: str) -> str:
-        """An answerless `text`, continued so that an answer comes next."""
+        """Continue a text that has no answer, so that an answer comes next."""
         if thinking := self.thoughts.reply_start(text)[1]:
             return thoughts.closed(text, thinking) + self.cue
         text = self.own_text(text).rstrip()
@@ -285,7 +328,7 @@ class Extractor:
 
 @functools.lru_cache(64)
 def extractor_for(options: Answers, model_thoughts: Thoughts | None = None) -> Extractor:
-    """Raises InputError for options that cannot work together."""
+    """Build the extractor, or raise InputError for options that cannot work together."""
     extractor = Extractor(options.answer_type, options.cue, options.labels)
     extractor.thoughts = model_thoughts or extractor.thoughts
     return extractor
@@ -323,7 +366,9 @@ def _stands_alone(line: str, reading: Reading, answer_type: str) -> bool:
         return False
     # A short sentence such as "Who knows" is an answer only if text is what was asked for.
     names = [word.lstrip("*_\"'“") for word in line.split()]
-    is_name = len(names) == 1 or not any(w[:1].islower() and w not in _PARTICLES for w in names)
+    is_name = len(names) == 1 or not any(
+        w[:1].islower() and w not in _NAME_PARTICLES for w in names
+    )
     is_short = len(names) <= _MOST_BARE_WORDS and len(names[0]) <= _LONGEST_NAME
     is_plain = not any(mark in line.strip(".!") for mark in "{}<>!?")
     return reading.kind != "text" or (

@@ -18,6 +18,7 @@ from pyuqfast.kinds.fields.typed_values import (
     under_schema,
 )
 from pyuqfast.parsing import json_tree
+from pyuqfast.parsing.citations import is_footnote
 from pyuqfast.parsing.json_schema import BOUNDS, BY_NAME, COMBINED, INNER, subschemas
 from pyuqfast.parsing.json_tree import MAX_DEPTH, Node
 
@@ -29,7 +30,6 @@ _GRAMMAR = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible"
 _GRAMMAR |= {"lenient": True, "coerce_one_of": True}
 _LARGEST_BOUND = 2**53
 _LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
-_CITATION = re.compile(r"\[\d{1,3}(?:, ?\d{1,3})*\]")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _loaded = functools.lru_cache(256)(json.loads)
 
@@ -232,9 +232,7 @@ ANY_CALL = Schema('{"properties": {"arguments": {"type": "object"}}}', tools="[]
 def _is_a_citation(node: Node, text: str) -> bool:
     """As in "taken from the table [1]": small numbers in brackets, after a word on their line."""
     before = text[max(node.start - 2, 0) : node.start].rstrip(" ")
-    return bool(
-        before.rstrip(".")[-1:].isalpha() and _CITATION.fullmatch(text, node.start, node.end)
-    )
+    return bool(before.rstrip(".")[-1:].isalpha() and is_footnote(text, node.start, node.end))
 
 
 def _arguments(call: Node) -> list[Node]:

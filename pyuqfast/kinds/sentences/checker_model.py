@@ -2,14 +2,15 @@
 
 import torch
 
-from pyuqfast.engine.models import linear, loading
+from pyuqfast.engine.device import device_of
+from pyuqfast.engine.models import linear
 from pyuqfast.measures.nli import Nli
 
 
 class CheckerModel(Nli):
     def __init__(self, name: str, device: torch.device) -> None:
-        super().__init__(name, device, loading.fastest_dtype(device))
-        if device.type == "cpu":
+        super().__init__(name, device, device_of(device).fastest_dtype())
+        if device_of(device).route == "native":
             linear.use_native_kernel(self.model.modules())
         modules = self.model.modules() if self.model.config.model_type == "deberta-v2" else ()
         self._relative = [x for x in modules if hasattr(x, "pos_ebd_size")]

@@ -3,43 +3,40 @@
 import re
 
 from pyuqfast.kinds.sentences.evidence import Index
+from pyuqfast.parsing.citations import citations_in, cited_numbers
 
-_NUMBERS = r"\d{1,4}(?:(?:[,;&–-]\ ?|,?\ and\ |\ &\ )\d{1,4}){0,30}"
-_CANDIDATE = re.compile(
-    rf"""\ ?(?: \[(?P<named>\^|[a-z]+[.:]?\ ?)?(?P<numbers>{_NUMBERS})\](?:\(\S*\))?
-      | \((?:from\ |see\ )?(?:passage|source|doc)\w*:?\ (?P<listed>{_NUMBERS})\)
-      | \[(?:source|doc)\w*:?\ ?(?P<title>[^\]\n]{{1,200}})\]
-      | \[(?P<text>[^\]\n]{{0,200}})\]\((?P<address>\S*)\) )""",
-    re.I | re.X,
-)
-_RANGE = re.compile(r"(\d+)(?:[–-] ?(\d+))?")
 _LAST_WORD = re.compile(r"\w+\Z")
 
 
 def without_citations(sentence: str, index: Index) -> tuple[str, tuple[int, ...]]:
     """Return the sentence without its citations, and the numbers of the passages that they name."""
+    pieces = []
     cited: list[int] = []
-
-    def removed(match: re.Match[str]) -> str:
-        if match["address"] is not None:
-            is_a_source = index.mentions(match["address"]) or index.mentions(match["text"])
-            is_at_the_end = not any(map(str.isalnum, sentence[match.end() :]))
-            return "" if is_a_source and is_at_the_end else f" {match['text']}"
-        if match["title"] is not None:
-            return "" if index.mentions(match["title"]) else match[0]
-        numbers = _expanded(match["numbers"] or match["listed"])
-        is_bare = match["numbers"] and not match["named"]
-        if not index.has_passages(numbers) or (is_bare and _is_content(match, index)):
-            return match[0]
-        cited.extend(numbers)
-        return ""
-
-    return _CANDIDATE.sub(removed, sentence), tuple(cited)
+    position = 0
+    for citation in citations_in(sentence):
+        pieces.append(sentence[position : citation.start()])
+        position = citation.end()
+        if _names_a_source(citation, index):
+            cited += cited_numbers(citation)
+        elif citation["address"] is not None:  # A link's text is part of the claim.
+            pieces.append(f" {citation['text']}")
+        else:
+            pieces.append(citation[0])
+    pieces.append(sentence[position:])
+    return "".join(pieces), tuple(cited)
 
 
-def _expanded(listed: str) -> list[int]:
-    ranges = ((int(first), int(last or first)) for first, last in _RANGE.findall(listed))
-    return [number for first, last in ranges for number in range(first, last + 1)]
+def _names_a_source(citation: re.Match[str], index: Index) -> bool:
+    if citation["address"] is not None:
+        is_known = index.mentions(citation["address"]) or index.mentions(citation["text"])
+        is_at_the_end = not any(map(str.isalnum, citation.string[citation.end() :]))
+        return is_known and is_at_the_end
+    if citation["title"] is not None:
+        return index.mentions(citation["title"])
+    is_bare = citation["numbers"] and not citation["named"]
+    if is_bare and _is_content(citation, index):
+        return False
+    return index.has_passages(cited_numbers(citation))
 
 
 def _is_content(bracket: re.Match[str], index: Index) -> bool:

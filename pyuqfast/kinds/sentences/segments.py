@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from pyuqfast.parsing.citations import end_of_citations
+
 # A fenced block of code is one unit, and so is a row of a table. Any other line is a block of
 # sentences, together with the lines that it wraps into.
 _BLOCK = re.compile(
@@ -13,10 +15,6 @@ _BLOCK = re.compile(
 )
 _MARKER = re.compile(r"(?:[#>*+•-]+ +)*\**(?:(?:Step )?\d{1,3}|[A-Za-z]|[ivx]{1,4})[.)]\** +")
 _CLOSING_MARKUP = re.compile(r"(?<=[.!?])[*_`]+ *")
-# A source in brackets after a full stop belongs to the sentence before it.
-_CITATION = re.compile(
-    r"(?:\([^()\n]{0,30}\d[^()\n]{0,30}\)\.? *|\[[^\[\]\n]{1,200}\](?:\(\S{1,500}\))?\.? *)++"
-)
 # An inch mark opens no quotation, and the word "no" is short for "number" only before one.
 _MISLEADING = re.compile(r'(?<=\d)"(?= [a-z])|(?<=\b[Nn])o(?=\. +\D)|[\r\n]')
 
@@ -47,9 +45,10 @@ def _ends(line: str) -> Iterator[int]:
     for sentence in get_sentence_boundaries("en", _MISLEADING.sub(_harmless, line[first:])):
         end = first + sentence["end_index"]
         end = closers.end() if (closers := _CLOSING_MARKUP.match(line, end)) else end
-        citation = _CITATION.match(line, end)
-        end = citation.end() if citation else end
-        is_cited = citation or line[end - 1] == "]"
+        # A source in brackets after a full stop belongs to the sentence before it.
+        cited_end = end_of_citations(line, end)
+        is_cited = cited_end > end or line[end - 1] == "]"
+        end = cited_end
         if end > last and not (is_cited and line[end : end + 2].lstrip()[:1].islower()):  # "et al."
             yield (last := end)
     yield len(line)

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pyuqfast import Engine
+from pyuqfast.engine.device import Device
 from pyuqfast.engine.kernels import operators
 from pyuqfast.engine.local import graphs
 
@@ -89,7 +90,7 @@ class Recording(TorchDispatchMode):
 def use_graphs(monkeypatch):
     """Real ones on a GPU, and recordings elsewhere. Returns a list that grows with each replay."""
     if not ON_GPU:
-        monkeypatch.setattr(graphs, "has_graphs", lambda device: True)
+        monkeypatch.setattr(Device, "has_graphs", True)
         monkeypatch.setattr(graphs, "capture", Recording)
     kind, replays = torch.cuda.CUDAGraph if ON_GPU else Recording, []
     replay = kind.replay

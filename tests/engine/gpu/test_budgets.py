@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks import decode_step
+from pyuqfast.engine.device import Device
 from pyuqfast.engine.kernels import triton_tiles
-from pyuqfast.engine.models import info
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def test_a_step_is_one_graph_and_reads_everything_once():
 
 
 def test_the_count_sees_a_head_and_a_prompt_that_are_read_again(monkeypatch):
-    monkeypatch.setattr(info, "_GPU_LOGITS_BYTES", 128 << 20)
+    monkeypatch.setattr(Device, "logits_bytes", 128 << 20)
     options = triton_tiles._options
     monkeypatch.setattr(triton_tiles, "_options", lambda *given: options(*given)._replace(tile=4))
     step = decode_step.count()

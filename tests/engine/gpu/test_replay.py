@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from pyuqfast import Engine, Scorer
+from pyuqfast.engine.device import Device
 from pyuqfast.engine.kernels import transfer, triton_tiles
 from pyuqfast.engine.local import graphs, runner
 from pyuqfast.engine.models import pool
@@ -129,7 +130,7 @@ def test_no_pass_waits_for_the_device_or_copies_to_it(monkeypatch, family):
     model.to("meta")
     engine._executor = engine._executor.tapping([1], np.ones((32, 2), np.float32))  # with a probe
     engine._executor.route = "triton"
-    monkeypatch.setattr(graphs, "has_graphs", lambda _: True)
+    monkeypatch.setattr(Device, "has_graphs", True)
     monkeypatch.setattr(graphs, "capture", lambda run, _: captured.append(run))
     with Watch():
         engine.score(*REQUESTS[0])

@@ -52,7 +52,7 @@ def test_a_decode_step_waits_once(on_meta, top_p):
 
 
 def test_scoring_waits_once_however_many_passes_it_takes(on_meta, monkeypatch):
-    monkeypatch.setattr("pyuqfast.engine.local.shared._GPU_PASS_TOKENS", 40)
+    monkeypatch.setattr("pyuqfast.engine.device.Device.pass_tokens", 40)
     engine, passes = on_meta
     queries = [Query([3, 4]), Query([5], bytes(np.arange(257) < 9))]
     with Watch() as watch:

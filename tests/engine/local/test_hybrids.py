@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from pyuqfast import _C, Engine, Scorer
+from pyuqfast.engine.device import Cpu
 from pyuqfast.engine.kernels import history
-from pyuqfast.engine.local import executor, shared
 from pyuqfast.engine.models.loading import adopt
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from tests.calibration.test_probe import random_probe
@@ -119,8 +119,8 @@ def test_any_order_of_branches_is_right_under_any_budget(name, seed, budget):
         patch.setattr(history, "_LEAST_PATHS", 0)
         patch.setattr(history, "_LASTING", rng.choice([40, 512]))
         patch.setattr(history, "_IDLE_BYTES", rng.choice([0, 1 << 30]))
-        patch.setattr(executor, "_CPU_BATCH_BYTES", budget)
-        patch.setattr(shared, "_CPU_HYBRID_PASS_TOKENS", rng.choice([7, 50, 1024]))
+        patch.setattr(Cpu, "cache_bytes", lambda *_: budget)
+        patch.setattr(Cpu, "recurrent_pass_tokens", rng.choice([7, 50, 1024]))
         engine, known = engine_of(model, max_batch_tokens=4096), ids(150, seed=seed)
         for turn in range(5):
             base = rng.choice(known)

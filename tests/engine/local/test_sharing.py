@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from pyuqfast import Engine
-from pyuqfast.engine.local import shared
+from pyuqfast.engine.device import Cpu, Device
 from pyuqfast.engine.models import info as model_info
 from pyuqfast.engine.models import pool, watch
 from pyuqfast.engine.models.loading import adopt
@@ -82,8 +82,8 @@ def test_many_prompts_stay_under_the_token_budget(make_engine, peak_slots):
 
 
 def test_passes_and_logits_are_bounded(make_engine, monkeypatch):
-    monkeypatch.setattr(shared, "_CPU_PASS_TOKENS", 17)
-    monkeypatch.setattr(shared, "_GPU_PASS_TOKENS", 17)
+    monkeypatch.setattr(Cpu, "pass_tokens", 17)
+    monkeypatch.setattr(Device, "pass_tokens", 17)
     monkeypatch.setattr(model_info.ModelInfo, "max_logit_rows", 2)
     model = tiny("gemma2", "eager")
     engine, passes, rows = make_engine(model), count_tokens(model), []

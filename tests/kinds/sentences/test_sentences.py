@@ -194,7 +194,7 @@ def test_a_language_that_the_checker_does_not_know_is_refused(real):
 
 @pytest.mark.hub
 def test_the_checkers_shortcuts_change_no_probability(monkeypatch):
-    monkeypatch.setattr("pyuqfast.engine.models.loading.fastest_dtype", lambda _: torch.float32)
+    monkeypatch.setattr("pyuqfast.engine.device.Cpu.fastest_dtype", lambda _: torch.float32)
     pairs = [
         ("The hall opens at nine. " * n + "It is shut in May.", "It may open.") for n in (1, 50)
     ]

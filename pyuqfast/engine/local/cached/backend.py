@@ -78,7 +78,7 @@ class CachedBackend:
         self._live: _Live | None = None
         self._plain = PlainBackend(model, store, marks=False)
         self._view = view_of(model.module, **dict.fromkeys(abilities.stray_windows, _NO_WINDOW))
-        native = model.device.type == "cpu" and model.dtype in linear.NATIVE_DTYPES
+        native = model.hardware.route == "native" and model.dtype in linear.NATIVE_DTYPES
         self.head = head.describe(self._view, native) if abilities.head_is_data else None
         self._tap = head.detach(self._view) if self.head else None
         self.parts = {"attention": "the model's own"}

@@ -6,6 +6,7 @@ from transformers import AutoConfig
 
 from pyuqfast.engine.models.gguf import rotation
 from pyuqfast.engine.models.gguf.file import GgufFile
+from pyuqfast.errors import ModelFileError
 
 _SAME_NAME = "gemma gemma2 granite granitemoe lfm2 llama phi3 qwen2 qwen3 smollm3"
 MODEL_TYPES = {name: name for name in _SAME_NAME.split()} | {
@@ -37,19 +38,21 @@ class _Settings:
         self.file, self._name, self.get = file, name, file.setting
         self.depth = self["block_count"] - self.get("nextn_predict_layers", 0)  # those only draft
         if not 0 < self.depth <= len(file.tensors):
-            raise ValueError(
+            raise ModelFileError(
                 f"{name} says that it has {self.depth:,} layers, which it cannot hold."
             )
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key)) is None:
-            raise ValueError(f"{self._name} lacks the setting {self.file.architecture}.{key}.")
+            raise ModelFileError(f"{self._name} lacks the setting {self.file.architecture}.{key}.")
         values = set(value) - {0} if isinstance(value, list) else {value}  # 0 is for other layers
         if len(values) > 1 or not all(
             type(x) in (int, float) and 0 <= x < _LARGEST for x in values
         ):
             key = f"{self.file.architecture}.{key}"
-            raise ValueError(f"{self._name} has {value!r:.80} for {key}, which must be one number.")
+            raise ModelFileError(
+                f"{self._name} has {value!r:.80} for {key}, which must be one number."
+            )
         return max(values, default=0)
 
     def layers_with(self, tensor: str) -> list[bool]:
@@ -74,19 +77,19 @@ def _refuse_unknown_settings(file: GgufFile, name: str) -> None:
             continue
         is_granites = setting == "attention.scale" and prefix.startswith("granite")
         if not (is_granites or value == _IDLE_VALUES.get(setting, 0)):
-            raise ValueError(
+            raise ModelFileError(
                 f"{name} has the setting {key}, which we cannot apply to {prefix[:-1]}."
             )
 
 
 def config_of(file: GgufFile, name: str) -> Any:
     if file.architecture not in MODEL_TYPES:
-        raise ValueError(
+        raise ModelFileError(
             f"{name} has the architecture {file.architecture!r}, and we run GGUF files of "
             f"{', '.join(sorted(MODEL_TYPES))}. Serve it with llama-server, and give --server."
         )
     if "token_embd.weight" not in file.tensors:
-        raise ValueError(
+        raise ModelFileError(
             f"{name} has no embedding, so it is an adapter or a vocabulary, and no model."
         )
     _refuse_unknown_settings(file, name)

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from pyuqfast.errors import ModelFileError
+
 _NUMBERS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by their type's number
 _STRING, _ARRAY = 8, 9
 _MOST_DIMENSIONS = 4
@@ -75,7 +77,7 @@ class _Cursor:
 
 
 def damaged(path: object, cause: str) -> ValueError:
-    return ValueError(f"{path} is damaged, since {cause}: download it again.")
+    return ModelFileError(f"{path} is damaged, since {cause}: download it again.")
 
 
 @contextmanager
@@ -83,13 +85,11 @@ def header_faults(name: str) -> Iterator[None]:
     """Refuse a file whose settings cannot be built on, whatever error a library raises for it."""
     try:
         yield
-    except (MemoryError, OSError):
+    except (MemoryError, ModelFileError, OSError):
         raise
     except Exception as error:
-        if name in str(error):  # one of our own refusals
-            raise
         cause = f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
-        raise ValueError(f"{name} has settings that do not fit together ({cause}).") from error
+        raise ModelFileError(f"{name} has settings that do not fit together ({cause}).") from error
 
 
 class GgufFile:
@@ -102,13 +102,15 @@ class GgufFile:
             try:
                 self._read(path)
             except (KeyError, OverflowError, RecursionError, struct.error):
-                raise ValueError(f"{path} is cut short or damaged: download it again.") from None
+                raise ModelFileError(
+                    f"{path} is cut short or damaged: download it again."
+                ) from None
 
         count = self.metadata.get("split.count", 0)
         if not isinstance(count, int):
             raise damaged(parts[0], "its number of parts is no number")
         if count > len(parts):
-            raise ValueError(
+            raise ModelFileError(
                 f"{parts[0]} is one of {count} parts: give them back their names, "
                 f"which end in -00001-of-{count:05}.gguf and so on."
             )
@@ -117,14 +119,14 @@ class GgufFile:
     def _read(self, path: Path) -> None:
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
-                raise ValueError(
+                raise ModelFileError(
                     f"{path} is not a GGUF file. For other kinds, give the model's folder."
                 )
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch wants it writable
         cursor = _Cursor(data)
         _, version = cursor.numbers("I", 2)
         if version not in (2, 3):
-            raise ValueError(f"{path} is of GGUF version {version}, and we read 2 and 3.")
+            raise ModelFileError(f"{path} is of GGUF version {version}, and we read 2 and 3.")
         tensor_count, key_count = cursor.count(), cursor.count()
 
         own = {}
@@ -149,7 +151,7 @@ class GgufFile:
         expected = 0
         for name, sizes, kind, offset in sorted(table, key=lambda tensor: tensor.offset):
             if kind not in GGML_QUANT_SIZES:
-                raise ValueError(
+                raise ModelFileError(
                     f"{path} holds {name} in type {kind}, which the gguf package does not know."
                 )
             block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
@@ -165,7 +167,7 @@ class GgufFile:
 
             end = offset + math.prod(sizes) // block * block_bytes
             if end > len(data):
-                raise ValueError(
+                raise ModelFileError(
                     f"{path} is cut short: {name} lacks {end - len(data):,} bytes. "
                     "Download it again."
                 )

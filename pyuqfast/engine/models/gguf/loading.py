@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from pyuqfast.engine.device import device_of
 from pyuqfast.engine.kernels.quantised import FORMATS
 from pyuqfast.engine.models import stored
 from pyuqfast.engine.models.gguf import finding, rotation, weights
 from pyuqfast.engine.models.gguf.config import config_of
 from pyuqfast.engine.models.gguf.file import GgufFile, header_faults
 from pyuqfast.engine.models.gguf.tokenizer import end_ids, tokenizer_of
+from pyuqfast.errors import ModelFileError
 
 _OF_OLLAMA = ".rope.global.freq_base", ".rope.local.freq_base", "tokenizer.ggml.eos_token_ids"
 _FOR_CHAT = re.compile(r"\b(?:instruct|chat|it)\b", re.I)
@@ -28,7 +30,7 @@ def load(
         weights.check_written(file, name)
         model = stored.empty_model(config, dtype)
         read = weights.Weights(file, config, dict(model.named_parameters()), name)
-        stored.fill(model, read, name, device, keeps_formats=device.type == "cpu")
+        stored.fill(model, read, name, device, keeps_formats=device_of(device).reads_gguf)
         rotation.set_frequencies(model, file, name)
     model.generation_config.eos_token_id = end_ids(file)
     tensors = [weights.raw_bytes(file.tensors[x]) for x in sorted(file.tensors)]
@@ -38,14 +40,14 @@ def load(
 
 def _check_tokenizer(file: GgufFile, tokenizer: Any, config: Any, name: str) -> None:
     if len(tokenizer) > config.vocab_size:
-        raise ValueError(
+        raise ModelFileError(
             f"{name} has {len(tokenizer):,} tokens, and embeddings for {config.vocab_size:,}."
         )
     # Ollama keeps a model's template in a file of its own, and in another language.
     is_ollamas = any(key.endswith(_OF_OLLAMA) for key in file.metadata)
     described = " ".join(str(file.metadata.get(f"general.{x}", "")) for x in ("name", "finetune"))
     if not tokenizer.chat_template and (is_ollamas or _FOR_CHAT.search(described)):
-        raise ValueError(
+        raise ModelFileError(
             f"{name} seems to be a chat model, and holds no chat template. As a base model it "
             "would get a prompt that it was not trained on: use a file that has the template."
         )
@@ -58,7 +60,7 @@ def _in_words(file: GgufFile, device: torch.device, dtype: torch.dtype) -> str:
     )
     kept = (
         {*FORMATS, {torch.bfloat16: "BF16", torch.float16: "F16"}.get(dtype)}
-        if device.type == "cpu"
+        if device_of(device).reads_gguf
         else set()
     )
     wide = str(dtype).removeprefix("torch.")

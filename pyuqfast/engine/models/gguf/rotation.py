@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pyuqfast.engine.models.gguf.file import GgufFile
+from pyuqfast.errors import ModelFileError
 
 PAIRS_NEIGHBOURS = "granite", "granitehybrid", "granitemoe", "llama", "smollm3"
 _DEFAULT_BASE = 10000.0
@@ -18,14 +19,14 @@ def parameters(file: GgufFile, head_size: int, name: str) -> dict[str, Any]:
     """Return transformers' `rope_parameters`."""
     base = file.setting("rope.freq_base", file.setting("rope.global.freq_base"))  # Ollama's name
     if base is None and file.architecture not in _MAY_LACK_A_BASE:
-        raise ValueError(f"{name} lacks the setting {file.architecture}.rope.freq_base.")
+        raise ModelFileError(f"{name} lacks the setting {file.architecture}.rope.freq_base.")
     rope: dict[str, Any] = {
         "rope_type": "default",
         "rope_theta": _DEFAULT_BASE if base is None else base,
     }
     turned = file.setting("rope.dimension_count", head_size)
     if not (rope["rope_theta"] > 0 and 0 < turned <= head_size and turned % 2 == 0):
-        raise ValueError(f"{name} has a base or a width that no rotary embedding can have.")
+        raise ModelFileError(f"{name} has a base or a width that no rotary embedding can have.")
     if turned != head_size or file.setting("ssm.group_count"):
         rope["partial_rotary_factor"] = turned / head_size
 
@@ -40,7 +41,7 @@ def parameters(file: GgufFile, head_size: int, name: str) -> dict[str, Any]:
     factor = file.setting("rope.scaling.factor", file.setting("rope.scale_linear"))
     strength = file.setting("rope.scaling.attn_factor", 1.0)
     if method not in ("none", "linear", "yarn") or (strength != 1 and method != "yarn"):
-        raise ValueError(f"{name} scales its rotary embedding in a way that we do not know.")
+        raise ModelFileError(f"{name} scales its rotary embedding in a way that we do not know.")
     if method == "none" or not factor:
         return rope
     rope |= {"rope_type": method, "factor": factor}
@@ -78,7 +79,9 @@ def _turn_only(rotary: Any, turned: int, config: Any, file: GgufFile, name: str)
         return
     rope = config.rope_parameters
     if file.architecture not in PAIRS_NEIGHBOURS or rope["rope_type"] not in ("default", "linear"):
-        raise ValueError(f"{name} rotates only part of each head, which its family cannot do here.")
+        raise ModelFileError(
+            f"{name} rotates only part of each head, which its family cannot do here."
+        )
     frequencies = rope["rope_theta"] ** -(torch.arange(0, turned, 2) / turned)
     padded = torch.nn.functional.pad(frequencies, (0, (config.head_dim - turned) // 2))
     rotary.inv_freq = (padded / rope.get("factor", 1.0)).to(rotary.inv_freq.device)

@@ -16,6 +16,7 @@ from tokenizers import (
 from transformers import TokenizersBackend
 
 from pyuqfast.engine.models.gguf.file import GgufFile
+from pyuqfast.errors import ModelFileError
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # types of token
 _SPACE = "▁"
@@ -37,13 +38,13 @@ _TEMPLATE = "tokenizer.chat_template"
 def tokenizer_of(file: GgufFile, name: str) -> Any:
     own = _fields(file)
     if "tokens" not in own:
-        raise ValueError(f"{name} holds no tokenizer.")
+        raise ModelFileError(f"{name} holds no tokenizer.")
     try:
         from transformers.integrations.gguf import gguf_tokenizer_mapping as known
 
         splits, convert = known.GGUF_PRE_TOKENIZER_SPLITS, known.convert_gguf_tokenizer
     except (AttributeError, ImportError):
-        raise ValueError("A GGUF file needs transformers 5.27 or newer: upgrade it.") from None
+        raise ModelFileError("A GGUF file needs transformers 5.27 or newer: upgrade it.") from None
 
     if own.get("model") == "gpt2":
         core = _byte_level(own, splits, name)
@@ -131,7 +132,7 @@ def _byte_level(own: dict[str, Any], splits: dict[str, str], name: str) -> Token
     kind = own.get("pre") or "default"
     steps: list[Any] = []
     if kind == "default":
-        raise ValueError(
+        raise ModelFileError(
             f"{name} does not say how its tokenizer splits a text, so any guess would give the "
             "model other tokens than it was trained on: convert it again with a current llama.cpp."
         )
@@ -140,7 +141,7 @@ def _byte_level(own: dict[str, Any], splits: dict[str, str], name: str) -> Token
     elif kind in _WITH_LONE_DIGITS:
         steps.append(pre_tokenizers.Digits(individual_digits=True))
     elif kind not in _LIKE_GPT2:
-        raise ValueError(f"{name} splits a text in the way of {kind!r}, which we do not know.")
+        raise ModelFileError(f"{name} splits a text in the way of {kind!r}, which we do not know.")
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind not in splits))
 
     vocabulary = {token: number for number, token in enumerate(own["tokens"])}

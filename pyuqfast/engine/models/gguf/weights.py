@@ -16,6 +16,7 @@ from pyuqfast.engine.models.decoder.families import FAMILIES
 from pyuqfast.engine.models.decoder.tensors import by_heads
 from pyuqfast.engine.models.gguf.file import Entry, GgufFile, damaged
 from pyuqfast.engine.models.gguf.rotation import PAIRS_NEIGHBOURS
+from pyuqfast.errors import ModelFileError
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _NORMAL_TOKEN = 1
@@ -102,7 +103,7 @@ def weight_of(entry: Entry) -> Weight:
     try:
         return torch.from_numpy(gguf.dequantize(rows.numpy(), entry.type)).view(entry.shape)
     except NotImplementedError:
-        raise ValueError(
+        raise ModelFileError(
             f"Neither we nor the gguf package can read weights of type {kind}."
         ) from None
 
@@ -126,7 +127,9 @@ class Weights:
                 prefix + x + end for x in _PLACES.get(stem, "").split() for end in (ending, "")
             )
             if (place := next((x for x in places if x in names), None)) is None:
-                raise ValueError(f"{name} holds {whole}, which its architecture has no place for.")
+                raise ModelFileError(
+                    f"{name} holds {whole}, which its architecture has no place for."
+                )
             self.entries[place].append(file.tensors[whole])
 
     def __call__(self, name: str) -> Stored | None:
