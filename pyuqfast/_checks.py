@@ -48,7 +48,7 @@ def real_number(name: str, value: object) -> float:
 
 
 def temperature(value: object, *, greedy: bool = False) -> float:
-    """With `greedy`, 0 is allowed too."""
+    """Check a temperature. With `greedy`, 0 is allowed too."""
     number = real_number("temperature", value)
     if not (_TEMPERATURES[0] <= number <= _TEMPERATURES[1] or (greedy and number == 0)):
         allowed = "0 or positive" if greedy else "positive"

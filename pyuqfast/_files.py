@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
-    """After a crash or on a full disk, the file has all of `data`, or is as it was."""
+    """Write a file so that after a crash or on a full disk it is whole, or as it was."""
     if Path(path).exists() and not Path(path).is_file():  # a pipe or a device holds nothing to lose
         Path(path).write_bytes(data)
         return

@@ -38,7 +38,7 @@ class Ensemble:
 
     @classmethod
     def from_adapters(cls, scorer: Scorer, adapters: Iterable[str]) -> Self:
-        """One member for each named PEFT adapter of the scorer's model. They share its weights."""
+        """Make a member of each named PEFT adapter of the scorer's model, sharing its weights."""
         model = _executor_of(scorer).model
         return cls._of(scorer, [variants.with_adapter(model, a) for a in _checks.items(adapters)])
 
@@ -69,7 +69,7 @@ class Ensemble:
     def ask(
         self, prompt: Prompt, *, n_paths: int = 1, temperature: float = 0.0, **options: Any
     ) -> Estimate:
-        """As `Scorer.ask`, with `n_paths` from each member: by default its most likely tokens."""
+        """Ask as `Scorer.ask` does. By default each member gives one path, of its likeliest tokens."""
         options |= {"n_paths": n_paths, "temperature": temperature}
         return self._pipeline.one(Inputs({"prompt": prompt}), options)
 

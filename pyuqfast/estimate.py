@@ -113,7 +113,7 @@ class Decision:
     """Of a score: what the user calls each level."""
 
     def __post_init__(self) -> None:
-        """In JSON, every key is text."""
+        """Restore the keys that are numbers or booleans, since JSON stores every key as text."""
         if self.type != "choice" and any(isinstance(key, str) for key in self.probabilities):
             vars(self)["probabilities"] = {json.loads(k): x for k, x in self.probabilities.items()}
 

@@ -69,7 +69,7 @@ class Options(BaseModel):
 
     @classmethod
     def of(cls, **given: Any) -> Self:
-        """Raises InputError, which names the option."""
+        """Check the options, or raise an InputError that names the one at fault."""
         try:
             return cls(**{name: _plain(value) for name, value in given.items()})
         except ValidationError as error:

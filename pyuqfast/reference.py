@@ -84,7 +84,7 @@ def check_linear(
 
 
 def widest_float(tensor: Tensor) -> torch.dtype:
-    """Of its device. Apple's GPUs have no float64."""
+    """Return the widest float of the tensor's device. Apple's GPUs have no float64."""
     return torch.float32 if tensor.is_mps else torch.float64
 
 

@@ -56,7 +56,7 @@ def kind_for(inputs: "Inputs") -> "Kind":
 
 
 def record_for(inputs: "Inputs") -> "Record":
-    """Raises InputError if the inputs do not make a request of their kind."""
+    """Make the record of a request, or raise InputError if its inputs do not suit its kind."""
     return kind_for(inputs).record.of(inputs)
 
 

@@ -50,7 +50,7 @@ class Scorer:
         sampler: OpenAISampler | None = None,
         **options: Any,
     ) -> None:
-        """For a transformers model and its tokenizer.
+        """Wrap a transformers model and its tokenizer.
 
         A `policy` fills in each estimate's `confidence` and `abstain`. A `probe` rates each path. A
         `sampler` draws the paths from an API, and the model only scores them.

@@ -66,7 +66,7 @@ class Regression:
     def _in_form(
         cls, rows: Sequence[Features], correct: Any, form: Form, terms: list[str]
     ) -> tuple[Self, float]:
-        """Also return the evidence for this form, less a margin for its complexity."""
+        """Fit the model in one form. Also return its evidence, less a margin for its complexity."""
         from scipy import sparse
         from sklearn.feature_extraction import DictVectorizer
         from sklearn.preprocessing import StandardScaler

@@ -27,7 +27,7 @@ class Ranking:
         return np.interp(kept, np.append(0, sizes.cumsum()), np.append(0, wrong.cumsum())) / kept
 
     def bins(self, counts: Array) -> tuple[Array, ...]:
-        """For each bin of probability: its rows, their summed probability, and the right ones."""
+        """Return each bin's number of rows, their summed probability, and its right rows."""
         assert self._probabilities is not None
         bins = np.minimum(self._probabilities * ECE_BINS, ECE_BINS - 1).astype(np.int64)
         columns = 1, self._probabilities, self._correct
@@ -39,7 +39,7 @@ class Ranking:
         return (claimed - observed) / counts.sum()
 
     def auroc(self, counts: Array) -> float:
-        """As scikit-learn's with `counts` as weights. That sorts again for each resample."""
+        """Equals scikit-learn's AUROC with `counts` as weights, without a sort for each resample."""
         right, wrong = (
             np.bincount(self._groups, counts * x) for x in (self._correct, 1 - self._correct)
         )
@@ -61,7 +61,7 @@ class Ranking:
 
 
 def ece_interval(gaps: Array) -> list[float]:
-    """At least 95%, from the gaps [1 + resamples, bins] of the data and then of each resample.
+    """Return a 95% interval, from the gaps [1 + resamples, bins] of the data and its resamples.
 
     Noise only ever inflates an ECE, so the lower percentile would never reach a true value of 0.
     The triangle inequality gives that end: the error is at most the summed error of the gaps.

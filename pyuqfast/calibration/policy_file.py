@@ -38,7 +38,7 @@ class StoredPolicy(StoredRegression):
 
 
 def read(path: str | os.PathLike[str]) -> tuple[StoredPolicy, PartModel]:
-    """Raises ValueError for a file that is no whole policy."""
+    """Read a policy's file, or raise ValueError if it is no whole policy."""
     with Path(path).open("rb") as file:
         data = file.read(_MAX_BYTES)
     try:

@@ -38,6 +38,6 @@ def main() -> None:
 
 
 def _say(kind: str, message: object) -> None:
-    """Only the indented lines of a list keep their line breaks."""
+    """Print a message. Only the indented lines of a list keep their line breaks."""
     lines = map(flags.printable, str(message).split("\n  risk "))
     print(f"{kind}:", "\n  risk ".join(lines), file=sys.stderr)

@@ -12,13 +12,16 @@ from pyuqfast.engine.requests import Job
 _T = TypeVar("_T")
 
 _WORKERS: WeakKeyDictionary[threading.Thread, Loop] = WeakKeyDictionary()
-_STARTING, _EXITING = threading.Lock(), threading.Event()
+_STARTING = threading.Lock()
+_EXITING = threading.Event()
 
 
 @atexit.register
 def _end_workers() -> None:
-    """Nobody is left to wait for their jobs. And a thread that is inside torch when Python ends
-    aborts the process, so each finishes its step first."""
+    """Stop the workers, since nobody is left to wait for their jobs.
+
+    A thread that is inside torch when Python ends aborts the process, so each finishes its step.
+    """
     with _STARTING:
         _EXITING.set()
     for thread, loop in list(_WORKERS.items()):
@@ -33,7 +36,9 @@ class Background:
     """
 
     def __init__(self, executor: Executor, linger: float = 0) -> None:
-        self._executor, self._linger, self._lock = executor, linger, threading.Lock()
+        self._executor = executor
+        self._linger = linger
+        self._lock = threading.Lock()
         self._current: tuple[Loop, threading.Thread] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,14 +46,18 @@ class Background:
 
     def submit(self, job: Job[_T]) -> Future[_T]:
         with self._lock:
-            is_running = self._current and self._current[1].is_alive()  # not so after a fork
-            if self._current and is_running and (self._linger or not self._current[0].is_idle()):
-                return self._current[0].submit(job)
-            future = (loop := Loop()).submit(job)
+            if self._current:
+                loop, thread = self._current
+                # After a fork, the thread is not alive.
+                if thread.is_alive() and (self._linger or not loop.is_idle()):
+                    return loop.submit(job)
+            loop = Loop()
+            future = loop.submit(job)
             thread = threading.Thread(target=self._work, args=[loop], name="pyuqfast", daemon=True)
             with _STARTING:
                 if not _EXITING.is_set():
-                    self._current, _WORKERS[thread] = (loop, thread), loop
+                    self._current = (loop, thread)
+                    _WORKERS[thread] = loop
                     thread.start()
             return future
 

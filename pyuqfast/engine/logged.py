@@ -44,9 +44,11 @@ class Log:
     """One choice's tokens, in the chat format or the legacy one. Most are never looked at."""
 
     def __init__(self, logprobs: Mapping[str, Any]) -> None:
-        self._chat, self._legacy = logprobs.get("content"), logprobs
+        self._chat = logprobs.get("content")
+        self._legacy = logprobs
         # Some servers show a token's white space as its tokenizer's marks, and some leave it out.
-        self._has_marks, self.lost_spaces = False, dict[int, bytes]()
+        self._has_marks = False
+        self.lost_spaces: dict[int, bytes] = {}
 
     def __len__(self) -> int:
         return len(self._chat or self._legacy["tokens"])
@@ -67,12 +69,12 @@ class Log:
         return not any(place.get("top_logprobs") for place in self._chat)
 
     def logprob(self, i: int) -> float:
-        return _logprob(
-            self._chat[i]["logprob"] if self._chat else self._legacy["token_logprobs"][i]
-        )
+        if self._chat:
+            return _logprob(self._chat[i]["logprob"])
+        return _logprob(self._legacy["token_logprobs"][i])
 
     def others(self, i: int) -> Iterator[tuple[bytes, float]]:
-        """The listed tokens that were not drawn."""
+        """Yield the listed tokens that were not drawn."""
         if self._chat:
             listed = [(_bytes(x), x["logprob"]) for x in self._chat[i].get("top_logprobs") or ()]
         else:
@@ -89,16 +91,18 @@ class Log:
         return [TokenReading(logprob, math.nan, -1) for logprob in logprobs]
 
     def find(self, text: bytes, later: int = 0) -> tuple[int, int] | None:
-        """The token in which `text` begins, and the bytes of that token before it.
+        """Return the token in which `text` begins, and the number of its bytes before that.
 
-        It comes `later` more times after that.
+        The occurrence that is wanted has `later` more occurrences after it.
         """
-        tail, count = b"", len(self)
-        for i in reversed(range(count)):
-            tail = (token := self.token(i)) + tail
-            reach = len(token) + len(text) - 1
-            while (start := tail.rfind(text, 0, reach)) >= 0 and later:
-                reach, later = start + len(text) - 1, later - 1
+        tail = b""
+        for i in reversed(range(len(self))):
+            token = self.token(i)
+            tail = token + tail
+            start = tail.rfind(text, 0, len(token) + len(text) - 1)
+            while start >= 0 and later:
+                start = tail.rfind(text, 0, start + len(text) - 1)
+                later -= 1
             if start >= 0:
                 # The first bytes of a character may be logged as an empty token.
                 while not start and not text.lstrip()[:1].isascii() and i and not self.token(i - 1):
@@ -108,7 +112,8 @@ class Log:
 
     def mend_spaces(self, text: bytes) -> None:
         """Give the tokens back the white space that they have in `text`, going from its end."""
-        self._has_marks, end = True, len(text.rstrip())
+        self._has_marks = True
+        end = len(text.rstrip())
         for i in reversed(range(len(self))):
             token = self.token(i)
             if text.endswith(token, 0, end):  # else it is a stop token, or part of a character
@@ -135,16 +140,18 @@ class _Share(NamedTuple):
 
 
 class Follower:
-    """For one ballot."""
+    """Follows logged paths to find the probabilities of one ballot's candidates."""
 
     def __init__(self, candidates: Sequence[str], spellings: Sequence[tuple[str, ...]]) -> None:
-        self._candidates, by_length = candidates, sorted(spellings, key=lambda one: len(one[0]))
+        self._candidates = candidates
+        by_length = sorted(spellings, key=lambda one: len(one[0]))
         self._spellings = [(text.encode(), answer, kind) for text, answer, kind in by_length]
         self._outcomes: dict[bytes, _Outcome] = {}
 
     def bounds(self, path: LoggedPath) -> list[tuple[float, float]]:
-        """Of each candidate's log-probability. A path with no answer leaves its share open."""
-        low, high = dict.fromkeys(self._candidates, 0.0), dict.fromkeys(self._candidates, 0.0)
+        """Bound each candidate's log-probability. A path with no answer leaves its share open."""
+        low = dict.fromkeys(self._candidates, 0.0)
+        high = dict.fromkeys(self._candidates, 0.0)
         shares = list(self._shares(path, Log(path.logprobs))) if path.logprobs else []
         for share, answers, *_ in shares or [_Share(1.0, {*low, None})]:
             for answer in answers:
@@ -175,9 +182,12 @@ class Follower:
     def _shares(self, path: LoggedPath, log: Log) -> Iterator[_Share]:
         if not path.answer_span:
             return
-        text, (start, end) = path.text, path.answer_span
+        text = path.text
+        start, end = path.answer_span
         spelling = text[start:end].lstrip()
-        if not (place := log.find(rest := text[start:].rstrip().encode())):
+        rest = text[start:].rstrip().encode()
+        place = log.find(rest)
+        if not place:
             log.mend_spaces(text.encode())
             later = sum(text.startswith(text[start:end], i) for i in range(start + 1, len(text)))
             place = log.find(rest) or log.find(text[start:end].encode(), later)
@@ -188,7 +198,8 @@ class Follower:
         first, offset = place
         # A token may begin before the answer does, and its rivals must then begin alike.
         lead = log.token(first)[:offset] + text[start : end - len(spelling)].encode()
-        reached, so_far = 1.0, b""
+        reached = 1.0  # This is the probability of the tokens that were drawn so far.
+        so_far = b""
         for i in range(first, len(log)):
             if not log.is_known(i):
                 yield _Share(reached, self._after(lead, so_far).answers | {None}, is_listed=False)
@@ -196,7 +207,8 @@ class Follower:
             own = math.exp(log.logprob(i))
             left = 1 - own
             for token, logprob in log.others(i):
-                left -= (share := math.exp(logprob))
+                share = math.exp(logprob)
+                left -= share
                 answers, spells = self._after(lead, so_far + token)
                 if log.lost_spaces:  # so this one may have lost a space too
                     answers |= self._after(lead, so_far + b" " + token).answers
@@ -207,8 +219,10 @@ class Follower:
                 )
             unlisted = self._after(lead, so_far).answers | {None}
             yield _Share(reached * max(left, 0), unlisted, is_listed=False)
-            reached, so_far = reached * own, so_far + log.token(i)
-            if len(answers := self._after(lead, so_far).answers) == 1:
+            reached *= own
+            so_far += log.token(i)
+            answers = self._after(lead, so_far).answers
+            if len(answers) == 1:
                 yield _Share(reached, answers, spells=next(iter(answers)))
                 return
         # OpenAI lists nothing at the token that ends a reply, so the reply's end counts as certain.
@@ -216,21 +230,25 @@ class Follower:
         yield _Share(reached, {answer}, spells=answer)
 
     def _after(self, lead: bytes, text: bytes) -> _Outcome:
-        if not text.startswith(lead):
-            return (
-                self._outcome(b"") if lead.startswith(text) else _Outcome(frozenset([None]), None)
-            )
-        return self._outcome(text[len(lead) :])
+        if text.startswith(lead):
+            return self._outcome(text[len(lead) :])
+        if lead.startswith(text):
+            return self._outcome(b"")
+        return _Outcome(frozenset([None]), None)
 
     def _outcome(self, text: bytes) -> _Outcome:
         """The longest spelling that `text` completes wins, unless a longer one may yet come."""
         if text not in self._outcomes:
-            complete, if_over, still_open = None, None, set[str]()
+            complete = None
+            if_over = None
+            still_open: set[str] = set()
             for spelling, answer, kind in self._spellings:
                 if text.startswith(spelling):
                     rest = text[len(spelling) :].decode(errors="ignore")
                     if ends(kind, rest) or END_OF_TURN.match(rest):
-                        complete, if_over, still_open = answer, answer, set()
+                        complete = answer
+                        if_over = answer
+                        still_open.clear()
                     elif not rest.strip() or (kind == "number" and rest in SEPARATORS):
                         if_over = answer
                         still_open.add(answer)
@@ -245,7 +263,7 @@ def _log(probability: float) -> float:
 
 
 class LogExecutor(Executor):
-    """It is its own batch, which answers one job at a time."""
+    """Answers requests from logged log-probabilities. It is its own batch, of one job at a time."""
 
     backend = "no model"
 

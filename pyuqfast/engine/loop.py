@@ -27,11 +27,14 @@ class RunningJob:
         self.future: Future[Any] = Future()
         self.request: Any = None
         self.awaits: Future[Any] | None = None
-        self._job, self._wake = job, wake
+        self._job = job
+        self._wake = wake
 
     def resume(self, reply: object = None) -> None:
-        """A reply that is an exception is raised inside the job."""
-        job, self.request, self.awaits = self._job, None, None
+        """Run the job to its next request. A reply that is an exception is raised inside it."""
+        job = self._job
+        self.request = None
+        self.awaits = None
         with contextlib.suppress(InvalidStateError):  # the future has just been cancelled
             try:
                 request = job.throw(reply) if isinstance(reply, Exception) else job.send(reply)
@@ -47,7 +50,7 @@ class RunningJob:
                     self.request = request
 
     def relay(self) -> Job[None]:
-        """A job that carries this one on, until it ends or turns to another ensemble member."""
+        """Carry this job on inside another, until it ends or turns to another ensemble member."""
         while (step := self.request or self.awaits) and not isinstance(step, UseMember):
             try:
                 self.resume((yield step))
@@ -68,7 +71,7 @@ class Batch(Protocol):
         """Return whether there was work to do. If not, the loop sleeps until it is woken."""
 
     def drop(self, job: RunningJob) -> None:
-        """The job has been cancelled."""
+        """Forget a job that has been cancelled."""
 
 
 class Executor(ABC):
@@ -87,10 +90,10 @@ class Executor(ABC):
 
     @abstractmethod
     def open(self, wake: Wake, *, in_order: bool) -> contextlib.AbstractContextManager[Batch]:
-        """A new batch. Unless it is `in_order`, a small job may pass a large one."""
+        """Open a new batch. Unless it is `in_order`, a small job may pass a large one."""
 
     def check_alive(self) -> None:  # noqa: B027
-        """Raises SamplerError if a server that it needs does not answer."""
+        """Raise SamplerError if a server that it needs does not answer."""
 
     def release_memory(self) -> None:  # noqa: B027
         """Give back what no call is using."""
@@ -103,18 +106,22 @@ class Executor(ABC):
         No job is taken while `most_held` results wait for an earlier one. If `jobs` `may_block`, as
         standard input does, another thread reads them.
         """
-        loop, results = Loop(_MOST_PARKED), deque[Future[_T]]()
+        loop = Loop(_MOST_PARKED)
+        results: deque[Future[_T]] = deque()
         source = _read_ahead(jobs, loop.wake) if may_block else _until_failure(jobs)
         has_more = True
 
         def submit_next() -> None:
             nonlocal has_more
             if has_more and len(results) < min(len(loop) + most_held, _MOST_JOBS):
-                job = next(source, False)
-                if has_more := job is not False:
-                    results.extend([loop.submit(job)] if job else [])  # type: ignore[arg-type]
-                else:
+                try:
+                    job = next(source)
+                except StopIteration:
+                    has_more = False
                     loop.wake()
+                    return
+                if job:
+                    results.append(loop.submit(job))
 
         with self.open(loop.wake, in_order=True) as batch, contextlib.closing(loop):
             while has_more or results:
@@ -128,8 +135,10 @@ class Loop:
     """Any thread may `submit`. One thread calls `turn`."""
 
     def __init__(self, most_parked: float = math.inf) -> None:
-        self._woken, self._most_parked = threading.Event(), most_parked
-        self._new, self._resumed = deque[RunningJob](), deque[RunningJob]()
+        self._most_parked = most_parked
+        self._woken = threading.Event()
+        self._new: deque[RunningJob] = deque()
+        self._resumed: deque[RunningJob] = deque()
         self._jobs: dict[RunningJob, None] = {}  # all that have not ended
         self.is_stopped = False
 
@@ -165,7 +174,8 @@ class Loop:
         for job in list(self._jobs):
             if job.awaits and job.awaits.done() and not job.future.done():
                 job.resume(job.awaits.exception() or job.awaits.result())
-                self._resumed += [job] if job.request else []
+                if job.request:
+                    self._resumed.append(job)
             if job.future.cancelled():
                 self._cancel(job)
                 batch.drop(job)
@@ -176,14 +186,16 @@ class Loop:
         def take() -> RunningJob | None:
             nonlocal parked
             while self._resumed:
-                if (job := self._resumed.popleft()).request:
+                job = self._resumed.popleft()
+                if job.request:
                     return job
             while parked < self._most_parked and not self.is_stopped:
                 if not self._new:
                     submit_next()
                 if not self._new:
                     break
-                if not (job := self._new.popleft()).future.done():
+                job = self._new.popleft()
+                if not job.future.done():
                     job.resume()
                 if job.request:
                     return job
@@ -200,11 +212,16 @@ class Loop:
         for job in list(self._jobs):
             self._cancel(job)
             with contextlib.suppress(InvalidStateError):
-                job.future.set_exception(error) if error else job.future.cancel()
+                if error:
+                    job.future.set_exception(error)
+                else:
+                    job.future.cancel()
 
     @staticmethod
     def _cancel(job: RunningJob) -> None:
-        awaited, job.request, job.awaits = job.awaits, None, None
+        awaited = job.awaits
+        job.request = None
+        job.awaits = None
         if awaited:
             awaited.cancel()
 
@@ -223,7 +240,7 @@ def _until_failure(jobs: Iterable[Job[_T]]) -> Iterator[Job[_T] | None]:
 
 
 def _read_ahead(jobs: Iterable[Job[_T]], wake: Wake) -> Iterator[Job[_T] | None]:
-    """Yields None while the next job has not come."""
+    """Read the jobs in another thread, and yield None while the next has not come."""
     ready: queue.Queue[Any] = queue.Queue(_READ_AHEAD)
 
     def read() -> None:

@@ -28,7 +28,7 @@ class Engine:
 
     @takes(Batching)
     def __init__(self, model: nn.Module, **options: Any) -> None:
-        """For a transformers model, which may be wrapped by PEFT or torch.compile."""
+        """Wrap a transformers model, which may be inside PEFT or torch.compile."""
         self._executor = LocalExecutor(model, Batching.of(**options))
         self._model = self._executor.model
 

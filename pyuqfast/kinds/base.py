@@ -44,7 +44,7 @@ class Record(ABC):
     @classmethod
     @abstractmethod
     def of(cls, inputs: Inputs) -> Self:
-        """Raises InputError for inputs that make no such request."""
+        """Make the record, or raise InputError for inputs that make no such request."""
 
     @classmethod
     def further_columns(cls, columns: Columns) -> Iterable[str]:

@@ -48,7 +48,7 @@ class Nli:
         self._longest = min(usable, self._tokenizer.model_max_length)
 
     def before_a_batch(self, length: int) -> None:
-        """For a subclass that can save work on short texts."""
+        """Let a subclass save work on a batch of short texts."""
 
     def _tokens(self, *texts: Sequence[str]) -> Any:
         """Marks such as "</s>" in a text stay text.
@@ -105,7 +105,7 @@ class Nli:
         return np.array([found[i] for i in range(len(texts))])
 
     def entailment(self, texts: Sequence[str], question: str) -> NDArray[np.float64]:
-        """[N, N]: the probability that text i implies text j."""
+        """Return [N, N] probabilities that text i implies text j."""
         if len(texts) > MAX_TEXTS:
             raise InputError(
                 f"There are {len(texts):,} distinct texts; NLI takes {MAX_TEXTS}.", "paths"

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def token_measures(paths: Sequence[Sequence[Sequence[Any]]]) -> dict[str, float]:
-    """From each token's log-probability and entropy. Every path weighs the same."""
+    """Compute measures from each token's log-probability and entropy. Paths weigh the same."""
 
     def over_paths(values: list[float]) -> float:
         return math.fsum(values) / len(paths)

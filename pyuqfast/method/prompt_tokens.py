@@ -64,7 +64,7 @@ class PromptTokens:
     def forked(
         self, stem: Sequence[int], rest: str, continuations: Sequence[str]
     ) -> tuple[list[int], list[list[int]]]:
-        """As `events.forked`, and refuse continuations that do not fit the model's context."""
+        """Tokenise as `events.forked` does, and refuse what does not fit the model's context."""
         shared, sequences = events.forked(self.vocabulary, stem, rest, continuations)
         longest = len(shared) + max(map(len, sequences))
         self.check_fits("The prompt with a path and an answer", longest + 1)

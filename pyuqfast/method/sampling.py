@@ -21,7 +21,7 @@ def sample(
     stats_follow: bool,
     to_end: bool,
 ) -> Job[ModelPaths]:
-    """With `to_end`, a path goes on past its answer until the model ends it."""
+    """Sample a prompt's paths. With `to_end`, each goes on past its answer to its own end."""
     seeds = sampling.path_seeds(reader.prompt.tokens)
     paths: list[Reasoning] = []
     while not (yield from _is_settled(reader, paths, sampling, similarity)):

@@ -113,7 +113,7 @@ class Ballot:
         self.candidates = list(dict.fromkeys([*self.candidates, *answers]))
 
     def shortlist(self, support: Mapping[str, float]) -> None:
-        """Of too many tied answers, keep those with the most support."""
+        """Keep the answers with the most support, where too many are tied."""
         ranked = sorted(self.contenders, key=lambda answer: (-support[answer], answer))
         self.contenders = self.candidates = ranked[:LEADING_CANDIDATES]
 

@@ -116,7 +116,7 @@ def _part_grads(
     grads: list[Tensor],
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Of `hidden`, `weight` and `bias`, from those of the first three results of `_part_stats`."""
+    """Return the gradients of `hidden`, `weight` and `bias`, from those of `_part_stats`."""
     inputs = _Inputs(hidden, weight, bias, targets, softcap, temperature)
     of_hidden, of_weight, of_bias = _empty_grads(*inputs, grads, wanted)
     hidden_sums, buffer = torch.zeros_like(of_hidden, dtype=torch.float32), inputs.buffer()

@@ -112,7 +112,7 @@ def ragged_logprobs(
 def gradient(
     launch: _Launch, logits: Tensor, targets: Tensor, temperature: float, ignore: int, *grads: Any
 ) -> Tensor:
-    """Of the logits, from those of the results of `token_stats`."""
+    """Return the gradient of the logits, from those of the results of `token_stats`."""
     result = logits.new_empty(logits.shape)
     dense = (None if grad is None else grad.contiguous() for grad in grads)
     launch("gradient", logits, targets, result, temperature, ignore, *dense)

@@ -75,18 +75,21 @@ def read_number(text: str, start: int = 0) -> Number | None:
         return None
     value, end, in_words = number
     if half := _AND_A_HALF.match(text, end):
-        value, end = value + Fraction(1, 2), half.end()
+        value += Fraction(1, 2)
+        end = half.end()
     if part := _OF_DIGITS.match(text, end):  # "3 quarters" may be coins
-        value, end = value / _PARTS[part[1].lower()], part.end()
+        value /= _PARTS[part[1].lower()]
+        end = part.end()
     while scale := _SCALE.match(text, end):
-        value, end = value * _SCALES[scale[1].lower()], scale.end()
+        value *= _SCALES[scale[1].lower()]
+        end = scale.end()
     if max(value.numerator.bit_length(), value.denominator.bit_length()) > _MOST_BITS:
         return None
     return Number(-value if prefix["a"] or prefix["b"] else value, end, in_words)
 
 
 def format_number(value: Fraction) -> str:
-    """A plain decimal, or a reduced fraction where the decimal never ends."""
+    """Write a plain decimal, or a reduced fraction where the decimal never ends."""
     places = value.denominator.bit_length()
     scaled = abs(value) * 10**places
     if scaled.denominator != 1:
@@ -104,7 +107,8 @@ def _read_digits(text: str, start: int) -> Number | None:
     if match := _REPEATING.match(text, start):
         if len(match[0]) > _MOST_CHARACTERS:
             return None
-        fixed, period = match[2], match[3] or match[4]
+        fixed = match[2]
+        period = match[3] or match[4]
         tail = Fraction(int(period), (10 ** len(period) - 1) * 10 ** len(fixed))
         return Number(Fraction(f"{match[1] or 0}.{fixed or 0}") + tail, match.end())
     if match := _FRACTION.match(text, start):
@@ -117,9 +121,8 @@ def _read_digits(text: str, start: int) -> Number | None:
             bottom = match["bottom"] or match["tex_bottom"] or match["digit_bottom"]
         if _decimal(bottom) == 0:
             return None
-        return Number(
-            _decimal(match["whole"] or "0") + _decimal(top) / _decimal(bottom), match.end()
-        )
+        whole = _decimal(match["whole"] or "0")
+        return Number(whole + _decimal(top) / _decimal(bottom), match.end())
     if match := _PLAIN.match(text, start):
         if len(match[0]) > _MOST_CHARACTERS:
             return None
@@ -132,19 +135,25 @@ def _read_words(text: str, start: int) -> Number | None:
     match = _WORDS.match(text, start)
     if match is None:
         return None
-    total = group = 0
-    end, room = start, 100  # the next word must be below `room`: "two three" is not 5
+    total = 0
+    group = 0  # This is the part since the last scale, such as "thousand".
+    room = 100  # The next word must be below this, since "two three" is not 5.
+    end = start
     for found in re.compile(r"\w+").finditer(text, start, match.end()):
         word = found[0].lower()
         if word in ("a", "and"):
             room = room if room == 100 else 0
             continue
         if word == "hundred":
-            group, room = max(group, 1) * 100, 100
+            group = max(group, 1) * 100
+            room = 100
         elif word in _SCALES:
-            total, group, room = total + max(group, 1) * _SCALES[word], 0, 100
+            total += max(group, 1) * _SCALES[word]
+            group = 0
+            room = 100
         elif (value := _TENS.get(word) or _SMALL[word]) < room:
-            group, room = group + value, 10 if word in _TENS else 0
+            group += value
+            room = 10 if word in _TENS else 0
         else:
             break
         end = found.end()

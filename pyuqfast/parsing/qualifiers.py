@@ -97,10 +97,12 @@ _LINKS_TO_ITS_VALUE = re.compile(
 
 
 def words_of(text: str) -> str:
-    """One spelling for a phrase. A short symbol keeps its case, since mW is not MW."""
+    """Give a phrase one spelling. A short symbol keeps its case, since mW is not MW."""
     text = re.sub(r"\^ ?\{? ?\\circ\}?|\\degree", "°", text)
     text = _MARKUP.sub(" ", text.replace("²", "^2").replace("³", "^3"))
-    text, words, at = " ".join(text.split()), [], 0
+    text = " ".join(text.split())
+    words = []
+    at = 0
     while word := _WORD.search(text, at):
         if (unit := UNIT.match(text, word.start())) and unit.lastindex:
             words.append(_UNIT_NAMES[unit.lastindex - 1])
@@ -119,9 +121,8 @@ def is_idle(lead: str) -> bool:
 
 
 def _without_idle_end(lead: str) -> str:
-    return _IDLE_LEAD.sub(
-        "", " ".join(_MARKUP.sub(" ", lead).split()).removeprefix("that ")
-    ).strip()
+    words = " ".join(_MARKUP.sub(" ", lead).split()).removeprefix("that ")
+    return _IDLE_LEAD.sub("", words).strip()
 
 
 def is_statement(lead: str) -> bool:
@@ -134,30 +135,38 @@ def is_statement(lead: str) -> bool:
 def of_number(
     clause: str, first: int, start: int, end: int, *, only_unit: bool = False
 ) -> Qualifier:
-    """For the number ``clause[start:end]``. What precedes `first` is the working that led to it."""
-    lead, spelled = clause[first:start], clause[start:end]
+    """Read the words around the number ``clause[start:end]``.
+
+    The text before `first` is the working that led to the number, and is left out.
+    """
+    lead = clause[first:start]
+    spelled = clause[start:end]
     rest = _REMARK.sub("", _REMARK.sub("", _unclosed(clause[end:], clause[:end])))
     if only_unit:
         unit = UNIT.match(rest, len(rest) - len(rest.lstrip()))
         rest = rest[: unit.end()] if unit else ""
     is_in_maths = clause.startswith("$", end) or ("\\$" not in spelled and "$" in rest)
     currency = None if is_in_maths else _CURRENCY.search(spelled)
-    sign, after = currency and words_of(currency[0].replace("$", "USD")), words_of(rest)
-    after = f"{sign} {after}".strip() if sign and not after.startswith(sign) else after
+    after = words_of(rest)
+    if currency:
+        currency_name = words_of(currency[0].replace("$", "USD"))
+        if not after.startswith(currency_name):
+            after = f"{currency_name} {after}".strip()
     before = words_of(_without_idle_end(lead))
     is_strict = bool(_CHANGES_THE_VALUE.search(after) or (before and not is_statement(lead)))
-    span = first if before else start, end + len(rest.rstrip("*_`$} \\)]" if after else None))
-    return Qualifier(before, after, is_strict, *span)
+    written_after = rest.rstrip("*_`$} \\)]" if after else None)
+    span_start = first if before else start
+    return Qualifier(before, after, is_strict, span_start, end + len(written_after))
 
 
 def of_text(end: int, rest: str) -> Qualifier:
-    """For a phrase that markup closes at `end`, before the `rest` of its clause."""
+    """Read the `rest` of a clause, after a phrase that markup closes at `end`."""
     after = words_of(_REMARK.sub("", rest)).strip(" ,")
     return Qualifier("", after, False, 0, end + len(rest.rstrip(" .")))
 
 
 def _unclosed(rest: str, before: str) -> str:
-    """Without the quotes and brackets that close what was opened before."""
+    """Drop the quotes and brackets that close what was opened before."""
     for opener, closer in "()", "[]", '""', "''", "‘’":
         is_open = before.count(opener) % 2 if opener == closer else opener in before
         if is_open and closer in rest:
@@ -171,12 +180,13 @@ def agrees(first: Qualifier, second: Qualifier) -> bool:
     if first.is_strict or second.is_strict:
         return first[:2] == second[:2]
     fewer, more = ([word.removesuffix("s") for word in x.words.split()] for x in (first, second))
-    added, left = [word for word in more if word not in fewer], iter(more)
+    added = set(more) - set(fewer)
     # "12 feet" is not "12 square feet", nor "12 feet 3 inches".
-    is_another = {"square", "cubic"} & {*added} or (
-        more[len(fewer) :][:1] and more[len(fewer)].isdigit()
-    )
-    return all(word in left for word in fewer) and not (fewer and is_another)
+    goes_on_with_a_number = len(more) > len(fewer) and more[len(fewer)].isdigit()
+    if fewer and (added & {"square", "cubic"} or goes_on_with_a_number):
+        return False
+    remaining = iter(more)  # The words must come in the same order.
+    return all(word in remaining for word in fewer)
 
 
 def kept_apart(answers: Sequence[_T | None], *, first_leads: bool = False) -> list[_T | None]:
@@ -206,7 +216,7 @@ def kept_apart(answers: Sequence[_T | None], *, first_leads: bool = False) -> li
 
 
 def _rivals(ways: Counter[Qualifier], leader: Qualifier | None) -> list[Qualifier]:
-    """The fullest wordings, by their votes."""
+    """Return the wordings that no fuller one covers, with the most votes first."""
     fullest: list[Qualifier] = []
     for way in sorted(ways, key=lambda way: (-len(way.words.split()), -ways[way], way)):
         if not any(agrees(way, other) for other in fullest[:_MOST_COMPARED]):

@@ -51,11 +51,12 @@ _EXPRESSION = re.compile(r"[-+*/^<>!]|\d[A-Za-z]|\\frac")
 
 
 def numbers_in(text: str) -> Iterator[tuple[int, Number]]:
-    """Each number that stands on its own, and where its spelling starts."""
+    """Yield each number that stands on its own, and where its spelling starts."""
     end = 0
     for place in _NUMBER_START.finditer(text):
         if place.start() >= end and (number := read_number(text, place.end())):
-            start, end = place.start(), number.end
+            start = place.start()
+            end = number.end
             # In "9 - 4" the dash is no sign.
             if text[start] in "-−–" and text[:start].rstrip()[-1:].isdigit():
                 start += 1 + text.startswith(" ", start + 1)
@@ -64,6 +65,7 @@ def numbers_in(text: str) -> Iterator[tuple[int, Number]]:
 
 
 def _goes_on(clause: str, number: Number, *, sure: bool) -> bool:
+    """Whether the number only begins an expression, a range or a list."""
     end = degrees.end() if (degrees := _DEGREES.match(clause, number.end)) else number.end
     if end == len(clause):
         return False
@@ -72,14 +74,13 @@ def _goes_on(clause: str, number: Number, *, sure: bool) -> bool:
     if (joint := _JOINED.match(clause, end)) is None or (sure and joint["unit"]):
         return False
     if (other := read_number(clause, joint.end())) is None:
-        return bool(
-            joint["comma"] and re.match(r"[-+]?(?:\d|\\[a-z])|[a-z][)\]]", clause[joint.end() :])
-        )
+        next_item = re.match(r"[-+]?(?:\d|\\[a-z])|[a-z][)\]]", clause[joint.end() :])
+        return bool(joint["comma"] and next_item)
     return not joint["comma"] or bool(_LIST_GOES_ON.match(clause, other.end))
 
 
 def _is_equation(clause: str, *, sure: bool) -> bool:
-    """Unlike "x = 5" and "3 + 4 = 7", whose answer is what follows the sign."""
+    """Whether the whole equation is the answer. In "x = 5" and "3 + 4 = 7", only its end is."""
     left, *rest = clause.split("=")
     relates = len(rest) == 1 and _VARIABLE.search(left) and _EXPRESSION.search(left.strip("*"))
     return bool(_ASSIGNMENTS.search(clause) or (relates and not sure))
@@ -88,7 +89,9 @@ def _is_equation(clause: str, *, sure: bool) -> bool:
 def read_quantity(statement: str, *, sure: bool, alone: bool) -> Reading | None:
     """Unless `sure` that the answer is a number, leave doubtful cases to other readers."""
     clause = first_clause(statement)
-    first, start, number = 0, 0, read_number(clause, after_openers(clause))
+    first = 0  # The words that qualify the number begin here.
+    start = 0
+    number = read_number(clause, after_openers(clause))
     unfinished = number is None or _goes_on(clause, number, sure=sure)
     if unfinished and (equals := max(clause.rfind("="), clause.rfind("≈"))) >= 0:
         if _is_equation(clause, sure=sure):

@@ -30,7 +30,7 @@ def line_of(pipeline: Pipeline, entry: Entry) -> Job[dict[str, Any]]:
 
 
 def graded_line(pipeline: Pipeline, entry: Entry) -> Job[dict[str, Any]]:
-    """Raises whatever goes wrong."""
+    """Estimate and grade an entry, and return its line. Errors are left to the caller."""
     record = entry.checked_record()
     truth = entry.truth
     # Beside the user's own grade, a short gold answer may be anything.

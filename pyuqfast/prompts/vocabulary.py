@@ -1,4 +1,4 @@
-"""Between text and tokens, at the places where a token may span a join."""
+"""Converts between text and tokens at the places where a token may span a join."""
 
 import functools
 import json
@@ -29,7 +29,9 @@ def common_length(sequences: Sequence[Sequence[int]]) -> int:
 
 class Vocabulary:
     def __init__(self, tokenizer: Any, size: int, stop: frozenset[int]) -> None:
-        self._tokenizer, self._size, self.stop = tokenizer, size, stop
+        self._tokenizer = tokenizer
+        self._size = size
+        self.stop = stop
         self._endings: dict[str, TokenSet] = {}
         self._other_endings: dict[tuple[str, int], list[tuple[list[int], bool]]] = {}
         self._starting_like: dict[int, TokenSet] = {}
@@ -39,7 +41,7 @@ class Vocabulary:
         return vars(self) | {"_for_grammars": None}
 
     def for_grammars(self) -> Any:
-        """llguidance's view of the tokenizer, which takes about a second to make."""
+        """Return llguidance's view of the tokenizer, which takes about a second to make."""
         from llguidance import LLTokenizer
 
         if self._for_grammars is None:
@@ -71,15 +73,17 @@ class Vocabulary:
             )
 
     def text_after(self, before: Sequence[int], tokens: Sequence[int]) -> str:
-        """What `tokens` add to the text of `before`."""
+        """Return what `tokens` add to the text of `before`."""
         anchor = list(before[-_ANCHOR:])
         return self.decode([*anchor, *tokens])[len(self.decode(anchor)) :]
 
     def ends_of(self, before: Sequence[int], tokens: Sequence[int]) -> list[int]:
-        """Where each token ends in their text. The parts of a character all end where it does."""
-        ends, length = list[int](), 0
+        """Return where each token ends in the text. A character's parts all end where it does."""
+        ends: list[int] = []
+        length = 0
         for i, token in enumerate(tokens):
-            piece, done = self.pieces[token] if token < self._size else "", len(ends)
+            piece = self.pieces[token] if token < self._size else ""
+            done = len(ends)
             if done < i or BROKEN in piece:
                 anchor = [*before[-_ANCHOR:], *tokens[max(done - _ANCHOR, 0) : done]]
                 piece = self.text_after(anchor, tokens[done : i + 1])
@@ -109,7 +113,7 @@ class Vocabulary:
         return len(before), tokens
 
     def cut(self, before: Sequence[int], tokens: Sequence[int], text: str) -> tuple[int, str]:
-        """How many of `tokens` lie inside `text`, and what of `text` comes after those."""
+        """Return how many of `tokens` lie inside `text`, and the text that follows those."""
         count = len(tokens)
         while count:
             covered = self.text_after(before, tokens[:count])
@@ -144,17 +148,18 @@ class Vocabulary:
         return b"\1" * self._size
 
     def starting_like(self, token: int) -> TokenSet:
-        """The token, and those in which punctuation follows it: ``"`` and ``",`` and ``"}``."""
+        """Return the token with those that add punctuation to it, as ``",`` adds to ``"``."""
         if token not in self._starting_like:
-            members, piece = bytearray(self._size), self.pieces[token]
+            members = bytearray(self._size)
+            piece = self.pieces[token]
             members[token] = 1
-            for text, other in self._starting_with(piece) if BROKEN not in piece else ():
+            for text, other in self._starting_with(piece):
                 members[other] = not text[len(piece) :][:1].isalnum()
             self._starting_like[token] = bytes(members)
         return self._starting_like[token]
 
     def endings(self, kind: str, after: str = "") -> TokenSet:
-        """The tokens that end an answer of this kind, when they follow it and `after`."""
+        """Return the tokens that end an answer of this kind, when they follow it and `after`."""
         if kind + after not in self._endings:
             self._endings[kind + after] = bytes(
                 token in self.stop or ends(kind, after + piece)
@@ -166,7 +171,8 @@ class Vocabulary:
     def around_numbers(self) -> list[int]:
         """The tokens that may go on a number, and those that often begin or end an answer."""
         usual = {" ", " $", " -", " (", " **", "\n", "\n\n", ")", "**"}
-        endings, pieces = self.endings("number"), self.pieces
+        endings = self.endings("number")
+        pieces = self.pieces
         going_on = (t for t, piece in enumerate(pieces) if not endings[t] and piece)
         return sorted({*going_on, *self.stop, *(t for t, x in enumerate(pieces) if x in usual)})
 
@@ -175,25 +181,30 @@ class Vocabulary:
         return sorted((piece, token) for token, piece in enumerate(self.pieces))
 
     def _starting_with(self, text: str) -> list[tuple[str, int]]:
-        first, last = (bisect_left(self._by_piece, (key,)) for key in (text, text + "\U0010ffff"))
+        """Return the pieces that begin with `text`, unless it is only part of a character."""
+        if BROKEN in text:
+            return []
+        first = bisect_left(self._by_piece, (text,))
+        last = bisect_left(self._by_piece, (text + "\U0010ffff",))
         return self._by_piece[first:last]
 
     def other_endings(self, kind: str, last: int) -> list[tuple[list[int], bool]]:
-        """The ways to end that `endings` leaves out, for a spelling whose last token is `last`.
+        """List the ways to end that `endings` leaves out, for a spelling that ends in `last`.
 
         Each is the tokens to put in the place of `last`, and whether they leave the ending open.
         An ending may merge into the token, as in ``}}`` or ``).``, and a separator ends a number
         only if no digit follows.
         """
         if (kind, last) not in self._other_endings:
-            piece, separators = self.pieces[last], SEPARATORS if kind == "number" else ()
+            piece = self.pieces[last]
+            separators = SEPARATORS if kind == "number" else ()
             found = [
                 ([last, token], True)
                 for separator in separators
                 for text, token in self._starting_with(separator)
                 if text == separator
             ]
-            for text, token in self._starting_with(piece) if BROKEN not in piece else ():
+            for text, token in self._starting_with(piece):
                 rest = text[len(piece) :]
                 if BROKEN not in rest and (rest in separators or ends(kind, rest)):
                     found.append(([token], rest in separators))

@@ -18,7 +18,8 @@ _BROKEN_OFF = ("abort", "error")
 # Why a reply ended, as each API names it. In vLLM, `stop_reason` is the text that it stopped at.
 REASON_FIELDS = "finish_reason", "finishReason", "stop_reason", "done_reason", "status"
 _STOP_TEXT_FIELDS = "stop_reason", "matched_stop", "stop_sequence"
-_ARGUMENT_FIELDS, _CALL_TYPES = ("arguments", "args", "input"), ("function_call", "tool_use")
+_ARGUMENT_FIELDS = ("arguments", "args", "input")
+_CALL_TYPES = ("function_call", "tool_use")
 _CLOSES_AN_ANSWER = re.compile(r"""</\w+>|["\]}]+""")
 
 
@@ -38,12 +39,12 @@ class Completion(NamedTuple):
 
     @property
     def broke_off(self) -> bool:
-        """Through the server's fault, and not by a limit or a filter."""
+        """Whether it ended through the server's fault, and not by a limit or a filter."""
         return self.finish_reason in _BROKEN_OFF
 
 
 def text_of(content: Any) -> str:
-    """A message's content, which may be a list of parts."""
+    """Return the text of a message's content, which may be a list of parts."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
@@ -78,7 +79,7 @@ def is_choice(value: Any) -> bool:
 
 
 def _said(parts: Any) -> str:
-    """A reply's text, without its tool calls and refusals."""
+    """Return a reply's text, without its tool calls and refusals."""
     if not isinstance(parts, list):
         return text_of(parts)
     is_text = (not isinstance(p, Mapping) or p.get("text") or p.get("thinking") for p in parts)
@@ -86,8 +87,9 @@ def _said(parts: Any) -> str:
 
 
 def _content(choice: Mapping[str, Any]) -> tuple[str, Any]:
-    """Its text, and its log-probabilities in OpenAI's format."""
-    logprobs, content = choice.get("logprobs"), choice.get("content")
+    """Return a choice's text, and its log-probabilities in OpenAI's format."""
+    logprobs = choice.get("logprobs")
+    content = choice.get("content")
     if isinstance(logprobs, list) and all(isinstance(place, Mapping) for place in logprobs):
         # Ollama lists them as OpenAI does. Cohere's are of runs of tokens, and of no use here.
         logprobs = {"content": logprobs} if all("token" in place for place in logprobs) else None
@@ -119,21 +121,27 @@ def _from_gemini(result: Any) -> Any:
     def entry(one: Any) -> dict[str, Any]:  # its JSON leaves out values that are 0 or empty
         return {"token": one.get("token") or "", "logprob": _field(one, "log_probability") or 0.0}
 
-    chosen, tops = (_field(result, f"{kind}_candidates") or () for kind in ("chosen", "top"))
+    chosen = _field(result, "chosen_candidates") or ()
+    tops = _field(result, "top_candidates") or ()
     lists = [[*map(entry, top.get("candidates") or ())] for top in tops] or [[]] * len(chosen)
     places = [entry(one) | {"top_logprobs": top} for one, top in zip(chosen, lists, strict=True)]
     return {"content": places} if places else None
 
 
 def _calls(choice: Mapping[str, Any]) -> str:
-    """Arguments keep their spelling, where the API gives them as text."""
-    content, lines = choice.get("content"), []
+    """Write each call as a line of JSON. Arguments that came as text keep their spelling."""
+    content = choice.get("content")
     parts = content.get("parts") if isinstance(content, Mapping) else content
     message = choice.get("message") or {}
     listed = message.get("tool_calls") or choice.get("output") or parts
-    listed = [message] if message.get("function_call") else listed
-    for part in listed if isinstance(listed, list) else ():
-        part = part if isinstance(part, Mapping) else {}
+    if message.get("function_call"):
+        listed = [message]
+    if not isinstance(listed, list):
+        return ""
+    lines = []
+    for part in listed:
+        if not isinstance(part, Mapping):
+            continue
         call = part.get("function") or _field(part, "function_call") or part
         arguments = next((call[name] for name in _ARGUMENT_FIELDS if name in call), None)
         if call.get("name") and (call is not part or part.get("type") in _CALL_TYPES):
@@ -157,7 +165,8 @@ def _choice(choice: Any) -> Completion:
     if not isinstance(choice, Mapping):
         raise InputTypeError("A choice must be a string, or an object with `message` or `text`.")
     try:
-        (text, logprobs), calls = _content(choice), _calls(choice)
+        text, logprobs = _content(choice)
+        calls = _calls(choice)
     except AttributeError:
         raise InputTypeError("A reply's parts must be objects.") from None
     reason = next((choice[name] for name in REASON_FIELDS if choice.get(name)), "")
@@ -172,10 +181,10 @@ def _choice(choice: Any) -> Completion:
 
 
 def _plain(value: Any) -> Any:
-    """Clients' objects as their JSON. Gemini's fields have other names there."""
-    return (
-        value.model_dump(by_alias=True, warnings=False) if hasattr(value, "model_dump") else value
-    )
+    """Turn a client's object into its JSON, in which Gemini's fields have other names."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(by_alias=True, warnings=False)
+    return value
 
 
 def is_response(value: Any) -> bool:
@@ -199,23 +208,22 @@ def is_from_an_api(value: Mapping[str, Any]) -> bool:
 
 
 def holds_replies(value: Any) -> bool:
-    """For the `response` of a line of a log, or the `result` of a line of Anthropic's batches."""
+    """Whether a log's `response`, or the `result` in one of Anthropic's batches, has replies."""
     inner = {"choices", "body", "candidates"}
     is_result = isinstance(value, dict) and value.get("type") in ("succeeded", "errored")
     return isinstance(value, dict) and bool(value.keys() & inner or is_result or is_response(value))
 
 
 def parse(reply: Any, *, may_be_values: bool = False) -> tuple[list[Completion], str | None]:
-    """The choices of a response, or a list of responses, choices or strings; and the model.
+    """Read a response, or a list of responses, choices or strings. Also return the model's name.
 
     If they `may_be_values`, an object or a list that is from no API stands for its JSON.
     """
-    reply, models = _plain(reply), list[str]()
+    reply = _plain(reply)
+    models: list[str] = []
     if may_be_values and isinstance(reply, (list, tuple)):
-        reply = [
-            json.dumps(x, ensure_ascii=False) if _is_a_value(x := _plain(one)) else x
-            for one in reply
-        ]
+        items = map(_plain, reply)
+        reply = [json.dumps(one, ensure_ascii=False) if _is_a_value(one) else one for one in items]
     if isinstance(reply, (str, bytes)) or not isinstance(reply, (Mapping, Sequence)):
         raise InputTypeError(
             "Give a response, its list of choices or a list of strings, not "
@@ -273,15 +281,16 @@ def _is_a_value(one: Any) -> bool:
 
 
 def _choices_of(reply: Any, models: list[str], *, may_be_a_choice: bool) -> Sequence[Any]:
-    """Adds the model's name to `models`. Batch output has them in `response.body.choices`."""
+    """Find the choices, which a batch nests in `response.body`, and add their model to `models`."""
     while isinstance(reply, Mapping):
         if error := reply.get("error"):
             reason = error.get("message", error) if isinstance(error, Mapping) else error
             raise InputError(f"The reply is an error: {reason!s:.300}")
         if isinstance(name := reply.get("model") or _field(reply, "model_version"), str):
             models.append(name)
-        inner = (reply.get(key) for key in ("choices", "candidates", "response", "body", "result"))
-        inner = [reply.get("message")] if reply.get("type") == "succeeded" else inner  # type: ignore[assignment]
+        inner = [reply.get(key) for key in ("choices", "candidates", "response", "body", "result")]
+        if reply.get("type") == "succeeded":
+            inner = [reply.get("message")]
         found = next((x for x in inner if x and isinstance(x, (Mapping, list))), None)
         if isinstance(found, list):
             return found

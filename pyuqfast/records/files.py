@@ -43,7 +43,7 @@ def read(path: Path, fields: Columns, layout: Layout | None = None) -> Iterator[
 
 
 def while_unchanged(path: Path, first: os.stat_result, items: Iterator[_T]) -> Iterator[_T]:
-    """Raises if the file changes after `first`, since its records are then not those counted."""
+    """Yield the items, and fail if the file changes, since they are then not those counted."""
     for item in itertools.chain(items, [None]):
         if ((now := path.stat()).st_size, now.st_mtime_ns) != (first.st_size, first.st_mtime_ns):
             raise ValueError(f"{path} changed while it was read: put it back, and run again.")

@@ -25,7 +25,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def parse(text: str) -> Any:
-    """Raises ValueError, with a sentence that says why."""
+    """Parse JSON, or raise ValueError with a sentence that says what is wrong."""
     try:
         value = _decoder_for(text).decode(text)
     except InputError:

@@ -98,7 +98,7 @@ class OutputFile:
                 yield entry
 
     def _results(self, file: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-        """Only the last line may be torn, and a first line must at least begin as ours do."""
+        """Yield the stored results. Only the last line may be torn, and it must begin as ours do."""
         for text, following in itertools.pairwise(itertools.chain(file, [b""])):
             if line := _whole_result(text):
                 self._intact_bytes += len(text)

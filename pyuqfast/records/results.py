@@ -47,7 +47,7 @@ class Result:
 
 
 def read(path: Path) -> Iterator[Result]:
-    """From a run's output: a file, or a folder of shards."""
+    """Yield the results of a run, from its file or its folder of shards."""
     empty = True
     for part in sorted(path.glob(SHARDS)) if path.is_dir() else [path]:
         with text_lines.opened(part) as file:

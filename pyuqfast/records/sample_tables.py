@@ -13,9 +13,10 @@ _USUAL_NAMES = ("path", "completion", "response", "reply", "output", "sample", "
 
 
 def grouped(rows: Iterable[Row], fields: Columns) -> Iterator[Row]:
-    """A group's rows may lie anywhere, so the table is held in memory."""
+    """Join each group's rows. They may lie anywhere, so the table is held in memory."""
     assert fields.group
-    table, names = list[tuple[Row, dict[str, Any]]](), set[str]()
+    table: list[tuple[Row, dict[str, Any]]] = []
+    names: set[str] = set()  # These columns may hold the samples.
     for row in rows:
         if row.fault:  # its question would be judged on too few samples, and we do not know which
             raise ValueError(f"{row.place}: {row.fault}")
@@ -23,12 +24,14 @@ def grouped(rows: Iterable[Row], fields: Columns) -> Iterator[Row]:
         names |= {name for name, x in values.items() if isinstance(x, (str, dict))}
         names |= values.keys() & {key(fields.paths)}
         if fields.paths == "paths" and "paths" not in values and _is_response(row.values):
-            values, names = values | {"paths": row.values}, names | {"paths"}
+            values["paths"] = row.values
+            names.add("paths")
         table.append((row, values))
     if table and not any(key(fields.group) in values for _, values in table):
         has = ", ".join(table[0][0].values)[:200]
         raise ValueError(f"No row has `{fields.group}` (the first has {has}): check --group-by.")
-    column, groups = _sample_column(names, fields) if table else "", defaultdict(list)
+    column = _sample_column(names, fields) if table else ""
+    groups = defaultdict(list)
     for row, values in table:
         if _sample(values, column) == "":  # such as a total or a note below the table
             warnings.warn(f"Rows with no `{column}` are left out.", stacklevel=1)
@@ -61,14 +64,12 @@ def _sample_column(names: set[str], fields: Columns) -> str:
 def _joined(rows: list[tuple[Row, dict[str, Any]]], column: str, fields: Columns) -> Row:
     assert fields.group
     joined: dict[str, Any] = {key(fields.paths): [_sample(values, column) for _, values in rows]}
-    fault, has_gold = None, any(values.get(key(fields.gold)) is not None for _, values in rows)
+    fault = None
+    has_gold = any(values.get(key(fields.gold)) is not None for _, values in rows)
     for name in dict.fromkeys(name for _, values in rows for name in values):
         given = [values[name] for _, values in rows if values.get(name) not in (None, "")]
-        if (
-            name in (column, "choices", "response", "error")
-            or not given
-            or not fields.is_used(name)
-        ):
+        is_of_a_sample = name in (column, "choices", "response", "error")
+        if is_of_a_sample or not given or not fields.is_used(name):
             continue
         if name == "correct" and has_gold:  # it grades each sample, and not the vote
             continue
@@ -84,22 +85,24 @@ def _joined(rows: list[tuple[Row, dict[str, Any]]], column: str, fields: Columns
 
 
 def _sample(values: dict[str, Any], column: str) -> Any:
-    """A choice as in OpenAI's API, or only its text."""
-    if isinstance(sample := values.get(column), dict):
+    """Return a row's sample as a choice in OpenAI's format, or as text if it is no more."""
+    sample = values.get(column)
+    if isinstance(sample, dict):
         return sample
-    is_parts = isinstance(sample, list) or str(sample).startswith(('[{"', "[{'"))
-    sample = decoded(sample) if is_parts else sample
-    if isinstance(sample, list) and sample and all(map(completions.is_choice, sample)):
+    if isinstance(sample, list) or str(sample).startswith(('[{"', "[{'")):
+        sample = decoded(sample)
+    is_a_list = isinstance(sample, list)
+    if is_a_list and sample and all(map(completions.is_choice, sample)):
         return {"choices": sample}
-    # A bare number may have been saved as a number.
-    content = sample if isinstance(sample, list) else "" if sample is None else str(sample)
-    is_items = isinstance(content, list) and column == "output"  # of the Responses API
-    names = [*completions.REASON_FIELDS[:-1], *["status"] * is_items]
+    if not is_a_list:  # A bare number may have been saved as a number.
+        sample = "" if sample is None else str(sample)
+
+    # Only in the Responses API does `status` say why a reply ended.
+    is_responses_api = is_a_list and column == "output"
+    names = [name for name in completions.REASON_FIELDS if is_responses_api or name != "status"]
     reason = next((values[key(name)] for name in names if values.get(key(name))), None)
     logprobs = values["logprobs"] if isinstance(values.get("logprobs"), dict) else None
-    choice = {
-        "output" if is_items else "text": content,
-        "finish_reason": reason,
-        "logprobs": logprobs,
-    }
-    return choice if reason or logprobs or isinstance(content, list) else content
+    if not (reason or logprobs or is_a_list):
+        return sample
+    content_name = "output" if is_responses_api else "text"
+    return {content_name: sample, "finish_reason": reason, "logprobs": logprobs}

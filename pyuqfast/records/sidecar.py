@@ -25,7 +25,7 @@ def lock(descriptor: int, output: Path) -> None:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """For a run's own files."""
+    """Write one of a run's own files whole, and name it in any error."""
     try:
         _files.write_whole(path, data)
     except OSError as error:
@@ -113,7 +113,7 @@ class Sidecar:
             self._saved = dict(self._fields)
 
     def update_in_place(self) -> None:
-        """For each record of a stream: one write and no sync, which a killed process completes."""
+        """Update a stream's sidecar in one write with no sync, which a killed process completes."""
         try:
             with self._path.open("r+b", buffering=0) as file:
                 file.write(json.dumps(self._fields).encode().ljust(os.fstat(file.fileno()).st_size))

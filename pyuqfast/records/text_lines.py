@@ -34,7 +34,7 @@ class Line(NamedTuple):
 
 @contextmanager
 def opened(path: Path) -> Iterator[io.BufferedReader]:
-    """Its bytes, unpacked if they are compressed."""
+    """Open a file's bytes, and unpack them if they are compressed."""
     with open(
         0 if path == STANDARD_INPUT else path, "rb", _BLOCK, closefd=path != STANDARD_INPUT
     ) as file:

@@ -134,7 +134,7 @@ def json_object(body: bytes) -> dict[str, Any]:
 
 
 def by_key(values: dict[str, Any]) -> dict[str, Any]:
-    """As in a file, the fields' names match in any case, and null is no value."""
+    """Read a body's fields as a file's are read: names match in any case, and null is no value."""
     return {key(name): value for name, value in values.items() if value is not None}
 
 

@@ -34,7 +34,7 @@ def choices(reader: PathReader, replies: Sequence[Written], chat: Chat) -> Job[l
 
 
 def _texts(reader: PathReader, text: str) -> dict[str, str]:
-    """Only a thought with which the reply begins is taken out of its content."""
+    """Split a reply into its content and the thought with which it begins, if any."""
     thoughts = reader.thoughts
     marks, end = thoughts.leading(text)
     if marks is None:

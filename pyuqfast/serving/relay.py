@@ -24,7 +24,7 @@ class Heard:
         self._first: Json | None = None
 
     def hear(self, chunk: Any) -> None:
-        """Raises ValueError if it is not in OpenAI's format."""
+        """Take in a chunk of the reply, or raise ValueError if it is not in OpenAI's format."""
         try:
             if chunk.get("error"):
                 raise ValueError(chunk["error"])

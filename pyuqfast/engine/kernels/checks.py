@@ -156,7 +156,7 @@ def _layers(noise: Callable[..., Tensor]) -> bool:
 
 
 def _experts(noise: Callable[..., Tensor]) -> bool:
-    """With few tokens and with many, since those take different blocks, and in FP8 too."""
+    """Check the experts' kernel, with few and many tokens for its two blocks, and in FP8."""
     from pyuqfast.engine.kernels.expert_kernel import Groups
 
     weight, bias = noise(4, 80, 96), noise(4, 80)

@@ -22,7 +22,7 @@ def grouped_kernel(
     SCALE_WIDTH: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """With a SCALE_WIDTH, the weight is the bytes of FP8, and a block of inputs has one scale."""
+    """Multiply rows by their experts. With a SCALE_WIDTH, the weight is FP8 in scaled blocks."""
     expert = tl.program_id(2).to(tl.int64)
     n = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[None, :]
     columns = weight + expert * expert_stride + n * output_stride
@@ -87,12 +87,12 @@ class Groups(NamedTuple):
 
     @classmethod
     def of_one(cls, x: Tensor) -> Self:
-        """For a dense layer in FP8, which is one expert that every row chose."""
+        """Group the rows for a dense FP8 layer, which is one expert that every row chose."""
         ends = torch.arange(0, len(x) + 1, len(x), device=x.device)
         return cls(torch.arange(len(x), device=x.device), ends)
 
     def product(self, x: Tensor, weight: Tensor | Quantised, bias: Tensor | None = None) -> Tensor:
-        """For each pair, ``x @ weight[expert].T + bias[expert]``: [pairs, outputs].
+        """Return ``x @ weight[expert].T + bias[expert]`` for each pair, as [pairs, outputs].
 
         `x` has a row for each token, or for each pair.
         """
@@ -106,5 +106,5 @@ class Groups(NamedTuple):
 
     @staticmethod
     def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
-        """Of each token's pairs. `weights` is [tokens, top k]."""
+        """Add up the rows of each token's pairs. `weights` is [tokens, top k]."""
         return (weights.to(rows.dtype)[:, None] @ rows.unflatten(0, weights.shape))[:, 0]

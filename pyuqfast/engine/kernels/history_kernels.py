@@ -63,7 +63,7 @@ def either(source, kept, kept_stride, fresh, fresh_stride, real):
 
 @triton.jit
 def decays_of(source, decays, new_decays, HEADS: tl.constexpr):
-    """Of 16 records: how far each has decayed by the last, and how far what came before has."""
+    """Return how far each of 16 records has decayed by the last, and how far earlier ones have."""
     logs, j = either(source, decays, HEADS, new_decays, HEADS, source != -1), tl.arange(0, 16)
     later = tl.sum(tl.where(j[None, :] > j[:, None], logs[None, :], 0.0), 1)
     return tl.exp(later), tl.exp(tl.sum(logs, 0))

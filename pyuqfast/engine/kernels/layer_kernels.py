@@ -44,7 +44,7 @@ def rotated(
     rows, real, weight, epsilon, offset, cosines, sines,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, NORMED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One head of some tokens. All but `weight` that point to memory are [tokens, 1]."""
+    """Rotate one head of some tokens. Every pointer but `weight` is [tokens, 1]."""
     d = tl.arange(0, BLOCK)[None, :]
     # A pair's two halves are read apart, so that each load is of neighbouring elements.
     low, high = d < PAIRS, (d >= PAIRS) & (d < 2 * PAIRS)

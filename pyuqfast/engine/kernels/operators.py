@@ -9,7 +9,7 @@ _LIBRARY = torch.library.Library("pyuqfast", "FRAGMENT")
 
 
 def operator(schema: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """For a function that writes into tensors that it is given. The meta device skips it."""
+    """Register a function that writes into its arguments as an op. The meta device skips it."""
 
     def register(launch: Callable[..., None]) -> Any:
         name = _LIBRARY.define(schema)

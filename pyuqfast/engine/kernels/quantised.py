@@ -29,7 +29,7 @@ class Quantised:
         return len(self.data), self.data.shape[1] // size_in_bytes * size
 
     def chunk(self, count: int, index: int) -> Self:
-        """One of `count` equal runs of rows."""
+        """Return one of `count` equal runs of rows."""
         rows = slice(index * len(self) // count, (index + 1) * len(self) // count)
         return replace(
             self, data=self.data[rows], scales=None if self.scales is None else self.scales[rows]

@@ -178,7 +178,7 @@ class Graphs:
         return True
 
     def _check(self, key: _Key, eagerly: Callable[[], None], slots: Tensor) -> bool:
-        """At its first replay, on other data than it was captured with."""
+        """Compare a graph's first replay with an eager pass, on other data than it captured."""
         hidden = self._pool.layers[HIDDEN_ROWS]
         self._graphs[key].replay()
         replayed = hidden.index_select(2, slots)

@@ -46,7 +46,7 @@ class PlainBackend:
                 yield Chunk(rows, functools.partial(self._forward, some, length - first))
 
     def _sequences(self, rows: Sequence[_Key]) -> dict[int, list[tuple[int, list[_Key]]]]:
-        """By length: the last node of each sequence to forward, and the rows that it serves."""
+        """Group by length the last node of each sequence to forward, with the rows that it serves."""
         tree, own_end = self._tree, self._by_length
         left = set(rows)
         sequences = defaultdict(list)

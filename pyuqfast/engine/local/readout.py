@@ -74,7 +74,8 @@ class _PickFromHidden:
     row_count: int
 
     def arrays(self, rows: _Rows, tokens: Values) -> Arrays:
-        order, columns = np.argsort(rows, kind="stable"), np.empty_like(rows)
+        order = np.argsort(rows, kind="stable")
+        columns = np.empty_like(rows)
         columns[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
         targets = np.full((self.row_count, columns.max() + 1), -100)
         targets[rows, columns] = tokens
@@ -107,7 +108,7 @@ class Mass:
 
 @functools.lru_cache(32)
 def _biases(tokens: TokenSet, device: torch.device) -> Tensor:
-    """[2, V]: added to logits, row 0 keeps the members and row 1 the others."""
+    """Return [2, V] biases for logits. Row 0 keeps the set's members, and row 1 the others."""
     members = np.frombuffer(tokens, np.bool_)
     # Finite, since a row of only -inf is undefined. exp makes it exactly 0 all the same.
     return to_device(np.where([members, ~members], 0.0, -1e30), device, np.float32)
@@ -124,10 +125,10 @@ class Draw:
     barred: tuple[int, ...] = ()
 
     def arrays(self, rows: _Rows, quantiles: Values) -> Arrays:
-        barring = (
-            [np.array(self.barred), *np.unique(rows, return_inverse=True)] if self.barred else []
-        )
-        return [rows, quantiles, *barring]
+        if not self.barred:
+            return [rows, quantiles]
+        distinct_rows, places = np.unique(rows, return_inverse=True)
+        return [rows, quantiles, np.array(self.barred), distinct_rows, places]
 
     def __call__(
         self, logits: Tensor, rows: Tensor, quantiles: Tensor, *barring: Tensor
@@ -146,19 +147,20 @@ class Results:
     """A step's values, on their way to the host. ``values.flat[places]`` gets `numbers`."""
 
     def __init__(self, count: int, places: list[_Rows], numbers: list[Tensor]) -> None:
-        self._count, self._places = count, np.concatenate(places) if places else None
+        self._count = count
+        self._places = np.concatenate(places) if places else None
         if numbers:
             self._numbers = torch.cat(numbers)
             self._wait = start_download(self._numbers)
 
     def on_device(self, reads: _Rows, column: int) -> tuple[Tensor, _Rows]:
-        """A tensor, and where in it these reads have that column."""
+        """Return the values on the device, and the places of these reads' `column` among them."""
         where = np.empty(4 * self._count, np.int64)
         where[self._places] = np.arange(len(self._numbers))
         return self._numbers, where[4 * reads + column]
 
     def wait(self) -> Values:
-        """Where the logits are undefined, LOGPROB is NaN."""
+        """Wait for the values. Where the logits are undefined, LOGPROB is NaN."""
         values = np.zeros((self._count, 4))
         if self._places is not None:
             values.flat[self._places] = self._wait()
@@ -189,7 +191,7 @@ class Readout:
         arguments: Iterable[float],
         end: int | None = None,
     ) -> None:
-        """`end` is the last node of the sequence that they are read in, if it is not their own."""
+        """Add a read of each node. `end` is the last node of their sequence, if they share one."""
         self._kind += [self._kinds.setdefault(kind, len(self._kinds))] * len(nodes)
         self.nodes += nodes
         self._ends += nodes if end is None else [end] * len(nodes)
@@ -210,22 +212,23 @@ class Readout:
             return np.fromiter(map(numbers.__getitem__, some), np.int64, len(some))
 
         number_of_read = numbered(keys)
-        kinds, arguments = np.array(self._kind), np.array(self._arguments, dtype=np.float64)
-        places, results = [], []
+        kinds = np.array(self._kind)
+        arguments = np.array(self._arguments, dtype=np.float64)
+        places = []
+        results = []
         for chunk in backend.chunks(list(numbers)):
             row_of_key = np.full(len(numbers), -1)
             row_of_key[numbered(chunk.keys)] = np.arange(len(chunk.keys))
-            rows, head = row_of_key[number_of_read], chunk.head
+            rows = row_of_key[number_of_read]
+            head = chunk.head
             groups: dict[Any, _Rows] = {
                 kind: reads
                 for kind, number in self._kinds.items()
                 if len(reads := np.flatnonzero((kinds == number) & (rows >= 0)))
             }
             if head and head.has_fused_op and all(isinstance(kind, Pick) for kind in groups):
-                groups, head = (
-                    {_PickFromHidden(head, len(chunk.keys)): np.flatnonzero(rows >= 0)},
-                    None,
-                )
+                groups = {_PickFromHidden(head, len(chunk.keys)): np.flatnonzero(rows >= 0)}
+                head = None
             due = [
                 (k, reads, k.arrays(rows[reads], arguments[reads])) for k, reads in groups.items()
             ]
@@ -233,7 +236,8 @@ class Readout:
             logits = head(logits) if head else logits
             logits = logits.float() if logits.dtype == torch.float64 else logits
             for kind, reads, arrays in due:
-                columns, tensors = kind(logits, *tensors[: len(arrays)]), tensors[len(arrays) :]
+                columns = kind(logits, *tensors[: len(arrays)])
+                tensors = tensors[len(arrays) :]
                 places += [4 * reads + column for column in columns]
                 results += [x.float() for x in columns.values()]  # exact for token ids below 2^24
         return Results(len(self), places, results)

@@ -120,7 +120,7 @@ class Runner:
         return self._graphs is not None and not self._graphs.failure
 
     def renew_graphs(self) -> None:
-        """After a call, so that the next of its size neither moves the pool nor captures."""
+        """Prepare after a call, so that the next of its size neither moves the pool nor captures."""
         assert self._graphs and self._plans
         with contextlib.suppress(torch.OutOfMemoryError):  # the next call then does it
             self.store.pool.leave_room(self.store.capacity)

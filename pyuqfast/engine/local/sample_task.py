@@ -5,6 +5,7 @@ import itertools
 import random
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from pyuqfast.engine.local.tasks import Readings, Room, Task, reading_of
 from pyuqfast.engine.requests import PathStart, Pause, Resume, SampleRequest
 from pyuqfast.errors import InputError
 
-_LEAST_GROWTH = 16  # tokens that a path is expected to add, however long it already is
+_LEAST_GROWTH = 16  # A path is expected to add this many tokens, however long it already is.
 
 
 class _Path:
@@ -27,18 +28,22 @@ class _Path:
     )  # fmt: skip
 
     def __init__(self, number: int, start: PathStart) -> None:
-        self.number, self.stem, self.may_stop = number, start.stem, start.may_stop
-        self.stream, self.tip = random.Random(start.seed), -1
-        self.watched = self.has_ended = False
+        self.number = number
+        self.stem = start.stem
+        self.may_stop = start.may_stop
+        self.stream = random.Random(start.seed)
+        self.tip = -1  # This is its last node in the tree.
+        self.watched = False  # Whether it pauses after its next token.
+        self.has_ended = False
         self.steering = Steering(None, None)
         self.drawn: list[int] = []
-        self.quantiles: list[float] = []  # of the draws so far, and of some to come
-        self.told = 0  # the draws that the drafter has seen
+        self.quantiles: list[float] = []  # One for each draw so far, and for some to come.
+        self.told = 0  # The drafter has seen this many of its draws.
         for _ in range(start.draws_used):
             self.stream.random()
 
     def quantile(self, depth: int = 0) -> float:
-        """Of the draw after so many more tokens."""
+        """Return the random number for the draw that comes after `depth` more tokens."""
         index = len(self.drawn) + depth
         while index >= len(self.quantiles):
             self.quantiles.append(self.stream.random())
@@ -62,12 +67,15 @@ class SampleTask(Task):
                 path.steering = Steering(guide, Counter(start.written) if counts else None)
 
     def begin(self, lease: Lease, prefix: int, readings: Readings | None) -> None:
-        self._lease, self._readings = lease, readings if self._request.stats_follow else None
-        sampling, with_stats = self._request.sampling, self._readings is not None
-        self._draws = [  # by whether a path may stop
-            Draw(sampling.temperature, sampling.top_p, sampling.top_k or 0, with_stats, barred)
-            for barred in (tuple(sorted(self._request.stop)), ())
-        ]
+        self._lease = lease
+        self._readings = readings if self._request.stats_follow else None
+        sampling = self._request.sampling
+        with_stats = self._readings is not None
+        self._free_draw = Draw(
+            sampling.temperature, sampling.top_p, sampling.top_k or 0, with_stats
+        )
+        # A path that has written nothing but white space may not stop.
+        self._barred_draw = replace(self._free_draw, barred=tuple(sorted(self._request.stop)))
         self._drafts = None
         for path in self._growing:
             path.tip = lease.extend(prefix, [*path.stem, *path.drawn])
@@ -76,36 +84,39 @@ class SampleTask(Task):
         return sum(len(path.stem) + len(path.drawn) for path in self._growing)
 
     def growth(self, typical_path: float) -> float:
-        lengths, limit = (len(path.drawn) for path in self._growing), self._request.limit
+        limit = self._request.limit
+        lengths = (len(path.drawn) for path in self._growing)
         return sum(min(max(typical_path - n, _LEAST_GROWTH), limit - n) for n in lengths)
 
     def request(self, readout: Readout, room: Room) -> None:
-        stepping, self._stepping = self._growing[: room.paths], list[_Path]()
-        barred, free = ([p for p in stepping if p.may_stop == may_stop] for may_stop in (0, 1))
-        if (
-            free
-            and not self._drafts
-            and (spare := int(room.drafts_per_path * len(stepping) + 1e-6))
-        ):
-            self._drafts = self._draft(free, spare, room.least_draft)
-        self._draw_at_tips(readout, barred, self._draws[False])
+        stepping = self._growing[: room.paths]
+        barred = [path for path in stepping if not path.may_stop]
+        free = [path for path in stepping if path.may_stop]
+        spare_rows = int(room.drafts_per_path * len(stepping) + 1e-6)
+        if free and spare_rows and not self._drafts:
+            self._drafts = self._draft(free, spare_rows, room.least_draft)
+        self._stepping: list[_Path] = []  # This has the path of each of the step's reads.
+        self._draw_at_tips(readout, barred, self._barred_draw)
         if self._drafts is None:
-            self._draw_at_tips(readout, free, self._draws[True])
+            self._draw_at_tips(readout, free, self._free_draw)
         else:
             owners = [free[i] for i in self._drafts.paths]
             quantiles = map(_Path.quantile, owners, self._drafts.depths)
             states = self._steer_drafts(self._drafts, owners) if self._is_steered else []
-            self._add(readout, self._draws[True], self._drafts.nodes, quantiles, states)
+            self._add(readout, self._free_draw, self._drafts.nodes, quantiles, states)
             readout.drafting.append(len(readout) - 1)
             self._stepping += owners
 
     def _draw_at_tips(self, readout: Readout, paths: list[_Path], draw: Draw) -> None:
-        if paths:
-            numbered, last = enumerate(paths, len(readout)), self._request.limit - 1
-            readout.continued += [read for read, path in numbered if len(path.drawn) < last]
-            tips, states = [path.tip for path in paths], (path.steering for path in paths)
-            self._add(readout, draw, tips, map(_Path.quantile, paths), states)
-            self._stepping += paths
+        if not paths:
+            return
+        last = self._request.limit - 1
+        numbered = enumerate(paths, len(readout))
+        readout.continued += [read for read, path in numbered if len(path.drawn) < last]
+        tips = [path.tip for path in paths]
+        states = (path.steering for path in paths)
+        self._add(readout, draw, tips, map(_Path.quantile, paths), states)
+        self._stepping += paths
 
     def _add(
         self,
@@ -118,7 +129,8 @@ class SampleTask(Task):
         if not self._is_steered:
             readout.add(draw, nodes, quantiles)
             return
-        sampling, first = self._request.sampling, len(readout.steered)
+        sampling = self._request.sampling
+        first = len(readout.steered)
         readout.steered += zip(quantiles, states, strict=True)
         penalties = sampling.presence_penalty, sampling.frequency_penalty
         kind = SteeredDraw(draw, bool(self._request.grammar), penalties, readout.steered)
@@ -144,14 +156,17 @@ class SampleTask(Task):
             path.told = len(path.drawn)
         if not self._drafter.is_hitting():
             return None
-        numbers, tips = [path.number for path in paths], [path.tip for path in paths]
+        numbers = [path.number for path in paths]
+        tips = [path.tip for path in paths]
         depths = [request.limit - len(path.drawn) - 1 for path in paths]
         drafts = Drafts(*self._drafter.draft(self._lease.tree, numbers, tips, depths, count, least))
         self._lease.drafted += drafts.nodes
         return drafts
 
     def advance(self, values: Values) -> object:
-        paths, drafts, self._drafts = self._stepping, self._drafts, None
+        paths = self._stepping
+        drafts = self._drafts
+        self._drafts = None
         if drafts is None:
             self._levels.append((paths, values))
         else:
@@ -168,12 +183,13 @@ class SampleTask(Task):
         return self._take_in()
 
     def _take_in(self) -> object:
-        """One token of each path at a time, so that the job sees what it would without drafts."""
+        """Add one token to each path at a time, so that drafts do not change what the job sees."""
         while self._levels or self._queue_forced_tokens():
             paths, values = self._levels.popleft()
             if any(path.has_ended for path in paths):
                 rows = [row for row, path in enumerate(paths) if not path.has_ended]
-                paths, values = [paths[row] for row in rows], values[rows]
+                paths = [paths[row] for row in rows]
+                values = values[rows]
             if paused := self._append(paths, values):
                 return Pause(paused)
         self._lease.drop_drafts()
@@ -181,8 +197,11 @@ class SampleTask(Task):
 
     def _queue_forced_tokens(self) -> bool:
         """A token that the grammar forces needs no step. It is forwarded with the next draw."""
-        guides = ((p, p.steering.guide) for p in self._growing) if self._request.grammar else ()
-        if forced := {path: guide.forced[0] for path, guide in guides if guide and guide.forced}:
+        if not self._request.grammar:
+            return False
+        guides = ((path, path.steering.guide) for path in self._growing)
+        forced = {path: guide.forced[0] for path, guide in guides if guide and guide.forced}
+        if forced:
             values = np.zeros((len(forced), 4))
             values[:, DRAWN] = [*forced.values()]
             self._levels.append(([*forced], values))
@@ -190,24 +209,31 @@ class SampleTask(Task):
 
     def _append(self, paths: list[_Path], values: Values) -> dict[int, list[int]]:
         """Return the paths that pause. This runs for every token, so its loops are kept short."""
-        request, tokens = self._request, values[:, DRAWN].astype(int).tolist()
-        tips, paused, ended = [path.tip for path in paths], {}, []
+        request = self._request
+        tokens = values[:, DRAWN].astype(int).tolist()
+        tips = [path.tip for path in paths]
+        paused = {}
+        ended = []
         if self._readings is not None:
             self._readings.update(zip(zip(tips, tokens), map(reading_of, values.tolist())))  # noqa: B905
-        stop, limit, pause_after = request.stop, request.limit, request.pause_after
+        stop = request.stop
+        limit = request.limit
+        pause_after = request.pause_after
         for path, token, tip in zip(paths, tokens, self._lease.step(tips, tokens), strict=True):
             path.drawn.append(token)
             path.tip = tip
             if token in stop or len(path.drawn) == limit:
                 ended.append(path)
             elif path.watched or (pause_after and pause_after[token]):
-                paused[path.number], path.watched = path.drawn, False
+                paused[path.number] = path.drawn
+                path.watched = False
             if not path.may_stop:
                 path.may_stop = not request.blank[token]
         self._end(ended)
-        for path in paths if self._is_steered else ():
-            if not path.has_ended:
-                path.steering = path.steering.after(path.drawn[-1])
+        if self._is_steered:
+            for path in paths:
+                if not path.has_ended:
+                    path.steering = path.steering.after(path.drawn[-1])
         return paused
 
     def _end(self, paths: list[_Path]) -> None:

@@ -20,7 +20,7 @@ from pyuqfast.engine.loop import RunningJob, Take
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.errors import CapacityError, InputError, ModelError
 
-_FIRST_TYPICAL_PATH = 64  # tokens; the paths that finish then say what is typical
+_FIRST_TYPICAL_PATH = 64  # This many tokens are assumed until some paths have finished.
 _LEAST_PASS_TOKENS = 8
 
 
@@ -64,17 +64,22 @@ class Scheduler:
         *,
         in_order: bool,
     ) -> None:
-        self._model, self._backend, self._store = model, backend, store
-        self._in_order, self._draft_rows = in_order, draft_rows
+        self._model = model
+        self._backend = backend
+        self._store = store
+        self._in_order = in_order
+        self._draft_rows = draft_rows
         self._least_draft = drafts.least_probability(model)
-        self._max_tokens, self._full_size = max_tokens, (max_tokens, backend.pass_tokens)
+        self._max_tokens = max_tokens
+        self._full_size = (max_tokens, backend.pass_tokens)  # `_shrink` lowers both.
         self._width = model.hardware.paths_per_step
         self._width = min(self._width, backend.most_paths or self._width)
         self._typical_path: float = _FIRST_TYPICAL_PATH
         self._waiting: list[_Entry] = []
         self._active: list[_Entry] = []
         self._last_prompt: list[Lease] = []  # outlives its job, so the next finds their preamble
-        self._root, self._uses_cache = store.tree.new_root(), False
+        self._root = store.tree.new_root()
+        self._uses_cache = False
         self._lookahead: Lookahead | None = None
         if isinstance(backend, SharedBackend) and backend.runs_ahead:
             self._lookahead = Lookahead(backend, store)
@@ -115,14 +120,18 @@ class Scheduler:
         return sum(entry.task.paths for entry in self._active if entry.task.paths <= up_to)
 
     def _admit(self, entry: _Entry) -> bool:
-        store, prefix = self._store, entry.work.prefix
+        """Move a waiting job into the batch, and return whether there was room for it."""
+        store = self._store
+        prefix = entry.work.prefix
         if store.capacity and not self._uses_cache:
             state = self._model.watch.for_the_prefix_cache(store.has_seen(prefix))
             if state is not None:
-                self._root, self._uses_cache = store.root_for(state), True
+                self._root = store.root_for(state)
+                self._uses_cache = True
         entry.lease = store.lease(store.tree.new_root() if entry.suspect else self._root)
         entry.readings = {} if self._backend.incremental else None
-        entry.prompt, entry.later_prompts = entry.lease.enter(prefix), set()
+        entry.prompt = entry.lease.enter(prefix)
+        entry.later_prompts = set()
         batch = [*self._active, entry]
         expected = sum(e.lease.size + e.task.growth(self._typical_path) for e in batch)
         if self._active and expected + entry.task.known_tokens() > self._max_tokens:
@@ -145,7 +154,8 @@ class Scheduler:
 
     def _drop_shared_nodes(self) -> None:
         self._store.forget()
-        self._root, self._uses_cache = self._store.tree.new_root(), False
+        self._root = self._store.tree.new_root()
+        self._uses_cache = False
         while self._last_prompt:
             self._store.release(self._last_prompt.pop())
 
@@ -169,7 +179,9 @@ class Scheduler:
             self._shrink()
 
     def _gather_reads(self, batch: list[_Entry]) -> tuple[Readout, dict[_Entry, slice]]:
-        readout, spans, paths = Readout(), {}, sum(entry.task.paths for entry in batch)
+        readout = Readout()
+        spans = {}
+        paths = sum(entry.task.paths for entry in batch)
         # A job's share follows from the numbers of paths alone, and never from another job's text.
         # A suspect drafts nothing, in case its NaN came from a draft.
         spare = 0 if batch and batch[0].suspect else max(self._draft_rows - paths, 0)
@@ -182,14 +194,15 @@ class Scheduler:
         return readout, spans
 
     def _read(self, readout: Readout) -> Values | None:
-        """None if memory ran out."""
+        """Run the step's passes and return its values, or None if memory ran out."""
         self._model.watch.check_files()
         try:
             with self._model.inference():
                 results = readout.launch(self._backend)
-                values = (
-                    self._lookahead.finish(readout, results) if self._lookahead else results.wait()
-                )
+                if self._lookahead:
+                    values = self._lookahead.finish(readout, results)
+                else:
+                    values = results.wait()
             self._model.watch.check_files()  # in case it was written during the pass
             return values
         except (MemoryError, RuntimeError) as error:
@@ -201,7 +214,8 @@ class Scheduler:
 
     def _advance(self, spans: dict[_Entry, slice], values: Values) -> None:
         undefined = np.isnan(values[:, LOGPROB])
-        any_undefined, suspects = undefined.any(), []
+        any_undefined = undefined.any()
+        suspects = []
         for entry, span in spans.items():
             if any_undefined and undefined[span].any():
                 suspects.append(entry)
@@ -228,7 +242,8 @@ class Scheduler:
     def _shrink(self) -> None:
         """Memory ran out: start the batch again with half the room."""
         used = sum(e.lease.size + e.task.growth(self._typical_path) for e in self._active)
-        self._max_tokens, batch = int(min(self._max_tokens, used)) // 2, list(self._active)
+        self._max_tokens = int(min(self._max_tokens, used)) // 2
+        batch = list(self._active)
         hopeless = len(batch) == 1 and self._backend.pass_tokens <= _LEAST_PASS_TOKENS
         self._backend.pass_tokens = max(self._backend.pass_tokens // 2, _LEAST_PASS_TOKENS)
         self._preempt(batch)
@@ -246,7 +261,8 @@ class Scheduler:
 
     def _reply(self, entry: _Entry, reply: Any) -> None:
         """Hand the job a task's reply or an error, if any, and take up its next request."""
-        job, task = entry.job, entry.task
+        job = entry.job
+        task = entry.task
         if isinstance(task, SampleTask):
             while isinstance(reply, requests.Pause) and job.request:
                 job.resume(reply)
@@ -288,9 +304,8 @@ class Scheduler:
             self._waiting.remove(entry)
             return
         cached = self._store.remember(entry.lease, entry.prompt)
-        for prompt in sorted(
-            entry.later_prompts.difference(cached)
-        ):  # such as the reader's examples
+        # A later prompt may be worth keeping too, as the reader's worked examples are.
+        for prompt in sorted(entry.later_prompts.difference(cached)):
             self._store.remember(entry.lease, prompt)
         self._last_prompt.append(self._store.lease(entry.lease.root))
         self._last_prompt[-1].extend(entry.prompt, ())

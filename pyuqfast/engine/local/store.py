@@ -20,14 +20,16 @@ class Lease:
     """Keeps the nodes that one job touches alive until the job ends."""
 
     def __init__(self, tree: TokenTree, root: int) -> None:
-        self.tree, self.root = tree, root
+        self.tree = tree
+        self.root = root
         self.size = 0  # the nodes that it has added to the tree
         self.held: list[int] = []
         self.drafted: list[int] = []  # held for one step
 
     def walk(self, node: int, tokens: Sequence[int]) -> list[int]:
         """Return `node`, and each node on the way that `tokens` lead from it."""
-        before, nodes = len(self.tree), self.tree.walk(node, tokens)
+        before = len(self.tree)
+        nodes = self.tree.walk(node, tokens)
         self.size += len(self.tree) - before
         self.held.append(nodes[-1])
         return nodes
@@ -45,14 +47,13 @@ class Lease:
     def step(self, nodes: list[int], tokens: Sequence[int]) -> list[int]:
         """Extend each node by its token."""
         children = self.tree.step(nodes, tokens)
-        self.size += len(
-            set(children)
-        )  # not by the tree's size: they may have been drafted or drawn ahead
+        # The tree's size would not show a child that was drafted or drawn ahead.
+        self.size += len(set(children))
         self.held += children
         return children
 
     def drop_drafts(self) -> None:
-        """Those that no path has kept leave the tree."""
+        """Remove from the tree the drafted nodes that no path has kept."""
         if self.drafted:
             self.tree.release(self.drafted)
             self.drafted.clear()
@@ -65,21 +66,24 @@ class Store:
     """
 
     def __init__(self, capacity: int, taps: Taps | None = None) -> None:
-        self.capacity, self.taps, self.tree = capacity, taps, TokenTree()
+        self.capacity = capacity
+        self.taps = taps
+        self.tree = TokenTree()
         self.pool = KVPool(self.tree)
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._root = self.tree.new_root()
         self._model_state: Hashable = None
         self._openings: OrderedDict[tuple[int, ...], None] = OrderedDict()  # of finished prompts
         self._abandoned: deque[Lease] = deque()
-        self._lock, self._turnstile = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
+        self._turnstile = threading.Lock()
         self._leases: set[Lease] = set()
         self._last_call = 0.0
         self._watcher: threading.Thread | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Held for a step. The turnstile keeps a thread from taking step after step."""
+        """Hold the store for a step. The turnstile keeps a thread from taking step after step."""
         with self._turnstile:
             self._lock.acquire()
         try:
@@ -99,7 +103,8 @@ class Store:
         return self._root
 
     def lease(self, root: int) -> Lease:
-        self._leases.add(lease := Lease(self.tree, root))
+        lease = Lease(self.tree, root)
+        self._leases.add(lease)
         return lease
 
     def release(self, lease: Lease) -> None:
@@ -109,10 +114,11 @@ class Store:
         self._leases.discard(lease)
 
     def remember(self, lease: Lease, prompt: int) -> list[int]:
-        """Cache the prompt that ends at this node. Returns all its nodes."""
+        """Cache the prompt that ends at this node, and return all its nodes."""
         lineage = nodes = self.tree.lineage(prompt)
         if len(nodes) >= _OPENING_TOKENS:
-            self._openings[opening := tuple(self.tree.tokens(nodes[:_OPENING_TOKENS]))] = None
+            opening = tuple(self.tree.tokens(nodes[:_OPENING_TOKENS]))
+            self._openings[opening] = None
             self._openings.move_to_end(opening)
             if len(self._openings) > _MOST_OPENINGS:
                 self._openings.popitem(last=False)
@@ -147,7 +153,7 @@ class Store:
                 self._lock.release()
 
     def _give_back_memory(self) -> None:
-        """On a GPU only after a time of idleness, since moving the pool costs its graphs."""
+        """Shrink the pool. A GPU's waits until it is idle, since moving it costs its graphs."""
         if self.pool.is_on_host:
             self.compact()
             return

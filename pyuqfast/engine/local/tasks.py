@@ -31,7 +31,8 @@ from pyuqfast.engine.requests import (
 
 Readings = dict[tuple[int, int], TokenReading]  # by node and next token
 
-TOKENS_PER_PATH = 32  # a step of n paths' width takes on n times so many given tokens
+# A step with room for one path has room for this many tokens that are given and not drawn.
+TOKENS_PER_PATH = 32
 
 
 class Room(NamedTuple):
@@ -53,11 +54,11 @@ class Task(ABC):
         """Enter the tree below the node `prefix`: at first, and again after being preempted."""
 
     def known_tokens(self) -> int:
-        """The most that `begin` adds to the tree."""
+        """Return the most tokens that `begin` adds to the tree."""
         return 0
 
     def growth(self, typical_path: float) -> float:
-        """The tokens that it is expected to add to the tree after `begin`, from now on."""
+        """Estimate the tokens that it will add to the tree after `begin`, from now on."""
         return 0
 
     def request(self, readout: Readout, room: Room) -> None:  # noqa: B027
@@ -69,10 +70,11 @@ class Task(ABC):
 
 
 class FailedTask(Task):
-    """For a request that could not begin. Its job gets the error at the next step."""
+    """Stands in for a request that could not begin. Its job gets the error at the next step."""
 
     def __init__(self, error: Exception) -> None:
-        self._error, self.paths = error, 1
+        self._error = error
+        self.paths = 1
 
     def advance(self, values: Values) -> object:
         return self._error
@@ -82,12 +84,14 @@ class _GivenTokensTask(Task):
     """Reads after each stem, some stems in a step, so that it holds up no other job."""
 
     def __init__(self, stems: Sequence[Tokens], most_tokens: int) -> None:
-        self._stems, self.paths = stems, len(stems)
+        self._stems = stems
+        self.paths = len(stems)
         self._to_come = most_tokens - sum(map(len, stems))
         self._replies: list[Any] = []
 
     def begin(self, lease: Lease, prefix: int, readings: Readings | None) -> None:
-        self._lease, self._readings = lease, readings or {}
+        self._lease = lease
+        self._readings = readings or {}
         left = range(len(self._replies), len(self._stems))
         self._tips = {i: lease.extend(prefix, self._stems[i]) for i in left}
 
@@ -98,11 +102,13 @@ class _GivenTokensTask(Task):
         return self._to_come * self.paths / max(len(self._stems), 1)
 
     def request(self, readout: Readout, room: Room) -> None:
-        self._stepping, left = [], room.paths * TOKENS_PER_PATH + len(readout)
+        self._stepping = []
+        left = room.paths * TOKENS_PER_PATH + len(readout)
         for i in range(len(self._replies), len(self._stems)):
             if len(readout) >= left:
                 break
-            left -= 0 if self._lease.tree.has_keys([self._tips[i]])[0] else len(self._stems[i])
+            if not self._lease.tree.has_keys([self._tips[i]])[0]:
+                left -= len(self._stems[i])
             self._stepping.append(self._ask(i, readout))
 
     def advance(self, values: Values) -> object:
@@ -140,7 +146,8 @@ class ScoreTask(_GivenTokensTask):
 class TokenStatsTask(_GivenTokensTask):
     def __init__(self, request: TokenStatsRequest) -> None:
         super().__init__(request.stems, request.most_tokens)
-        self._paths, self._top = request.texts, request.top
+        self._paths = request.texts
+        self._top = request.top
 
     def _ask(self, i: int, readout: Readout) -> list[TokenReading | None]:
         *nodes, end = self._lease.walk(self._tips[i], self._paths[i])
@@ -161,18 +168,21 @@ class TokenStatsTask(_GivenTokensTask):
 
 
 class HiddenMeansTask(_GivenTokensTask):
-    """It forwards only what no earlier request of its job has."""
+    """Averages hidden rows, and forwards only the tokens that its job has not forwarded yet."""
 
     def __init__(self, request: HiddenMeansRequest, pool: KVPool) -> None:
         super().__init__(request.stems, request.most_tokens)
-        self._spans, self._pool = request.spans, pool
+        self._spans = request.spans
+        self._pool = pool
 
     def begin(self, lease: Lease, prefix: int, readings: Readings | None) -> None:
-        self._replies, self.paths = [], len(self._stems)  # those were nodes, now given up
+        self._replies = []  # After a preemption, these name nodes that it no longer holds.
+        self.paths = len(self._stems)
         super().begin(lease, prefix, readings)
 
     def _ask(self, i: int, readout: Readout) -> list[Any]:
-        tree, tip = self._lease.tree, self._tips[i]
+        tree = self._lease.tree
+        tip = self._tips[i]
         if not tree.has_keys([tip])[0]:
             readout.add(Pick(), [tip], [0])
         nodes = tree.lineage(tip)[-len(self._stems[i]) :]
@@ -184,7 +194,8 @@ class HiddenMeansTask(_GivenTokensTask):
     def advance(self, values: Values) -> object:
         if super().advance(values) is None:
             return None
-        tapped, spans = self._pool.layers[TAPPED][0, 0], [x for some in self._replies for x in some]
+        tapped = self._pool.layers[TAPPED][0, 0]
+        spans = [span for reply in self._replies for span in reply]
         slots = to_device(np.concatenate(spans), tapped.device).split([*map(len, spans)])
         means = torch.stack([tapped[some].mean(0, dtype=torch.float32) for some in slots])
         return start_download(means)().reshape(len(self._replies), -1, means.shape[1])

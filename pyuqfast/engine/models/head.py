@@ -53,7 +53,7 @@ class Head:
         return linear.is_plain_weight(self.weight) and is_on_cpu and self.scale > 0
 
     def token_stats(self, hidden: Tensor, targets: Tensor) -> ops.TokenStats:
-        """Without the logits. The scale moves outside the cap, where it is a temperature."""
+        """Score targets without the logits. The scale moves outside the cap, as a temperature."""
         assert isinstance(self.weight, Tensor)
         cap, temperature = self.cap / self.scale or None, 1 / self.scale
         return ops.linear_token_stats(hidden, self.weight, targets, self.bias, cap, temperature)
@@ -69,7 +69,7 @@ class Head:
 
 
 def describe(model: Any, native: bool) -> Head | None:
-    """None if a hook or an adapter needs the logits."""
+    """Describe the model's head as data. Return None if a hook or an adapter needs the logits."""
     layer = model.get_output_embeddings()
     if type(layer) not in (nn.Linear, StoredLinear) or "forward" in vars(layer):
         return None

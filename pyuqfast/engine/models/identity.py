@@ -25,7 +25,7 @@ _OF_ADAPTERS = "_active_adapter", "_disable_adapters", "scaling", "merged_adapte
 
 
 def digests(model: nn.Module, config: Any) -> list[str]:
-    """Of every weight, the adapters and their scales, any dropout mask, and the config.
+    """Digest every weight, the adapters and their scales, any dropout mask, and the config.
 
     The first is the model's digest. Any others are those that version 0.3 gave it.
     """
@@ -50,7 +50,7 @@ def digests(model: nn.Module, config: Any) -> list[str]:
 
 
 def _tensors(model: nn.Module, parts_of: Callable[[Any], list[Tensor] | None]) -> Iterator[Tensor]:
-    """Those of a state dict, with tied weights once.
+    """Yield the tensors of the model's state dict, with tied weights once.
 
     `state_dict` itself is never called: a layer's code for saving may change the layer.
     """
@@ -111,7 +111,7 @@ def _independent(settings: dict[str, Any], config: Any) -> dict[str, Any]:
 
 
 def sample_digest(model: nn.Module) -> str:
-    """Of 64 numbers of each plain weight. Files from earlier releases know a model by this."""
+    """Digest 64 numbers of each plain weight. Versions 0.1 and 0.2 knew a model by this."""
     weights = [w for w in model.parameters() if type(w) is nn.Parameter and not w.is_meta]
     weights = origin.tensors if (origin := vars(model).get(ORIGIN)) else weights
     tuned = (vars(m) for m in model.modules() if "_active_adapter" in vars(m))

@@ -40,7 +40,7 @@ def native(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 
 
 def use_native_kernel(modules: Iterable[Any]) -> str:
-    """For the modules of a view. Return what runs their linear layers, and why."""
+    """Give a view's linear layers our kernel. Return what runs them, and why."""
     layers = [m for m in modules if type(m) in (nn.Linear, Conv1D) and "forward" not in vars(m)]
     for layer in filter(is_plain, layers):
         vars(layer)["forward"] = functools.partial(_forward, layer.weight, layer.bias, type(layer))

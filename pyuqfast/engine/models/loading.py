@@ -167,7 +167,7 @@ def adopt(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def _config(name: str, source: dict[str, Any]) -> tuple[Any, str | None]:
-    """And the name of the base model, if `name` holds only a PEFT adapter."""
+    """Load a config. If `name` holds only a PEFT adapter, also name its base model."""
     hub = _of_the_hub(source)
     try:
         try:

@@ -66,7 +66,7 @@ class KVPool:
         return all(tensor.is_cpu for tensor in self.layers.values())
 
     def _grown(self, slots: int, needed: int) -> int:
-        """By half, up to the budget. Only a job that is alone in its batch can need more."""
+        """Grow the slots by half, up to the budget. Only a job that is alone can need more."""
         ceiling = self.budget + _STEP_SLOTS
         most = ceiling if needed <= ceiling else needed + max(needed // 16, _STEP_SLOTS)
         return max(needed, self.expected_slots, min(slots * 3 // 2, most))
@@ -98,7 +98,7 @@ class KVPool:
                 self.layer(number, tensor.shape[1], tensor.shape[3], tensor, spare)
 
     def leave_room(self, cached: int) -> None:
-        """After a call that made it grow: for the same call again, beside a full prefix cache."""
+        """If a call made the pool grow, make room to repeat it beside a full prefix cache."""
         if self._has_grown:
             self.grow(spare=cached)
         if self.history and self.history.has_grown:

@@ -83,7 +83,7 @@ class StoredExperts(nn.Module):
 
 
 def empty_model(config: Any, dtype: torch.dtype) -> Any:
-    """With its buffers, and with parameters that hold nothing yet."""
+    """Build a model that has its buffers, and parameters that hold nothing yet."""
     # The default attention would drop Gemma 2's soft cap.
     attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     with torch.device("meta"):

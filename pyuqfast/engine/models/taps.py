@@ -43,7 +43,7 @@ class Taps:
         return self._on_devices.get(device)
 
     def values(self, rows: list[Tensor], device: torch.device) -> Tensor:
-        """Of each layer's `rows`, which are [tokens, hidden size]."""
+        """Join the tapped layers' `rows`, each [tokens, hidden size], and apply any weights."""
         values, weights = torch.cat([some.to(device) for some in rows], -1), self.weights_on(device)
         return values if weights is None else values.float() @ weights
 
@@ -73,5 +73,5 @@ class Recorder:
         return forward(*arguments, **options)
 
     def take(self) -> list[Tensor]:
-        """Of the last pass."""
+        """Hand over the tapped rows of the last pass."""
         return [self._rows.pop(number) for number in self._tapped]

@@ -15,7 +15,7 @@ _TRIAL = " The answer is 1,250.75 or (B),\n\n\tsaid  Zoe\u0308 in 東京. IT'S �
 
 
 def load_for_a_server(name: str | os.PathLike[str]) -> Any:
-    """As the checkpoint's files describe it. `AutoTokenizer` would import torch."""
+    """Load a tokenizer from a checkpoint's files. `AutoTokenizer` would import torch."""
     from transformers import TokenizersBackend
 
     if finding.is_gguf(name := os.fspath(name)):
@@ -54,7 +54,7 @@ def with_chat_template(tokenizer: Any) -> Any:
 
 
 def eos_ids_beside(tokenizer: Any) -> frozenset[int]:
-    """Those of the tokenizer's GGUF file, or of the generation config that came with it."""
+    """Return the end tokens of the tokenizer's GGUF file, or of its generation config."""
     from transformers.utils.hub import cached_file
 
     if ids := getattr(tokenizer, "init_kwargs", {}).get("end_ids"):
@@ -68,7 +68,7 @@ def eos_ids_beside(tokenizer: Any) -> frozenset[int]:
 
 
 def vocabulary_digest(tokenizer: Any) -> str:
-    """Of its tokens, its merges, and how it encodes a trial text."""
+    """Digest a tokenizer's tokens, its merges, and how it encodes a trial text."""
     fast = getattr(tokenizer, "backend_tokenizer", None)
     merges = json.loads(fast.model.__getstate__()).get("merges") if fast else None
     parts = sorted(tokenizer.get_vocab().items()), merges, tokenizer.encode(_TRIAL, verbose=False)

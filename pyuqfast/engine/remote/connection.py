@@ -37,7 +37,8 @@ class ReplyError(SamplerError):
 
     def __init__(self, message: str, reply: httpx2.Response) -> None:
         super().__init__(message)
-        self.status, self.headers = reply.status_code, reply.headers
+        self.status = reply.status_code
+        self.headers = reply.headers
         self.fields: dict[str, Any] = {}  # of an error in OpenAI's format
         with contextlib.suppress(LookupError, TypeError, ValueError):
             error = reply.json()["error"]
@@ -58,7 +59,7 @@ def _loads(text: str) -> Any:
 
 @functools.cache
 def _loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """One for each process, since neither sockets nor threads survive a fork."""
+    """Start this process's event loop. Neither sockets nor threads survive a fork."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="pyuqfast requests", daemon=True).start()
     return loop
@@ -97,7 +98,9 @@ class Connection:
             raise TypeError(f"api_key must be a string, not {type(api_key).__name__}.")
         self.url = parts._replace(path=parts.path.rstrip("/"))
         self.name = f"The server at {parts.netloc.rpartition('@')[2]}"
-        self._api_key, self._key_variable, self._timeout = api_key, key_variable, timeout
+        self._api_key = api_key
+        self._key_variable = key_variable
+        self._timeout = timeout
         self.max_retries = _checks.whole_number("max_retries", max_retries, 0)
         self.concurrency = _checks.whole_number("concurrency", concurrency, 1)
         self._clients: dict[int, tuple[httpx2.AsyncClient, asyncio.Semaphore]] = {}
@@ -132,8 +135,10 @@ class Connection:
         parse: Callable[[str], Any] = json.loads,
     ) -> _T:
         """POST `body`, or GET. `read` takes the reply's JSON, and raises if that is malformed."""
-        (client, places), faults = self._client(), 0
-        url, method = self.url._replace(path=path).geturl(), "GET" if body is None else "POST"
+        client, places = self._client()
+        url = self.url._replace(path=path).geturl()
+        method = "GET" if body is None else "POST"
+        faults = 0
 
         async def attempt() -> _T:
             nonlocal faults
@@ -165,7 +170,8 @@ class Connection:
 
     async def relay(self, path: str, body: dict[str, Any], hear: Callable[[Any], object]) -> None:
         """POST `body` once. `hear` gets the reply's JSON, or that of each event of a stream."""
-        client, url = self._client()[0], self.url._replace(path=path).geturl()
+        client, _ = self._client()
+        url = self.url._replace(path=path).geturl()
         try:
             async with client.stream("POST", url, json=body, timeout=self._timeout) as reply:
                 if reply.is_success and body.get("stream"):
@@ -182,7 +188,7 @@ class Connection:
             raise SamplerError(f"{self.name} gave no whole reply: {reason}") from None
 
     async def check_alive(self, path: str) -> None:
-        """Raises SamplerError unless the server answers soon. It passes the queue of requests."""
+        """Raise SamplerError unless the server answers soon. It passes the queue of requests."""
         url = self.url._replace(path=path).geturl()
         try:
             reply = await self._client()[0].get(url, timeout=_ALIVE_SECONDS)
@@ -200,16 +206,14 @@ class Connection:
         return ReplyError(message + advice.get(reply.status_code, ""), reply)
 
     def _redacted(self, text: str) -> str:
-        """A server may quote the request's headers."""
-        password, user = unquote(self.url.password or ""), unquote(self.url.username or "")
+        """Strike the credentials from a server's text, which may quote the request's headers."""
+        user = unquote(self.url.username or "")
+        password = unquote(self.url.password or "")
         basic = base64.b64encode(f"{user}:{password}".encode()).decode().rstrip("=")
         # With no password, the user's name is often a token.
-        secrets = [
-            self._key,
-            self.url.password or "",
-            password or user,
-            basic * bool(user or password),
-        ]
+        secrets = [self._key, self.url.password or "", password or user]
+        if user or password:
+            secrets.append(basic)
         for secret in sorted(filter(None, secrets), key=len, reverse=True):
             escaped = json.dumps(secret)[1:-1]
             for form in secret, escaped, escaped.replace("/", "\\/"), quote(secret, safe=""):
@@ -241,7 +245,7 @@ def _pause(state: Any) -> float:
 
 
 def _retry_after(headers: Mapping[str, str], default: float) -> float:
-    """In milliseconds as OpenAI sends it, in seconds, or as a date."""
+    """Read the seconds to wait, which a server gives in milliseconds, in seconds or as a date."""
     readers: list[Callable[[], float]] = [
         lambda: float(headers["retry-after-ms"]) / 1000,
         lambda: float(headers["retry-after"]),

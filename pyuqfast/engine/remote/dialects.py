@@ -16,7 +16,9 @@ from pyuqfast.options import Draws
 _T = TypeVar("_T")
 
 _NO_VALUE = -9999.0  # how vLLM writes -inf, and pads a list
-_BARRED, _FORCED = -100, 100  # the ends of OpenAI's range for a logit bias
+# These are the ends of OpenAI's range for a logit bias.
+_BARRED = -100
+_FORCED = 100
 # Servers would fill these in from their own defaults, or from the model's generation config.
 NEUTRAL = {
     "temperature": 1.0,
@@ -30,7 +32,7 @@ NEUTRAL = {
 
 
 def options_of(sampling: Draws) -> dict[str, Any]:
-    """Every option that shapes a draw, as vLLM and SGLang name it."""
+    """Return every option that shapes a draw, as vLLM and SGLang name it."""
     return NEUTRAL | {name: x for name, x in sampling.distribution().items() if x is not None}
 
 
@@ -90,14 +92,15 @@ class Dialect(ABC):
     ignores_temperature = False  # whether its listings are at temperature 1, whatever sampled
 
     def __init__(self, connection: Connection, model: str) -> None:
-        self.connection, self.model = connection, model
+        self.connection = connection
+        self.model = model
         self.root = connection.url.path.removesuffix("/v1")
 
     async def generate(self, prompts: Sequence[Tokens], how: Generation) -> list[Continuation]:
         return await self._with_cause(functools.partial(self.attempt, prompts, how))
 
     async def prompt_logprobs(self, prompt: Tokens, count: int) -> list[float]:
-        """Of its last `count` tokens."""
+        """Return the log-probabilities of the prompt's last `count` tokens."""
         return await self._with_cause(functools.partial(self._prompt_logprobs, prompt, count))
 
     async def _with_cause(self, attempt: Callable[[], Any]) -> Any:
@@ -119,7 +122,9 @@ class Dialect(ABC):
 
 
 class Vllm(Dialect):
-    name, most_top, most_named = "vLLM", 20, 128
+    name = "vLLM"
+    most_top = 20
+    most_named = 128
 
     async def attempt(self, prompts: Sequence[Tokens], how: Generation) -> list[Continuation]:
         body: dict[str, Any] = {
@@ -133,10 +138,14 @@ class Vllm(Dialect):
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        body |= {"logit_bias": dict.fromkeys(how.barred, _BARRED)} if how.barred else {}
-        body |= {"logprobs": how.top} if how.top else {}
-        body |= {"logprobs": 1, "logprob_token_ids": how.named} if how.named else {}
-        body |= {"structured_outputs": {"json": how.schema}} if how.schema is not None else {}
+        if how.barred:
+            body |= {"logit_bias": dict.fromkeys(how.barred, _BARRED)}
+        if how.top:
+            body |= {"logprobs": how.top}
+        if how.named:
+            body |= {"logprobs": 1, "logprob_token_ids": how.named}
+        if how.schema is not None:
+            body |= {"structured_outputs": {"json": how.schema}}
 
         def one(choice: Any) -> Continuation:
             if choice["finish_reason"] not in ("stop", "length"):
@@ -174,13 +183,15 @@ class Vllm(Dialect):
 
 
 class Sglang(Dialect):
-    name, most_top, most_named = "SGLang", 64, 4096
+    name = "SGLang"
+    most_top = 64
+    most_named = 4096
     is_adapter = False  # whether the model is a LoRA adapter, which /generate takes apart
 
     async def _generate(self, body: dict[str, Any], read: Callable[[Any], _T]) -> _T:
-        return await self._post(
-            "/generate", body | ({"lora_path": self.model} if self.is_adapter else {}), read
-        )
+        if self.is_adapter:
+            body = body | {"lora_path": self.model}
+        return await self._post("/generate", body, read)
 
     async def attempt(self, prompts: Sequence[Tokens], how: Generation) -> list[Continuation]:
         sampling: dict[str, Any] = {
@@ -190,8 +201,10 @@ class Sglang(Dialect):
             "stop": how.stop_texts or None,
             "stop_token_ids": how.stop or None,
         }
-        sampling |= {"logit_bias": dict.fromkeys(how.barred, _BARRED)} if how.barred else {}
-        sampling |= {"json_schema": json.dumps(how.schema)} if how.schema is not None else {}
+        if how.barred:
+            sampling |= {"logit_bias": dict.fromkeys(how.barred, _BARRED)}
+        if how.schema is not None:
+            sampling |= {"json_schema": json.dumps(how.schema)}
         body: dict[str, Any] = {
             "input_ids": prompts[0] if len(prompts) == 1 else prompts,
             "sampling_params": sampling,
@@ -202,7 +215,8 @@ class Sglang(Dialect):
         key = "output_token_ids_logprobs" if how.named else "output_top_logprobs"
 
         def one(output: Any) -> Continuation:
-            meta, listings = output["meta_info"], []
+            meta = output["meta_info"]
+            listings = []
             if meta["finish_reason"]["type"] not in ("stop", "length"):
                 raise ValueError("It was aborted.")
             if body["return_logprob"]:
@@ -229,15 +243,18 @@ class Sglang(Dialect):
 
 
 def llama_options(options: dict[str, Any], limit: int) -> dict[str, Any]:
-    """As llama.cpp and Ollama name them, with penalties that look back over a whole path."""
+    """Rename options for llama.cpp and Ollama, and let the penalties see a whole path."""
     own = options | {"top_k": max(options["top_k"], 0), "repeat_last_n": limit}
     own["repeat_penalty"] = own.pop("repetition_penalty")
     return own
 
 
 class LlamaCpp(Dialect):
-    name, most_top, most_named = "llama.cpp", 512, 0
-    most_prompts, reads_prompts = 1, False
+    name = "llama.cpp"
+    most_top = 512
+    most_named = 0
+    most_prompts = 1
+    reads_prompts = False
 
     async def attempt(self, prompts: Sequence[Tokens], how: Generation) -> list[Continuation]:
         return await asyncio.gather(*(self._one(prompt, how) for prompt in prompts))
@@ -270,10 +287,12 @@ class LlamaCpp(Dialect):
             "cache_prompt": True,
             "return_tokens": True,
         }
-        body |= {"json_schema": how.schema} if how.schema is not None else {}
+        if how.schema is not None:
+            body |= {"json_schema": how.schema}
 
         def read(reply: Any) -> Continuation:
-            tokens, places = reply["tokens"], reply.get("completion_probabilities") or ()
+            tokens = reply["tokens"]
+            places = reply.get("completion_probabilities") or ()
             if reply.get("truncated") and len(tokens) < how.limit:
                 raise ValueError("Its context ran out.")
             if [place["id"] for place in places] != tokens[: len(places)]:

@@ -60,12 +60,13 @@ class OpenAISampler:
         self.model = model
         self._upstream = Upstream(self._connection, self._connection.url.path, model)
         # What the server has shown of itself so far.
-        self._optional, self._limit_name = _OPTIONAL, "max_tokens"
+        self._optional = _OPTIONAL
+        self._limit_name = "max_tokens"
         self._is_ollama = False
         self._shares_seeds: bool | None = None
 
     def __call__(self, request: CompletionRequest) -> Future[list[Completion]]:
-        """For the scorer: a path for each of the request's seeds."""
+        """Ask for one path for each of the request's seeds. The scorer calls this."""
         hello = "Hello" if isinstance(request.prompt, str) else [{"role": "user", "content": "Hi"}]
         simple = replace(request, prompt=hello, chat_options={})
         paths = functools.partial(self._paths, request, request.seeds)
@@ -73,7 +74,7 @@ class OpenAISampler:
         return submit(with_cause(paths, trial))
 
     def check_alive(self) -> None:
-        """Raises ConnectionError unless the server answers within a few seconds."""
+        """Raise ConnectionError unless the server answers within a few seconds."""
         submit(self._connection.check_alive(f"{self._connection.url.path}/models")).result()
 
     async def _paths(self, request: CompletionRequest, seeds: Sequence[str]) -> list[Completion]:
@@ -99,14 +100,15 @@ class OpenAISampler:
                 other.cancel()
 
     async def _is_sglang(self) -> bool:
-        """It gives all the choices of a request one seed."""
+        """Whether the server is SGLang, which gives all the choices of a request one seed."""
         if self._shares_seeds is None:
             self._shares_seeds = await self._upstream.is_owned_by("sglang")
         return self._shares_seeds
 
     async def _choices(self, request: CompletionRequest, seeds: Sequence[str]) -> list[Completion]:
-        """At least one. A refusal that another dialect of the API would avoid is tried in that."""
-        optional, limit_name = self._optional, self._limit_name
+        """Get at least one choice. After a refusal, try the other dialects of the API."""
+        optional = self._optional
+        limit_name = self._limit_name
         while not self._is_ollama:
             try:
                 found = await self._post(request, seeds, optional, limit_name)

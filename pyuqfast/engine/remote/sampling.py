@@ -27,8 +27,12 @@ _KEPT_LISTINGS = 64  # at a path's end, where its answer is
 
 class _Path:
     def __init__(self, number: int, start: PathStart, tip: Node) -> None:
-        self.number, self.start, self.tip = number, start, tip.walk(start.stem)[-1]
-        self.may_stop, self.watched, self.must_not_stop = start.may_stop, False, False
+        self.number = number
+        self.start = start
+        self.tip = tip.walk(start.stem)[-1]
+        self.may_stop = start.may_stop
+        self.watched = False
+        self.must_not_stop = False  # The server stopped too soon, so the token is drawn again.
         self.drawn: list[int] = []
         self.listings: list[Listing | None] = []
 
@@ -36,7 +40,8 @@ class _Path:
 def sample(
     dialect: Dialect, root: Node, request: SampleRequest, show: Callable[[Pause], Resume]
 ) -> Waiting[list[list[int]]]:
-    prefix, how = root.walk(request.prefix)[-1], _generation(dialect, request)
+    prefix = root.walk(request.prefix)[-1]
+    how = _generation(dialect, request)
     paths = [_Path(number, start, prefix) for number, start in enumerate(request.starts)]
     replies: dict[Future[list[Continuation]], _Path] = {}
 
@@ -94,11 +99,13 @@ def _follow(
             return False
         path.drawn.append(token)
         path.listings.append(more.listings[i] if i < len(more.listings) else None)
-        ended, path.must_not_stop = token in request.stop or len(path.drawn) == request.limit, False
+        ended = token in request.stop or len(path.drawn) == request.limit
+        path.must_not_stop = False
         path.may_stop = path.may_stop or not _holds(request.blank, token)
         if not ended and (path.watched or _holds(request.pause_after, token)):
             orders = show(Pause({path.number: path.drawn}))
-            ended, path.watched = bool(orders.end), bool(orders.watch)
+            ended = bool(orders.end)
+            path.watched = bool(orders.watch)
         if ended:
             path.listings += more.listings[i + 1 : i + 2]  # of what follows the path
             return True
@@ -110,7 +117,8 @@ def _holds(tokens: bytes, token: int) -> bool:
 
 
 def _remember(path: _Path) -> None:
-    nodes, first_kept = path.tip.walk(path.drawn), len(path.drawn) - _KEPT_LISTINGS
+    nodes = path.tip.walk(path.drawn)
+    first_kept = len(path.drawn) - _KEPT_LISTINGS
     for i, listing in enumerate(path.listings):
         if listing and i < first_kept:
             own = {t: value for t, value in listing.logprobs.items() if t == path.drawn[i]}

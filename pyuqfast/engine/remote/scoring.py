@@ -24,7 +24,7 @@ _TOP_TRIES = 2
 
 @dataclass
 class _Wanted:
-    """Of the node after `prompt`."""
+    """What to ask of the next token after `prompt`: some named tokens, or the likeliest."""
 
     prompt: list[int]
     tokens: dict[int, None] = field(default_factory=dict)
@@ -33,7 +33,9 @@ class _Wanted:
 
 class _Asked:
     def __init__(self, prompt: list[int], tip: Node, query: Query) -> None:
-        self._prompt, self._query, self._nodes = prompt, query, tip.walk(query.tokens)
+        self._prompt = prompt
+        self._query = query
+        self._nodes = tip.walk(query.tokens)
 
     def _steps(self) -> list[tuple[float, float]]:
         tokens, then, *_ = self._query
@@ -46,23 +48,29 @@ class _Asked:
 
     def want(self, wanted: dict[Node, _Wanted], dialect: Dialect, reach: int) -> bool:
         """Add its first `reach` open steps, and return whether it has any worth asking for."""
-        (tokens, then, tolerance, relative), steps = self._query, self._steps()
-        least, most = (math.exp(sum(step[side] for step in steps)) for side in (0, 1))
+        tokens, then, tolerance, relative = self._query
+        steps = self._steps()
+        least = math.exp(sum(low for low, _ in steps))
+        most = math.exp(sum(high for _, high in steps))
         gap = most - least
         if (tolerance or relative) and gap <= max(tolerance, relative * most):
             return False
-        is_open, unknown = False, (i for i, (low, high) in enumerate(steps) if low < high)
+        is_open = False
+        unknown = (i for i, (low, high) in enumerate(steps) if low < high)
         for i in itertools.islice(unknown, reach if tolerance else None):
-            node, named = self._nodes[i], []
+            node = self._nodes[i]
+            named = []
             may_list = node.top_tries < _TOP_TRIES and node.ceiling == 0
             if not dialect.most_named:
                 top = node.top_tries < (_TOP_TRIES if may_list else 1)
             elif i < len(tokens):
-                top, named = False, [tokens[i]]
+                top = False
+                named = [tokens[i]]
             else:
                 assert then is not None
                 requests = len(smaller_side(then)) / dialect.most_named
-                top, worth = may_list and requests > 1, _WORTH_MANY_REQUESTS
+                top = may_list and requests > 1
+                worth = _WORTH_MANY_REQUESTS
                 if requests <= _A_FEW_REQUESTS:
                     worth = min(worth, _WORTH_A_FEW_REQUESTS * most)
                 is_last = all(low == high for low, high in steps[:i])
@@ -80,14 +88,17 @@ class _Asked:
 def score(
     dialect: Dialect, root: Node, request: ScoreRequest
 ) -> Waiting[list[list[float | Bounds]]]:
-    prefix, rows = root.walk(request.prefix)[-1], []
+    prefix = root.walk(request.prefix)[-1]
+    rows = []
     for stem, queries in zip(request.stems, request.queries, strict=True):
-        prompt, tip = [*request.prefix, *stem], prefix.walk(stem)[-1]
+        prompt = [*request.prefix, *stem]
+        tip = prefix.walk(stem)[-1]
         rows.append([_Asked(prompt, tip, query) for query in queries])
     left = list(itertools.chain(*rows))
     for turn in itertools.count():
         # An unlikely query is mostly settled by its first steps, and a long one must not crawl.
-        wanted, reach = dict[Node, _Wanted](), 2 ** max(turn - 2, 0)
+        reach = 2 ** max(turn - 2, 0)
+        wanted: dict[Node, _Wanted] = {}
         left = [asked for asked in left if asked.want(wanted, dialect, reach)]
         if not wanted:
             break
@@ -145,12 +156,11 @@ def token_stats(
     """No server gives a whole distribution, so the readings hold only log-probabilities."""
     if request.top > dialect.most_top:
         raise InputError(f"This server lists at most {dialect.most_top} tokens.", "top_logprobs")
-    prefix, rows = root.walk(request.prefix)[-1], []
+    prefix = root.walk(request.prefix)[-1]
+    rows = []
     for stem, text in zip(request.stems, request.texts, strict=True):
-        nodes, prompt = (
-            prefix.walk([*stem, *text])[len(stem) : -1],
-            [*request.prefix, *stem],
-        )
+        nodes = prefix.walk([*stem, *text])[len(stem) : -1]
+        prompt = [*request.prefix, *stem]
         rows.append((prompt, list(zip(nodes, text, strict=True))))
         wanted = {
             node: _Wanted([*prompt, *text[:i]], top=True)

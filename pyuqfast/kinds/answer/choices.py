@@ -56,34 +56,42 @@ def lists_options(question: str) -> bool:
 
 
 def read_choice(statement: str, *, sure: bool, among_options: bool) -> Reading | None:
-    if match := _LETTER.match(statement):
-        letter, end = match["letter"], match.end()
-        clear = match["named"] or _AFTER_A_CHOICE.match(statement, end)
-        plausible = sure and letter.isupper() and letter not in "AI"  # "A" and "I" are words too
-        is_expected, rest = sure or among_options, statement[end:]
-        if (
-            letter.isupper()
-            and is_expected
-            and rest[:3] == " = "
-            and rest[3:].lstrip("$-")[:1].isdigit()
-        ):
-            clear = True
-        elif not match["named"] and _A_VARIABLE.match(statement, end):
-            clear = plausible = False
-        elif not is_expected and rest.startswith(". ") and rest[2:3].islower():  # "E. coli"
-            clear = False
-        if not (clear or plausible) or (letter.upper() > "J" and not sure):
-            match = None
+    """Read one or more letters. `sure` says that the answer's type is known to be a choice."""
+    match = _LETTER.match(statement)
+    if match and not _is_an_option(match, sure=sure, among_options=among_options):
+        match = None
     if match is None and sure:
         match = _LETTER_AT_THE_END.match(first_clause(statement))
     if match is None:
         return None
-    letters, (start, end) = {match["letter"].upper()}, match.span("spelling")
+    letters = {match["letter"].upper()}
+    start, end = match.span("spelling")
     while another := _ANOTHER.match(statement, end):
         letters.add(another[1])
         end = another.end()
-    hedged = _HEDGE.match(statement, end)
-    return Reading(None if hedged else ", ".join(sorted(letters)), "choice", start, end)
+    if _HEDGE.match(statement, end):
+        return Reading(None, "choice", start, end)
+    return Reading(", ".join(sorted(letters)), "choice", start, end)
+
+
+def _is_an_option(match: re.Match[str], *, sure: bool, among_options: bool) -> bool:
+    """Whether a statement's first letter names an option, and is no word or variable."""
+    statement = match.string
+    letter = match["letter"]
+    rest = statement[match.end() :]
+    is_expected = sure or among_options
+    if letter.upper() > "J" and not sure:
+        return False
+    has_its_value = rest[:3] == " = " and rest[3:].lstrip("$-")[:1].isdigit()  # B = 12
+    if letter.isupper() and is_expected and has_its_value:
+        return True
+    if not match["named"] and _A_VARIABLE.match(statement, match.end()):
+        return False
+    if not is_expected and rest.startswith(". ") and rest[2:3].islower():  # E. coli
+        return False
+    if match["named"] or _AFTER_A_CHOICE.match(statement, match.end()):
+        return True
+    return sure and letter.isupper() and letter not in "AI"  # "A" and "I" are words too.
 
 
 def _plain(text: str) -> str:
@@ -103,7 +111,7 @@ def _pattern_of(label: str) -> str:
 
 
 class Labels:
-    """They match in any case, and with spaces, hyphens or underscores between their words."""
+    """The user's labels match in any case, with spaces, hyphens or underscores between words."""
 
     def __init__(self, labels: Iterable[str]) -> None:
         self.names = tuple(_checks.items(labels))
@@ -128,12 +136,13 @@ class Labels:
         self._by_value = {Decimal(_plain(label)): label for label in numeric}
 
     def read(self, statement: str) -> Reading | None:
-        """The label that is the whole statement, but for a reason after it."""
+        """Read the label that is the whole statement, apart from a reason that follows it."""
         statement = _plain(statement)
         found = self._at(statement, 0) or self._at(statement, after_openers(statement))
         if found is None or statement.startswith("?", found.end):
             return None
-        label, rest = found.answer, first_clause(statement[found.end :])
+        label = found.answer
+        rest = first_clause(statement[found.end :])
         if label in self._by_value.values() and self._is_no_rating(rest):
             return Reading(None, "label", 0, found.end)
         other = next((one for one in self.mentions(rest) if one.answer != label), None)

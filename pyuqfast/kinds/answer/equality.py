@@ -33,7 +33,7 @@ class _Worker:
         self._process: subprocess.Popen[bytes] | None = None
 
     def ask(self, gold: str, answer: str) -> bool | None:
-        """None if it takes too long."""
+        """Ask the worker whether two formulas are equal. Return None if it takes too long."""
         with self._lock:
             if self._process is None:
                 command = [
@@ -64,7 +64,7 @@ class _Worker:
 
 @functools.cache
 def _worker(process_id: int) -> _Worker:
-    """One for each process, since a fork would share its pipes."""
+    """Start this process's worker. A fork needs its own, or the two would share pipes."""
     return _Worker()
 
 
@@ -87,7 +87,7 @@ def _warn(message: str) -> None:
 
 
 def matches(gold: str, answer: str) -> bool:
-    """Of two normal forms. It is not symmetric: an equation matches a gold that is its value."""
+    """Compare two normal forms. An equation matches a gold that is its value, but not back."""
     if gold == answer or (_NUMBER.fullmatch(gold) and _NUMBER.fullmatch(answer)):
         return gold == answer  # math-verify would round them
     marks, units = (
@@ -102,7 +102,7 @@ def matches(gold: str, answer: str) -> bool:
 
 
 def classes(formulas: Sequence[str]) -> list[int]:
-    """For each of these distinct normal forms, the first that it equals."""
+    """Return, for each of these distinct normal forms, the index of the first that it equals."""
     firsts: list[int] = []
     found, deadline = [], time.monotonic() + _VOTE_SECONDS
     for i, formula in enumerate(formulas):

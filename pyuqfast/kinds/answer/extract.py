@@ -343,7 +343,7 @@ def _found(reading: Reading, statement: CuedStatement | JsonField) -> Found:
 
 
 def uncued(reading: Reading, text: str, at: int) -> Found:
-    """For a reading of the text from `at` on."""
+    """Turn a reading of ``text[at:]`` into an answer that had no cue."""
     assert reading.answer
     start, end = before_space(text, at + reading.qualifier.start), at + reading.qualifier.end
     span = before_space(text, at + reading.start), at + reading.end

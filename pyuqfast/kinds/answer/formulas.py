@@ -62,7 +62,8 @@ _SYNONYMS = {
     for spelling in spellings.split()
 }
 
-_OPENING, _CLOSING = ("(", "[", "{", r"\{"), (")", "]", "}", r"\}")
+_OPENING = ("(", "[", "{", r"\{")
+_CLOSING = (")", "]", "}", r"\}")
 _SEPARATORS = {",", ";", "=", "<", ">", r"\le", r"\ge", r"\ne", r"\in", "&", "\\\\", "or"}
 _SIGNS = {"+", "-", r"\pm", r"\mp"}
 _TAKE_A_SIGN = {"*", "/", r"\cdot", r"\times", r"\div", *_SIGNS}
@@ -70,25 +71,31 @@ _TAKE_A_SIGN = {"*", "/", r"\cdot", r"\times", r"\div", *_SIGNS}
 _REACHING = re.compile(
     rf"[|:]|\\(?!(?:frac|cdot|times|infty|pm|theta|alpha|beta|{_FUNCTIONS})\b)|\.\."
 )
-# Between a fraction's arguments, until its term is spelled. No token holds one.
+# This stands between a fraction's arguments until its term is spelled. No token holds it.
 _FRACTION_BAR = "\n"
-_MOST_BRACKETS = 100  # each may take a level of recursion
+_MOST_BRACKETS = 100  # Each may take a level of recursion
 
 
 def read_formula(statement: str, *, sure: bool, alone: bool) -> Reading | None:
-    """With `sure`, what could also be a name such as "B-52" is a formula."""
+    """Read a formula. If the caller is `sure` of mathematics, a name such as "B-52" is one too."""
     clause = (statement if alone else first_clause(statement)).rstrip(" .")
     inner = clause.removeprefix("**").removesuffix("**")
-    if (wrapped := _WRAPPED.fullmatch(clause)) and "$" not in wrapped[2]:
-        inner, sure = wrapped[2], True
+    wrapped = _WRAPPED.fullmatch(clause)
+    if wrapped and "$" not in wrapped[2]:
+        inner = wrapped[2]
+        sure = True
     if _GARBLED.search(inner):
         return None
     # The spelling stops inside its delimiters, since a closing one is an ending.
     end = clause.rfind(inner.rstrip()) + len(inner.rstrip())
-    bare = re.sub(_PROSE, "", inner := _plain(inner))
-    marked = _SIGN.search(bare) or (bare != inner and re.search(r"\d", bare))
-    marked = marked or (alone and _OF_VARIABLES.fullmatch(inner))
-    if not (marked or (sure and re.search(r"[-+/(]|^[a-z]$", inner) and not _DATE.search(inner))):
+    inner = _plain(inner)
+    bare = re.sub(_PROSE, "", inner)
+    is_a_number_with_prose = bare != inner and re.search(r"\d", bare)
+    is_clearly_one = (
+        _SIGN.search(bare) or is_a_number_with_prose or (alone and _OF_VARIABLES.fullmatch(inner))
+    )
+    may_be_one = re.search(r"[-+/(]|^[a-z]$", inner) and not _DATE.search(inner)
+    if not (is_clearly_one or (sure and may_be_one)):
         return None
     # Letters in a row are a product only where nothing else is likely, as in "$abc+1$".
     product = (sure and " " not in inner) or (alone and re.search(r"\\[a-z]{2}", bare))
@@ -102,7 +109,7 @@ def read_formula(statement: str, *, sure: bool, alone: bool) -> Reading | None:
 
 
 def _plain(formula: str) -> str:
-    """Drops styling, writes empty braces as ∅, and puts raised and lowered digits in LaTeX."""
+    """Drop styling, write empty braces as ∅, and put raised and lowered digits in LaTeX."""
     if styled := _STYLED.match(formula):
         formula = formula[styled.end() :]
         formula = formula[1:-1] if re.fullmatch(r"\{(?:[^{}]|\{[^{}]*\})*\}", formula) else formula
@@ -121,8 +128,9 @@ def _token(token: str) -> str:
 
 
 def _group(tokens: Iterator[str], opening: str = "") -> str:
-    """Up to the bracket that closes `opening`. An interval may close with the other kind."""
-    items, closing = [], ""
+    """Spell the tokens up to the next closing bracket, which in an interval may be of any kind."""
+    items = []
+    closing = ""
     for token in tokens:
         if opening and token in _CLOSING:
             closing = token
@@ -142,8 +150,9 @@ def _is_separator(item: str) -> bool:
 
 
 def _with_arguments(items: list[str]) -> list[str]:
-    """Joins each of ``^``, ``_``, ``\\sqrt`` and ``\\frac`` to its arguments."""
-    left, joined = items[::-1], list[str]()
+    """Join each of ``^``, ``_``, ``\\sqrt`` and ``\\frac`` to its arguments."""
+    left = items[::-1]
+    joined: list[str] = []
 
     def argument(*, one_digit: bool = False) -> str:
         item = left.pop() if left else ""
@@ -170,6 +179,7 @@ def _with_arguments(items: list[str]) -> list[str]:
 
 
 def _sum(items: list[str]) -> str:
+    """Spell a sum with its terms in one order, where their order cannot matter."""
     terms: list[tuple[str, list[str]]] = [("+", [])]
     for item in items:
         factors = terms[-1][1]
@@ -196,11 +206,8 @@ def _term(factors: list[str]) -> str:
         top, bottom = (part[1:-1] for part in text.removeprefix(r"\frac").split(_FRACTION_BAR))
         top = f"({top})" if re.search(r". [-+\\]|/", top) else top
         text = f"{top}/{bottom}" if _TOKEN.fullmatch(bottom) else f"{top}/({bottom})"
-    number = (
-        read_number(text) if re.fullmatch(r"-?(?:[1-9]\d*|0?)(?:\.\d+)?(?:/\d+)?", text) else None
-    )
-    return (
-        format_number(number.value)
-        if number and number.end == len(text)
-        else text.replace(_FRACTION_BAR, "")
-    )
+    if re.fullmatch(r"-?(?:[1-9]\d*|0?)(?:\.\d+)?(?:/\d+)?", text):
+        number = read_number(text)
+        if number and number.end == len(text):
+            return format_number(number.value)
+    return text.replace(_FRACTION_BAR, "")

@@ -14,7 +14,7 @@ from pyuqfast.parsing.reading import MAX_LENGTH, Reading, without_article
 
 
 def read_gold(gold: object, extractor: Extractor) -> Reading | Found | None:
-    """A reference: a value, or a worked solution that ends in its answer."""
+    """Read a right answer, which is a value or a worked solution that ends in its answer."""
     gold = str(gold) if isinstance(gold, bool) else gold
     if isinstance(gold, str):
         is_solution = "\n" in gold.strip() or len(gold) > MAX_LENGTH
@@ -31,7 +31,8 @@ class Gold:
     """One accepted answer or a list of them. Raises ValueError if one is not of the right type."""
 
     def __init__(self, gold: object, extractor: Extractor) -> None:
-        self._extractor, self._accepted = extractor, []
+        self._extractor = extractor
+        self._accepted = []
         for one in gold if isinstance(gold, list) else [gold]:
             if (reading := read_gold(one, extractor)) is None:
                 kind = f"of the type {extractor.answer_type!r}"
@@ -49,11 +50,8 @@ class Gold:
     def _matches(self, gold: Reading | Found, answer: str, estimate: Estimate) -> bool:
         assert gold.answer
         if gold.kind == "number" and (given := self._as_given(estimate)):
-            value, own, wanted = given.answer, given.qualifier, gold.qualifier
             if given.kind == "number":
-                if not (own.is_strict or wanted.is_strict):  # "Dave has 2" is graded by its 2
-                    own, wanted = own._replace(before=""), wanted._replace(before="")
-                return value == gold.answer and (agrees(own, wanted) or agrees(wanted, own))
+                return given.answer == gold.answer and _have_like_words(given, gold)
         if gold.kind == "text":
             return _loosely(gold.answer) == _loosely(answer)
         if self._extractor.answer_type == "math":
@@ -61,7 +59,7 @@ class Gold:
         return gold.answer == answer
 
     def _as_given(self, estimate: Estimate) -> Reading | Found | None:
-        """The answer as the checked reply or a path wrote it, with its words if it had some."""
+        """Read the answer as the checked reply or a path wrote it, with any words around it."""
         assert estimate.answer
         texts = [path.text for path in estimate.paths if path.answer == estimate.answer]
         texts = [estimate.reply] if estimate.reply else texts
@@ -70,8 +68,18 @@ class Gold:
         return worded[0] if worded else self._extractor.reader.read(estimate.answer)
 
 
+def _have_like_words(given: Reading | Found, gold: Reading | Found) -> bool:
+    """Whether the words around two numbers agree. "Dave has 2" is graded by its 2."""
+    first = given.qualifier
+    second = gold.qualifier
+    if not (first.is_strict or second.is_strict):
+        first = first._replace(before="")
+        second = second._replace(before="")
+    return agrees(first, second) or agrees(second, first)
+
+
 def _loosely(text: str) -> str:
-    """Without a leading article, accents on Latin letters, or hyphens between words."""
+    """Drop a leading article, the accents on Latin letters, and the hyphens between words."""
     text = re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFKD", text))
     text = re.sub(r"(?<=[a-z])[-–](?=[a-z])", " ", text)
     return without_article(text.replace("’", "'"))

@@ -27,7 +27,7 @@ def numbers(text: str) -> Iterator[Reading]:
 
 
 def first_mention(text: str, answer: Reading, spelling: str) -> Reading | None:
-    """Of an answer that the model has named, and spelled so."""
+    """Find where the text first mentions an answer that the model has named and spelled."""
     if answer.kind == "number":
         return next((one for one in numbers(text) if one.answer == answer.answer), None)
     # Only case tells the option A from the article.

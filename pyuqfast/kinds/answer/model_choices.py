@@ -41,7 +41,7 @@ def choose_labels(
 
 
 def label_of(cutter: Cutter, reply: Reasoning) -> Job[Reasoning]:
-    """Of the labels that a reply mentions, give it the model's choice."""
+    """Let the model choose the reply's answer among the labels that the reply mentions."""
     ballot = Ballot([reply], labels=cutter.extractor.labels)
     precision = Precision(has_all_paths=True, is_tight=False)
     table = yield from TableScorer(cutter, ballot).fill([reply], precision)
@@ -50,7 +50,7 @@ def label_of(cutter: Cutter, reply: Reasoning) -> Job[Reasoning]:
 
 
 def choose_numbers(cutter: Cutter, paths: Sequence[Reasoning]) -> Job[list[Found | None]]:
-    """Of each path's last numbers, find the one that is likeliest after the path's cue."""
+    """Find which of each path's last numbers is likeliest after the path's cue."""
     numbers = [cutter.extractor.numbers(path.said) for path in paths]
     chosen = [own[0] if own else None for own in numbers]
     due = [i for i, own in enumerate(numbers) if len(own) > 1]

@@ -34,22 +34,35 @@ _RATIO = re.compile(r"(?<=\d) ?: ?(?=\d)")
 _VERDICT = re.compile(r"(?:yes|no|true|false)(?=,| [-–—(])", re.I)
 
 
-def _read_text(statement: str) -> Reading | None:
-    start, end, wrapped = 0, len(statement), True
-    while wrapped:
-        wrapped = False
+def _inside_markup(statement: str) -> tuple[int, int]:
+    """Return the span inside the quotes and markup that open the statement."""
+    start = 0
+    end = len(statement)
+    is_wrapped = True
+    while is_wrapped:
+        is_wrapped = False
         for opener, closer in _WRAPPERS:
+            if not statement.startswith(opener, start):
+                continue
             inner = start + len(opener)
-            closing = re.compile(rf"(?<=.){re.escape(closer)}(?!\w)")
-            if statement.startswith(opener, start) and (
-                match := closing.search(statement, inner + 1, end)
-            ):
-                # Markup around only the first words stays in the answer.
-                if re.match(r" (?!because|since|as\b)\w", statement[match.end() : end]):
-                    break
-                start, end, wrapped = inner, match.start(), True
-                break
-    text, qualifier = statement[start:end], Qualifier()
+            closing = re.compile(rf"(?<=.){re.escape(closer)}(?!\w)").search(
+                statement, inner + 1, end
+            )
+            if not closing:
+                continue
+            # Markup around only the first words stays in the answer.
+            if not re.match(r" (?!because|since|as\b)\w", statement[closing.end() : end]):
+                start = inner
+                end = closing.start()
+                is_wrapped = True
+            break
+    return start, end
+
+
+def _read_text(statement: str) -> Reading | None:
+    start, end = _inside_markup(statement)
+    text = statement[start:end]
+    qualifier = Qualifier()
     if start:
         qualifier = qualifiers.of_text(end, first_clause(statement[end:]).lstrip("\"'’"))
     else:
@@ -63,11 +76,9 @@ def _read_text(statement: str) -> Reading | None:
     answer = " ".join(normal_text(_EMPHASIS.sub(r"\1", text.replace("**", ""))).split())
     answer = _RATIO.sub(":", _TITLE.sub(r"\1.", answer))
     answer = _DOTTED.sub(lambda acronym: acronym[0].replace(".", ""), answer)
-    return (
-        Reading(answer, "text", 0, start + len(text), qualifier)
-        if answer.strip("*_`\"'$")
-        else None
-    )
+    if not answer.strip("*_`\"'$"):
+        return None
+    return Reading(answer, "text", 0, start + len(text), qualifier)
 
 
 @dataclass(frozen=True)
@@ -84,8 +95,9 @@ class StatementReader:
             _checks.installed("math", "math_verify")
 
     def read(self, statement: str, *, alone: bool = False) -> Reading | None:
-        """`alone` says that it is all answer, as the inside of a box is, and not a sentence."""
-        statement, kind = folded(statement), self.answer_type
+        """Read a statement. `alone` says that all of it is the answer, as inside a box."""
+        statement = folded(statement)
+        kind = self.answer_type
         if self.labels:
             return self.labels.read(statement)
         if kind == "number":
@@ -103,7 +115,7 @@ class StatementReader:
 
 
 def as_statement(value: object) -> str:
-    """An answer that stands alone, such as a gold label."""
+    """Put an answer that stands alone, such as a gold label, on one line."""
     if isinstance(value, bool) or not isinstance(value, (str, Real, Decimal)):
         raise InputTypeError(f"An answer must be text or a number, not {type(value).__name__}.")
     statement = " ".join(str(value).split())

@@ -177,7 +177,7 @@ def _index_of(gold: Any, decision: Decision, name: str) -> int | None:
 
 
 def _fit(cases: list[_Case], by_order: bool) -> tuple[QuestionModels, list[Any]]:
-    """Also return each case's probabilities. Those that a model was fitted on come from folds."""
+    """Fit one question's models, and give each case probabilities from a fit that left it out."""
     example = cases[0]
     if outside := sum(case.gold is None for case in cases):
         warnings.warn(

@@ -206,7 +206,7 @@ class Decider:
     def estimate(
         self, questions: Mapping[str, TypedQuestion], n_orders: int, sampling: Sampling | None
     ) -> Job[Estimate]:
-        """With `sampling`, the paths take the place of the orders."""
+        """Answer the questions in `n_orders` orders of their options, or on paths with `sampling`."""
         # Rows with one prefix are scored together. Nothing is scored until all are known to fit.
         by_prefix: dict[tuple[int, ...], list[_Scored]] = {}
         drawn = prepared = 0

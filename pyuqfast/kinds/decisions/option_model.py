@@ -66,7 +66,7 @@ class OptionModel:
     def fit(
         cls, decisions: Sequence[Decision], golds: Sequence[int], *, by_order: bool
     ) -> tuple[Self, Array]:
-        """Also return each decision's probabilities from a fit that did not see it."""
+        """Fit the model, and give each decision probabilities from a fit that did not see it."""
         by_order = by_order and np.size(decisions[0].logprobs) <= _MOST_READINGS
         logs, readings = _inputs(decisions, by_order)
         right = np.array(golds)

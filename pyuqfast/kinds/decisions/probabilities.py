@@ -24,7 +24,7 @@ def unfitted(decision: Decision) -> Array:
 
 
 def with_probabilities(decision: Decision, probabilities: Array) -> Decision:
-    """Its value becomes the likeliest option, and its statistics those of that value."""
+    """Copy a decision with new probabilities, and so with a new value and statistics."""
     values, best = [*decision.probabilities], int(probabilities.argmax())
     return replace(
         decision,

@@ -222,7 +222,7 @@ def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 
 def _unmarked_calls(text: str, first: int) -> list[Node]:
-    """With no mark, calls stand on lines of their own, and either open or end the reply."""
+    """Find calls with no mark. They stand on lines of their own, and open or end the reply."""
     runs: list[list[Node]] = []
     for value in json_tree.values_in(text, first):
         if runs and _IS_WRAPPING(text, runs[-1][-1].end, value.start):

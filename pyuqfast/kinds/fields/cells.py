@@ -47,7 +47,7 @@ def _tools_of_cell(cell: Any) -> Any:
 
 
 def _without_nulls(schema: Any) -> Any:
-    """In a table, a schema also has the keywords and fields of every other row, each as null."""
+    """Drop the null keywords and fields that a table adds to a schema from its other rows."""
     if isinstance(schema, list) or getattr(schema, "ndim", 0) > 0:
         return [_without_nulls(item) for item in schema]
     if not isinstance(schema, dict):

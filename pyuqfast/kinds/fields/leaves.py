@@ -33,7 +33,7 @@ class Leaf(NamedTuple):
 
     @property
     def keys(self) -> list[str]:
-        """Its own, and then the others'."""
+        """The field's key in its own value, and then in each of the others."""
         parents = self.parents or [None] * len(self.others)
         return [*map(self.key, [self.own, *self.others], [self.parent, *parents])]
 
@@ -43,12 +43,12 @@ def key_of(node: Node | None) -> str:
 
 
 def general_name(name: str) -> str:
-    """The same for all the items of a list: ``items[].price``."""
+    """Return the name that all the items of a list share, such as ``items[].price``."""
     return _INDEX.sub(lambda index: index[1] or "[]", name)
 
 
 def leaves(own: Node, others: Sequence[Node | None] = (), name: str = "") -> Iterator[Leaf]:
-    """The leaves of `own`, and the fields that its objects lack and one of the others has."""
+    """Yield the leaves of `own`, and the fields that its objects lack and one of the others has."""
     if not own.members:
         yield Leaf(name, own, others)
     elif isinstance(own.members, list):
@@ -61,7 +61,8 @@ def leaves(own: Node, others: Sequence[Node | None] = (), name: str = "") -> Ite
         parents = [None if m is None else o for o, m in zip(others, members, strict=True)]
         lacking = sorted({label for m in members for label in m or ()} - own.members.keys())
         for label in *own.members, *lacking:
-            node, nodes = own.members.get(label), [(m or {}).get(label) for m in members]
+            node = own.members.get(label)
+            nodes = [(fields or {}).get(label) for fields in members]
             inner = _joined(name, label)
             if node and node.members:
                 yield from leaves(node, nodes, inner)
@@ -71,7 +72,7 @@ def leaves(own: Node, others: Sequence[Node | None] = (), name: str = "") -> Ite
 
 
 def _length(node: Node | None) -> Node | None:
-    """It is written where the list closes."""
+    """Make a node for a list's length, which counts as written where the list closes."""
     if node and isinstance(node.members, list):
         return Node(len(node.members), node.end - 1, node.end)
     return None
@@ -84,7 +85,7 @@ def _joined(name: str, label: str) -> str:
 
 
 def content(node: Node) -> Counter[tuple[str, str]]:
-    """Its leaves' names and values. An item's place counts only in a list that is in order."""
+    """Count the names and values of the leaves. Only an ordered list's names have indexes."""
     return Counter(_content(node, ""))
 
 
@@ -106,33 +107,42 @@ def _is_in_order(node: Node) -> bool:
 
 
 def _matched(own: Node, other: Node | None) -> dict[int, Node]:
-    """For each item, the one of `other` that stands for it: an equal one, else the most alike."""
-    if not (other and isinstance(other.members, list) and isinstance(items := own.members, list)):
+    """Pair the index of each item with the equal item of `other`, or else with the most alike."""
+    items = own.members
+    if not (other and isinstance(other.members, list) and isinstance(items, list)):
         return {}
+    free = dict(enumerate(other.members))
     if _is_in_order(own):
-        return dict(enumerate(other.members))
-    free, equal, found = dict(enumerate(other.members)), defaultdict(list), dict[int, Node]()
+        return free
+
+    found: dict[int, Node] = {}
+    places_by_key = defaultdict(list)
     for j in reversed(free):
-        equal[free[j].key].append(j)
+        places_by_key[free[j].key].append(j)
     for i, item in enumerate(items):
-        if equal[item.key]:
-            found[i] = free.pop(equal[item.key].pop())
-    holders, shared = defaultdict(list), Counter[tuple[int, int]]()
+        if places := places_by_key[item.key]:
+            found[i] = free.pop(places.pop())
+
+    holders = defaultdict(list)
     for j, node in free.items():
         for field in content(node):
             holders[field].append(j)
-    for i in (i for i in range(len(items)) if i not in found):
-        shared.update((i, j) for field in content(items[i]) for j in holders[field][:_MOST_HOLDERS])
-    for i, j in sorted(shared, key=lambda pair: (-shared[pair], pair)):
+    shared_fields: Counter[tuple[int, int]] = Counter()
+    for i, item in enumerate(items):
+        if i not in found:
+            for field in content(item):
+                shared_fields.update((i, j) for j in holders[field][:_MOST_HOLDERS])
+    for i, j in sorted(shared_fields, key=lambda pair: (-shared_fields[pair], pair)):
         if i not in found and j in free:
             found[i] = free.pop(j)
+
     # Items that have nothing in common are rivals for one place.
-    unmatched = (i for i in range(len(items)) if i not in found)
+    unmatched = [i for i in range(len(items)) if i not in found]
     return found | dict(zip(unmatched, free.values(), strict=False))
 
 
 def most_agreed(values: Sequence[Node]) -> list[Node]:
-    """The distinct values that differ from all the others in the fewest fields."""
+    """Return the distinct values that differ from all the others in the fewest fields."""
     contents = [
         {(*field, copy) for field, count in content(value).items() for copy in range(count)}
         for value in values

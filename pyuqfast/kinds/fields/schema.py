@@ -57,14 +57,17 @@ class Schema:
         given = given.get("json_schema", given)
         if isinstance(given, Mapping) and "type" not in given and "schema" in given:
             given = given["schema"]
-        _validator(text := _checked_text(given))
+        text = _checked_text(given)
+        _validator(text)  # This refuses a schema that is not valid.
         return cls(text)
 
     @classmethod
     def of_tools(cls, tools: Sequence[Any], choice: str | None, *, is_optional: bool) -> "Schema":
-        """`tools` are in OpenAI's format. With a `choice`, only that one may be called."""
-        calls, parameters = [], {}
-        for i, tool in enumerate(json.loads(text := _checked_text(list(tools)))):
+        """Make the schema of a call of `tools`, in OpenAI's format, or of only the `choice`."""
+        text = _checked_text(list(tools))
+        calls = []
+        parameters = {}
+        for i, tool in enumerate(json.loads(text)):
             function = tool.get("function") if isinstance(tool, dict) else None
             if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
                 raise InputError(f"Tool {i} is not a function with a name.", "tools")
@@ -85,9 +88,9 @@ class Schema:
         return replace(schema, tools=text, is_optional=is_optional)
 
     def find(self, text: str, first: int = 0) -> tuple[Node | None, str | None]:
-        """The last valid value in ``text[first:]``, or why there is none.
+        """Return the last valid value in ``text[first:]``, or else the reason that there is none.
 
-        For tools, the list of its calls, which must all be valid.
+        For tools, the value is the list of the calls, which must all be valid.
         """
         if self.tools is not None:
             calls = self.calls_in(text, first)
@@ -105,12 +108,12 @@ class Schema:
 
     @property
     def only_tool(self) -> str:
-        """Its name, if no other may be called."""
+        """The name of the one tool that may be called, or an empty string if there are several."""
         names = [call["properties"]["name"]["const"] for call in _loaded(self.text)["anyOf"]]
         return names[0] if len(names) == 1 else ""
 
     def calls_in(self, text: str, first: int = 0) -> list[Node]:
-        """Valid or not. Where nothing marks them as calls, one at least must be valid."""
+        """Find the calls, valid or not. If nothing marks them as calls, one must be valid."""
         calls = self.call_format.calls(text, first, self._is_text)
         is_marked = self.call_format.mark_in(text, first)
         return calls if is_marked or not all(map(self._fault, calls)) else []
@@ -132,12 +135,13 @@ class Schema:
         )
 
     def typed(self, node: Node) -> Node:
-        """With the same key as every value that means the same to the user's type."""
+        """Give the node the key of every value that means the same to the user's type."""
         if '"enum"' in self.text or '"uniqueItems"' in self.text:
-            node = under_schema(node, [root := _loaded(self.text)], root)
+            root = _loaded(self.text)
+            node = under_schema(node, [root], root)
         try:
             return as_parsed(node, self.instance(node.value)) if self.model else node
-        except ValidationError:  # a gold object
+        except ValidationError:  # A gold object need not be valid.
             return node
 
     def _fault(self, node: Node) -> str | None:
@@ -156,7 +160,7 @@ class Schema:
         return _validator(self.text).is_valid(value)
 
     def without_padding(self, gold: Any) -> Any:
-        """In a table, an object also has the fields of every other row, each as null."""
+        """Drop the null fields that a table adds to an object because another row has them."""
         declared = {
             name for one in subschemas(json.loads(self.text)) for name in one.get("properties", ())
         }
@@ -169,33 +173,34 @@ class Schema:
         return pruned(gold) if declared else gold
 
     def enforced(self) -> dict[str, Any]:
-        """What sampling is held to. An object gets no field that its schema does not name."""
-        schemas = list(subschemas(whole := json.loads(_to_write(self.model) or self.text)))
-        # Where an object's fields are declared in several places, each place knows only some.
-        if not any(
-            len(one.get("allOf", ())) > 1
-            or ("properties" in one and not one.keys().isdisjoint((*COMBINED, "$ref")))
-            for one in schemas
-        ):
-            for one in schemas:
-                is_whole = {*one.get("required", ())} <= one.get("properties", {}).keys()
-                if one.get("properties") and is_whole:
-                    one.setdefault("additionalProperties", False)
+        """Return the schema that sampling follows, in which an object gets no unnamed field."""
+        whole = json.loads(_to_write(self.model) or self.text)
+        schemas = list(subschemas(whole))
+        if any(map(_declares_fields_in_several_places, schemas)):  # Each place knows only some.
+            return whole
+        for one in schemas:
+            fields = one.get("properties", {})
+            if fields and set(one.get("required", ())) <= fields.keys():
+                one.setdefault("additionalProperties", False)
         return whole
 
     def for_an_api(self) -> dict[str, Any]:
-        """The fields of a request to OpenAI's API that ask for such a reply."""
+        """Return the fields of a request to OpenAI's API that ask for such a reply."""
         if self.tools is None:
             own = {"name": "reply", "schema": self.enforced()}
             return {"response_format": {"type": "json_schema", "json_schema": own}}
-        one = {"type": "function", "function": {"name": self.only_tool}}
-        choice = "auto" if self.is_optional else one if self.only_tool else "required"
+        choice: Any = "required"
+        if self.is_optional:
+            choice = "auto"
+        elif self.only_tool:
+            choice = {"type": "function", "function": {"name": self.only_tool}}
         of_text = self.otherwise.for_an_api() if self.otherwise else {}
         return of_text | {"tools": json.loads(self.tools), "tool_choice": choice}
 
     def for_a_grammar(self) -> dict[str, Any]:
-        """`enforced`, less what llguidance refuses. The finished path is checked for all of it."""
-        for one in subschemas(whole := self.enforced()):
+        """Leave out of `enforced` what llguidance refuses. The finished path is checked for it."""
+        whole = self.enforced()
+        for one in subschemas(whole):
             if not str(one.get("$ref", "#")).startswith("#"):
                 return self.enforced()
             one.pop("$id", None)
@@ -207,8 +212,13 @@ class Schema:
         return whole
 
     def grammar(self) -> str:
-        """For llguidance. Raises InputError, which names a keyword that it cannot enforce."""
+        """Build llguidance's grammar, or raise InputError for a keyword that it cannot enforce."""
         return _grammar(self)
+
+
+def _declares_fields_in_several_places(schema: dict[str, Any]) -> bool:
+    has_other_parts = not schema.keys().isdisjoint((*COMBINED, "$ref"))
+    return len(schema.get("allOf", ())) > 1 or ("properties" in schema and has_other_parts)
 
 
 def _allows_null(schema: dict[str, Any]) -> bool:
@@ -230,7 +240,7 @@ ANY_CALL = Schema('{"properties": {"arguments": {"type": "object"}}}', tools="[]
 
 
 def _is_a_citation(node: Node, text: str) -> bool:
-    """As in "taken from the table [1]": small numbers in brackets, after a word on their line."""
+    """Whether a list is a footnote after a word, as in "taken from the table [1]"."""
     before = text[max(node.start - 2, 0) : node.start].rstrip(" ")
     return bool(before.rstrip(".")[-1:].isalpha() and is_footnote(text, node.start, node.end))
 
@@ -255,15 +265,20 @@ def _to_write(model: type[BaseModel] | None) -> str | None:
 
 
 def _checked_text(schema: Any) -> str:
-    """A level at a time, so that a huge or circular schema is refused before it is written out."""
-    level, count = [schema], 0
-    for _ in range(2 * MAX_DEPTH + 1):  # an object takes two levels of its schema
-        lists = (x.values() if isinstance(x, Mapping) else x for x in level)
-        level = []
-        for values in (some for some in lists if not isinstance(some, (str, bool))):
-            if (count := count + len(values)) > MAX_CHARACTERS:
+    """Write a schema as JSON. A huge or circular one is refused first, a level at a time."""
+    level = [schema]
+    count = 0
+    for _ in range(2 * MAX_DEPTH + 1):  # An object takes two levels of its schema.
+        next_level = []
+        for container in level:
+            if isinstance(container, (str, bool)):
+                continue
+            values = container.values() if isinstance(container, Mapping) else container
+            count += len(values)
+            if count > MAX_CHARACTERS:
                 raise InputError(f"The schema is over {MAX_CHARACTERS:,} characters.", "schema")
-            level += [x for x in values if isinstance(x, (Mapping, list, tuple))]
+            next_level += [value for value in values if isinstance(value, (Mapping, list, tuple))]
+        level = next_level
     if level:
         raise InputError(f"The schema is nested more than {MAX_DEPTH} objects deep.", "schema")
     try:

@@ -19,10 +19,12 @@ _Schema = dict[str, Any]
 
 
 def alternatives(schemas: Sequence[Any], root: _Schema) -> list[_Schema]:
-    """Those schemas, and all that they refer to or combine."""
-    found, due = dict[int, _Schema](), [*schemas]
+    """Return the schemas with all that they refer to or combine."""
+    found: dict[int, _Schema] = {}
+    due = list(schemas)
     while due:
-        if isinstance(one := due.pop(0), dict) and id(one) not in found:
+        one = due.pop(0)
+        if isinstance(one, dict) and id(one) not in found:
             found[id(one)] = one
             due += [x for name in ("allOf", "anyOf", "oneOf") for x in one.get(name, ())]
             if str(one.get("$ref")).startswith("#"):
@@ -34,7 +36,7 @@ def alternatives(schemas: Sequence[Any], root: _Schema) -> list[_Schema]:
 
 
 def _fitting(node: Node, schemas: list[_Schema]) -> Iterator[_Schema]:
-    """Of an object's alternatives, those whose constants it has, such as a tool's name."""
+    """Yield the schemas whose constants the object has, such as a tool's name."""
     for one in schemas:
         constants = {
             name: x["const"]
@@ -46,7 +48,7 @@ def _fitting(node: Node, schemas: list[_Schema]) -> Iterator[_Schema]:
 
 
 def under_schema(node: Node, schemas: Sequence[Any], root: _Schema) -> Node:
-    """Marks the lists that are sets, and the values that are one of an enum's."""
+    """Mark the lists that are sets, and the values that are one of an enum's."""
     own = alternatives(schemas, root)
     if isinstance(node.members, dict):
         fields = [one.get("properties", {}) for one in _fitting(node, own)]
@@ -63,30 +65,31 @@ def under_schema(node: Node, schemas: Sequence[Any], root: _Schema) -> Node:
 
 
 def as_parsed(node: Node, parsed: Any) -> Node:
-    """`parsed` is what pydantic made of the value."""
+    """Give the node its keys and defaults from `parsed`, which pydantic made of its value."""
     parsed = parsed.root if isinstance(parsed, RootModel) else parsed
     if isinstance(node.members, dict):
-        values, defaults = parsed if isinstance(parsed, dict) else {}, {}
-        for name, field in (
-            type(parsed).model_fields.items() if isinstance(parsed, BaseModel) else ()
-        ):
+        values = parsed if isinstance(parsed, dict) else {}
+        defaults = {}
+        fields = type(parsed).model_fields if isinstance(parsed, BaseModel) else {}
+        for name, field in fields.items():
             label = field.validation_alias if isinstance(field.validation_alias, str) else name
-            values[label] = value = getattr(parsed, name)
-            is_fixed = field.default_factory in (None, list, dict, set)  # and not a clock, say
+            value = getattr(parsed, name)
+            values[label] = value
+            is_fixed = field.default_factory in (None, list, dict, set)  # A clock is not.
             if label not in node.members and is_fixed and (key := _key(value)):
                 defaults[label] = key
         named = {n: as_parsed(x, values[n]) if n in values else x for n, x in node.members.items()}
         return replace(node, members=named, defaults=defaults)
     if isinstance(node.members, list):
         is_aligned = isinstance(parsed, (list, tuple)) and len(parsed) == len(node.members)
-        return (
-            replace(node, members=[*map(as_parsed, node.members, parsed)]) if is_aligned else node
-        )
+        if not is_aligned:
+            return node
+        return replace(node, members=list(map(as_parsed, node.members, parsed)))
     return replace(node, meaning=node.meaning or _key(parsed))
 
 
 def _key(value: Any) -> str | None:
-    """None for a type whose JSON may hide a difference, as a secret's does."""
+    """Return the value's key, or None if its JSON may hide a difference, as a secret's does."""
     if isinstance(value, decimal.Decimal):
         return decimal_key(value) if value.is_finite() else None
     if isinstance(value, datetime.datetime) and value.tzinfo:

@@ -121,7 +121,7 @@ class LongReply:
         return gain.Passes(member, question, self._reply, self._first, self._spans)
 
     def _find_talk(self, sentences: list[Sentence], claimed: dict[int, Claim]) -> Job[None]:
-        """With no checker, the model says which of the doubtful sentences make no claim."""
+        """Ask the model which doubtful sentences make no claim, where no checker can say so."""
         assert self._member
         due = []
         for i, claim in claimed.items():

@@ -20,7 +20,7 @@ _MISLEADING = re.compile(r'(?<=\d)"(?= [a-z])|(?<=\b[Nn])o(?=\. +\D)|[\r\n]')
 
 
 def sentence_spans(text: str) -> list[tuple[int, int]]:
-    """In order and without overlap. Only white space lies between them."""
+    """Return the sentences' spans in order. Only white space lies between them."""
     spans = []
     for block in _BLOCK.finditer(text):
         is_one_unit = block["code"] or block["row"]

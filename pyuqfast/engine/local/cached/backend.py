@@ -266,6 +266,6 @@ class CachedBackend:
         )
 
     def last_cache(self) -> caches.Parts:
-        """For the trial."""
+        """Return the cache of the last pass, which the load-time trial examines."""
         assert self._live
         return self._live.parts

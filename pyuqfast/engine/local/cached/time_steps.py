@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def limit_in_every_pass(modules: Iterable[Any]) -> None:
-    """So that decoding equals a plain pass. `modules` are those of a view."""
+    """Make a view's mixers limit their time steps when decoding too, as a plain pass does."""
     for mixer in modules:
         limits = tuple(getattr(mixer, "time_step_limit", None) or (0, math.inf))
         if limits != (0, math.inf) and hasattr(mixer, "dt_bias"):

@@ -31,7 +31,7 @@ def _is_known(trunk: Any) -> bool:
 
 
 def read_spec(model: ModelInfo) -> Spec:
-    """Raises UnsupportedModelError, with the reason."""
+    """Describe a model for our decoder, or raise UnsupportedModelError with the reason."""
     if (trunk := trunk_of(model.module)) is None:
         raise UnsupportedModelError("our decoder does not cover its family")
     _check_code(model.module, trunk.embed_tokens)

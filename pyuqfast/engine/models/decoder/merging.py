@@ -10,7 +10,7 @@ from pyuqfast.engine.kernels.spec import Linear, Spec
 
 @torch.no_grad()
 def merge_in_place(spec: Spec) -> None:
-    """Only for a model that is ours. Each tensor keeps its values, as a view of the merged ones."""
+    """Lay the weights of our own model side by side. Each tensor becomes a view of the whole."""
     for layer in spec.layers:
         for parts in layer.input.parts, layer.dense.gate_up if layer.dense else []:
             for given in zip(*parts, strict=True):  # the weights, and then the biases
@@ -22,7 +22,7 @@ def merge_in_place(spec: Spec) -> None:
 
 
 def merged(linears: list[Linear]) -> list[Linear]:
-    """One layer in place of several, if their weights lie side by side. Nothing is copied."""
+    """Return one layer for several whose weights lie side by side. Nothing is copied."""
     weights = [one.weight for one in linears if isinstance(one.weight, Tensor)]
     biases = [one.bias for one in linears if one.bias is not None]
     weight, bias = (_joined(x) if len(x) == len(linears) else None for x in (weights, biases))

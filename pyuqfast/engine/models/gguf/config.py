@@ -59,7 +59,7 @@ class _Settings:
         return [f"blk.{n}.{tensor}" in self.file.tensors for n in range(self.depth)]
 
     def rows_of(self, tensor: str) -> int:
-        """In the first layer that has it, or else 0."""
+        """Return a tensor's number of rows in the first layer that has it, or else 0."""
         found = (
             x.shape[-2]
             for name, x in self.file.tensors.items()
@@ -159,7 +159,7 @@ def _granite(own: _Settings, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _windows(own: _Settings, fields: dict[str, Any]) -> dict[str, Any]:
-    """With the rest that is particular to Phi-3 and to Gemma 2 and 3."""
+    """Return the attention windows and the other special settings of Phi-3 and Gemma 2 and 3."""
     architecture, window = own.file.architecture, own.get("attention.sliding_window") or None
     if architecture == "phi3":
         trained = own.get("rope.scaling.original_context_length")

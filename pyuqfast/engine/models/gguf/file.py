@@ -175,5 +175,5 @@ class GgufFile:
             expected = end + -end % alignment
 
     def setting(self, name: str, default: Any = None) -> Any:
-        """One of the architecture's own."""
+        """Return a setting of the file's architecture."""
         return self.metadata.get(f"{self.architecture}.{name}", default)

@@ -109,7 +109,7 @@ def _chat_templates(file: GgufFile, bos: str | None) -> str | dict[str, str] | N
 
 
 def _mark_spaces(core: Tokenizer, adds_space: bool) -> None:
-    """With `adds_space`, a space goes before the text, and after each control token in it."""
+    """Mark spaces. With `adds_space`, one goes before the text and after each control token."""
     marking = [normalizers.Prepend(_SPACE)] if adds_space else []
     core.normalizer = normalizers.Sequence([*marking, normalizers.Replace(" ", _SPACE)])
     core.pre_tokenizer = None

@@ -94,7 +94,7 @@ def check_written(file: GgufFile, name: str) -> None:
 
 
 def weight_of(entry: Entry) -> Weight:
-    """In place, unless we have no kernel for its type."""
+    """Return a tensor where it lies in the file, or expanded if its type has no kernel."""
     if (kind := entry.type.name) in _PLAIN:
         return raw_bytes(entry).view(_PLAIN[kind]).view(entry.shape)
     rows = raw_bytes(entry).view(int(np.prod(entry.shape[:-1])), -1)
@@ -145,7 +145,7 @@ class Weights:
         return Stored(parts, *self._orders(own, len(parts)))
 
     def _orders(self, name: str, parts: int) -> tuple[Tensor | None, Tensor | None]:
-        """Of the rows and of the columns."""
+        """Return the orders of a weight's rows and columns, where the converter changed them."""
         config, architecture = self._config, self._file.architecture
         if architecture in PAIRS_NEIGHBOURS and name.startswith(
             ("self_attn.q_proj", "self_attn.k_proj")
