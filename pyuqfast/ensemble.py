@@ -69,7 +69,7 @@ class Ensemble:
     def ask(
         self, prompt: Prompt, *, n_paths: int = 1, temperature: float = 0.0, **options: Any
     ) -> Estimate:
-        """Ask as `Scorer.ask` does. By default each member gives one path, of its likeliest tokens."""
+        """Ask as `Scorer.ask` does. By default each member gives one greedy path."""
         options |= {"n_paths": n_paths, "temperature": temperature}
         return self._pipeline.one(Inputs({"prompt": prompt}), options)
 

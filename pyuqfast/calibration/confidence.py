@@ -80,7 +80,8 @@ class Regression:
             table = sparse.hstack([scaled, indicators]).tocsr()
 
         weights, intercept = fit_logistic(table, correct)
-        of_numbers, of_terms = weights[: len(spread)], weights[len(spread) :]
+        of_numbers = weights[: len(spread)]
+        of_terms = weights[len(spread) :]
         evidence = _evidence(scaled, of_numbers, table @ weights + intercept, correct)
         unscaled = of_numbers / spread
         by_name = zip(

@@ -52,11 +52,13 @@ def input_of(estimate: Estimate) -> str | None:
 
 def graded_results(results: Iterable[Result]) -> tuple[list[Estimate], list[Any]]:
     """Return what `Policy.fit` takes for stored results. A record that ran again counts once."""
-    estimates, truths = [], []
+    estimates = []
+    truths = []
     seen = set[tuple[str, str]]()
     reruns = 0
     for result in results:
-        estimate, truth = result.estimate, result.truth
+        estimate = result.estimate
+        truth = result.truth
         if truth is None:
             continue
         digest = input_of(estimate)

@@ -39,7 +39,7 @@ class Ranking:
         return (claimed - observed) / counts.sum()
 
     def auroc(self, counts: Array) -> float:
-        """Equals scikit-learn's AUROC with `counts` as weights, without a sort for each resample."""
+        """Compute scikit-learn's AUROC with `counts` as weights, and without sorting again."""
         right, wrong = (
             np.bincount(self._groups, counts * x) for x in (self._correct, 1 - self._correct)
         )
@@ -48,7 +48,8 @@ class Ranking:
 
     def figures(self, counts: Array) -> dict[str, float]:
         """AUROC and PRR are NaN unless there are both right and wrong rows."""
-        total, right = counts.sum(), counts @ self._correct
+        total = counts.sum()
+        right = counts @ self._correct
         figures = {"auroc": self.auroc(counts), "aurc": self.risks(counts).mean(), "prr": np.nan}
         if 0 < right < total:
             chance = 1 - right / total

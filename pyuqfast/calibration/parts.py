@@ -97,13 +97,15 @@ class Parts:
 
     def as_results(self, result: Result) -> list[Result]:
         """Make a result of each graded part, whose `id` is the part's name."""
-        whole, grades = result.estimate, result.grades or {}
+        whole = result.estimate
+        grades = result.grades or {}
         parts = parts_of(whole)
         group = whole.context_digest or whole.input_digest or str(result.id)
         unanswered = Estimate(status="no_answer", abstain=True, seen_by_probe=whole.seen_by_probe)
 
         results = []
-        for name, is_right in grades.items() if isinstance(grades, dict) else enumerate(grades):
+        named_grades = grades.items() if isinstance(grades, dict) else enumerate(grades)
+        for name, is_right in named_grades:
             if part := parts.get(name):
                 numbers: dict[str, Any] = {own: getattr(part, own, None) for own in _COMPARED}
                 measures = self.compared_measures(part)

@@ -201,7 +201,8 @@ class _Judge:
         return confidence, not passes
 
     def _was_tested_on(self, estimate: Estimate) -> bool:
-        fitted, own = self._policy.settings, estimate.settings
+        fitted = self._policy.settings
+        own = estimate.settings
         names = self._parts.settings_of_the_whole
         return all(
             fitted[name] == own[name] for name in names if fitted.get(name) and own.get(name)

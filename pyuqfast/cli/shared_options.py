@@ -166,7 +166,8 @@ class Shared:
         has_a_sampler = "sampler_url" in self.given
         sampler_model = options["sampler_model"] or options["model"]
         loading = options["model_kwargs"] or {}
-        policy, probe = self.fitted["policy"], self.fitted.get("probe")
+        policy = self.fitted["policy"]
+        probe = self.fitted.get("probe")
         return options | {
             # A server's model is compared by its weights.
             "model": None if "server" in self.given else resolved(options["model"]),

@@ -35,7 +35,8 @@ class _Turns:
     """The members take turns at the jobs, so that only one holds its keys and values."""
 
     def __init__(self, members: Sequence[Executor]) -> None:
-        self._members, self._jobs = members, list[RunningJob]()
+        self._members = members
+        self._jobs: list[RunningJob] = []
 
     def fill(self, take: Take) -> None:
         self._jobs = [job for job in self._jobs if job.request]

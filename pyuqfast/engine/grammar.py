@@ -44,11 +44,10 @@ class Guide:
         self.forced = forced or ([eos] if matcher.is_stopped() else matcher.compute_ff_tokens())
         # A bit for each token, lowest first, which is 1 if the token may come next.
         length = -(-size // 8)
-        self.mask: bytes = (
-            (1 << self.forced[0]).to_bytes(length, "little")
-            if self.forced
-            else matcher.compute_bitmask()[:length]
-        )
+        if self.forced:
+            self.mask: bytes = (1 << self.forced[0]).to_bytes(length, "little")
+        else:
+            self.mask = matcher.compute_bitmask()[:length]
         if matcher.is_error():
             cause = matcher.get_error().partition("\n")[0]
             raise InputError(f"The schema cannot be enforced: {cause:.300}.", "schema")

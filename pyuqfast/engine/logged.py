@@ -58,8 +58,9 @@ class Log:
         return self.lost_spaces.get(i, b"") + self._unmarked(raw)
 
     def _unmarked(self, token: bytes) -> bytes:
-        for mark, space in _SPACE_MARKS if self._has_marks else ():
-            token = token.replace(mark, space)
+        if self._has_marks:
+            for mark, space in _SPACE_MARKS:
+                token = token.replace(mark, space)
         return token
 
     def is_known(self, i: int) -> bool:

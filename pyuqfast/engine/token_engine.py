@@ -96,7 +96,8 @@ class Engine:
         self, prefix: Tokens, paths: Sequence[Tokens], answers: Sequence[Tokens]
     ) -> ScoreRequest:
         prefix = self._prefix(prefix)
-        paths, answers = self._token_lists("paths", paths), self._token_lists("answers", answers)
+        paths = self._token_lists("paths", paths)
+        answers = self._token_lists("answers", answers)
         if not all(answers):
             raise ValueError("An answer is empty: give each at least one token.")
         longest = len(prefix) + max(map(len, paths)) + max(map(len, answers))

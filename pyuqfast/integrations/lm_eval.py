@@ -45,7 +45,8 @@ class PyuqfastLM(HFLM):  # type: ignore[misc]
         results = [(0.0, False)] * len(requests)
 
         def job(context: tuple[int, ...]) -> Job[int]:
-            members, check = groups[context], self._executor.model.token_ids
+            members = groups[context]
+            check = self._executor.model.token_ids
             paths = [check("A continuation", requests[index][2]) for index in members]
             replies = yield TokenStatsRequest(check("A context", context), [()] * len(paths), paths)
             for index, path, stats in zip(members, paths, replies, strict=True):

@@ -13,7 +13,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from pyuqfast.errors import InputError
 
 MAX_TEXTS = 128  # every ordered pair is a forward pass
-_BATCH, _LEAST_FILLED = 16, 0.75
+_BATCH = 16
+_LEAST_FILLED = 0.75
 _MOST_MARKS = 8  # tokens that a tokenizer adds to a pair of texts
 _QUESTION_CHARACTERS = 400  # of a longer prompt, the end holds the question
 

@@ -26,11 +26,14 @@ def measures_of(
     That changes only eigenvalues of 1, which count in no measure.
     """
     counts = Counter(answer for answer in answers if answer is not None)
-    distinct, missing, total = sorted(counts), len(answers) - counts.total(), len(answers)
+    distinct = sorted(counts)
+    missing = len(answers) - counts.total()
+    total = len(answers)
     weights, classes = similarity.compare(distinct, question)
     sizes = np.array([counts[text] for text in distinct] + [1] * missing, dtype=np.float64)
     shares = np.bincount([*classes, *range(len(distinct), len(sizes))], sizes) / total
-    shares, degrees = shares[shares > 0], sizes
+    shares = shares[shares > 0]
+    degrees = sizes
     # If no two texts are alike, each node is a component with one eigenvalue of 0.
     measures: dict[str, Any] = {"eigv": len(sizes), "eccentricity": math.sqrt(len(sizes) - 1)}
     if weights is not None:
@@ -38,7 +41,8 @@ def measures_of(
         np.fill_diagonal(weights, 1)
         degrees = weights @ sizes
         measures = _spectral(weights, sizes, degrees) if measures.keys() & names else {}
-    measures["num_sets"], measures["degree"] = len(shares), 1 - sizes @ degrees / total**2
+    measures["num_sets"] = len(shares)
+    measures["degree"] = 1 - sizes @ degrees / total**2
     measures["semantic_entropy"] = -(shares * np.log(shares)).sum()
     # Rounded, so that equal disagreement ties exactly and rounding errors rank nothing.
     return {name: round(float(measures[name]), 10) + 0.0 for name in names}

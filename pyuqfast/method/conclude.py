@@ -61,7 +61,8 @@ def _scored(
 
     answer = min(ballot.contenders, key=rank)
     logprobs = lows[answer]
-    lower, upper = summaries[answer], summarize(highs[answer])
+    lower = summaries[answer]
+    upper = summarize(highs[answer])
     bounds: tuple[float, float] | None = lower.mean, upper.mean
     if group.has_model and is_exact(lower.mean, upper.mean):
         # For a path that all but rules the answer out, only the upper bound is finite.

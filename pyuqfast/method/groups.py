@@ -114,7 +114,8 @@ class ModelPaths(Group):
 
     def token_readings(self) -> Job[list[list[TokenReading]]]:
         reader = self.reader
-        stems, texts = [], []
+        stems = []
+        texts = []
         for path in self.paths:
             text = reader.spaced(path.text) if path.drawn is None else path.text
             tokens = reader.tokens_for(text, path.drawn or reader.tail)

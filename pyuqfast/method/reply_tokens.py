@@ -17,7 +17,8 @@ class ReplyTokens:
         self.first = common_length([self.tokens, prompt.tail])  # the reply's first token
 
         # That token may begin inside the prompt, so the tokens' text has a lead before the reply.
-        before, own = self.tokens[: self.first], self.tokens[self.first :]
+        before = self.tokens[: self.first]
+        own = self.tokens[self.first :]
         self._with_lead = vocabulary.text_after(before, prompt.tail[self.first :]) + spaced
         self._lead_length = len(self._with_lead) - len(text)
         self._ends = vocabulary.ends_of(before, own)

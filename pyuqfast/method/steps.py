@@ -79,7 +79,8 @@ class Method:
             yield from self._shortlist(groups, ballot)
 
         precision = Precision(has_all_paths=len(groups) == 1, is_tight=need("table", measures))
-        tables, readings = [], []
+        tables = []
+        readings = []
         for number, group in enumerate(groups):
             # These come first, since a path that is forwarded for the table alone keeps no logits.
             if need("tokens", measures):

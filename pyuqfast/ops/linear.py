@@ -46,7 +46,8 @@ class _Inputs(NamedTuple):
 
     def tiles(self, part: slice, buffer: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """The part's logits for some rows. Each tile takes the place of the last."""
-        weight, bias = self.weight[part], None if self.bias is None else self.bias[part]
+        weight = self.weight[part]
+        bias = None if self.bias is None else self.bias[part]
         for rows in _slices(len(self.hidden), _tile_shape(self.hidden)[0]):
             hidden = self.hidden[rows]
             tile = buffer[: len(hidden) * len(weight)].view(len(hidden), len(weight))
@@ -78,14 +79,16 @@ def _part_stats(
         number = int(target) + (target < 0).item()  # see `token_stats`
         raise ValueError(f"target {number} is out of range for a vocabulary of {len(weight)}.")
     logprob, entropy, logsumexp, _ = (x.zero_() for x in _empty_stats(*inputs))
-    places, tops = torch.empty_like(entropy, dtype=torch.int64), torch.empty_like(entropy)
+    places = torch.empty_like(entropy, dtype=torch.int64)
+    tops = torch.empty_like(entropy)
     buffer = inputs.buffer()
     for i, part in enumerate(inputs.parts()):
         own = inputs.targets_in(part)
         for rows, tile in inputs.tiles(part, buffer):
             stats = TokenStats(*operators.token_stats(tile, own[rows], temperature, _ELSEWHERE))
             logprob[rows] += stats.logprob
-            entropy[rows, i], logsumexp[rows, i] = stats.entropy, stats.logsumexp
+            entropy[rows, i] = stats.entropy
+            logsumexp[rows, i] = stats.logsumexp
             places[rows, i] = stats.argmax
             tops[rows, i] = tile.gather(1, stats.argmax.clamp(min=0)[:, None])[:, 0]
     best = tops.argmax(1, keepdim=True)
@@ -99,7 +102,8 @@ def _part_stats(
 
 @_part_stats.register_fake
 def _empty_stats(hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, *_: float) -> Any:
-    rows, parts = hidden.shape[0], (weight.shape[0] - 1) // _tile_shape(hidden)[1] + 1
+    rows = hidden.shape[0]
+    parts = (weight.shape[0] - 1) // _tile_shape(hidden)[1] + 1
     shapes = targets.shape, (rows, parts), (rows, parts)
     floats = (hidden.new_empty(shape, dtype=torch.float32) for shape in shapes)
     return *floats, targets.new_empty(rows)
@@ -119,7 +123,8 @@ def _part_grads(
     """Return the gradients of `hidden`, `weight` and `bias`, from those of `_part_stats`."""
     inputs = _Inputs(hidden, weight, bias, targets, softcap, temperature)
     of_hidden, of_weight, of_bias = _empty_grads(*inputs, grads, wanted)
-    hidden_sums, buffer = torch.zeros_like(of_hidden, dtype=torch.float32), inputs.buffer()
+    hidden_sums = torch.zeros_like(of_hidden, dtype=torch.float32)
+    buffer = inputs.buffer()
     for i, part in enumerate(inputs.parts()):
         own = inputs.targets_in(part)
         sums = [torch.zeros_like(x[part], dtype=torch.float32) for x in (of_weight, of_bias)]
@@ -140,7 +145,8 @@ def _part_grads(
 
 @_part_grads.register_fake
 def _empty_grads(hidden: Tensor, weight: Tensor, *others: Any) -> Any:
-    shapes, wanted = (hidden.shape, weight.shape, weight.shape[:1]), others[-1]
+    shapes = (hidden.shape, weight.shape, weight.shape[:1])
+    wanted = others[-1]
     return tuple(hidden.new_empty(s if w else (0,)) for s, w in zip(shapes, wanted, strict=True))
 
 
@@ -150,7 +156,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _backward(ctx: Any, *grads: Tensor) -> autograd.Grads:
-    inputs, wanted = _Inputs(*ctx.saved_tensors, *ctx.options), list(ctx.needs_input_grad[:3])
+    inputs = _Inputs(*ctx.saved_tensors, *ctx.options)
+    wanted = list(ctx.needs_input_grad[:3])
     if torch.is_grad_enabled():
         leaves = [x for x, w in zip(inputs[:3], wanted, strict=True) if w and x is not None]
         found = iter(autograd.differentiably(_plain_part_stats(inputs), grads[:3], leaves))
@@ -184,10 +191,13 @@ def token_stats(
     ignore_index: int,
 ) -> TokenStats:
     """`ops.linear_token_stats`, for checked arguments."""
-    shape, vocab = hidden.shape[:-1], weight.shape[0]
-    rows, several = math.prod(shape), targets.dim() == hidden.dim()
+    shape = hidden.shape[:-1]
+    vocab = weight.shape[0]
+    rows = math.prod(shape)
+    several = targets.dim() == hidden.dim()
     flat = targets.long().reshape(rows, targets.shape[-1] if several else 1)
-    ignored, known = flat == ignore_index, flat.clamp(0, vocab - 1)
+    ignored = flat == ignore_index
+    known = flat.clamp(0, vocab - 1)
     # Other negative targets move down by one, so that none is taken for an ignored one.
     marked = torch.where(ignored, _ELSEWHERE, flat - (flat < 0).long())
     # A part of only -inf would be undefined, so a bias that bars tokens is made finite.
@@ -208,7 +218,8 @@ def token_stats(
     # In float64, so that a near-certain token's log-probability keeps its precision.
     wide = reference.widest_float(logsumexps)
     sums = logsumexps.to(wide).clamp(min=torch.finfo(wide).min / 2)
-    shares, logsumexp = sums.log_softmax(1), sums.logsumexp(1)
+    shares = sums.log_softmax(1)
+    logsumexp = sums.logsumexp(1)
     entropy = (shares.exp() * (entropies - shares)).sum(1)
     logprob = within + shares.gather(1, known // _tile_shape(hidden)[1])
     if barring is not None:

@@ -66,7 +66,8 @@ def ensemble_logprobs(
     launch: _Launch, logits: Tensor, targets: Tensor, ignore: int
 ) -> tuple[Tensor, Tensor]:
     logprobs = _floats(logits, targets.shape)
-    paths, ensembles = _floats(logits, targets.shape[:-1]), _floats(logits, targets.shape[:-2])
+    paths = _floats(logits, targets.shape[:-1])
+    ensembles = _floats(logits, targets.shape[:-2])
     launch("logprobs", logits, targets, logprobs, 1.0, ignore, paths=paths, ensembles=ensembles)
     return paths, ensembles
 
@@ -80,7 +81,8 @@ def token_stats(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows = logits.shape[:-1]
     logprobs = _floats(logits, targets.shape)
-    entropy, logsumexp = _floats(logits, rows), _floats(logits, rows)
+    entropy = _floats(logits, rows)
+    logsumexp = _floats(logits, rows)
     argmax = logits.new_empty(rows, dtype=torch.int64)
     launch("logprobs", logits, targets, logprobs, temperature, ignore, entropy, argmax, logsumexp)
     return logprobs, entropy, argmax, logsumexp
@@ -90,7 +92,8 @@ def token_stats(
 def ragged_logprobs(
     launch: _Launch, logits: Tensor, rows: Tensor, targets: Tensor, offsets: Tensor
 ) -> Tensor:
-    logprobs, paths = _floats(logits, targets.shape), _floats(logits, (offsets.shape[0] - 1,))
+    logprobs = _floats(logits, targets.shape)
+    paths = _floats(logits, (offsets.shape[0] - 1,))
     launch(
         "logprobs",
         logits,

@@ -242,7 +242,8 @@ def _scalar(text: str, start: int, quote: str) -> Node:
 
 
 def _skip(text: str, start: int) -> int:
-    return match.end() if (match := _SPACE.match(text, start)) else start
+    space = _SPACE.match(text, start)
+    return space.end() if space else start
 
 
 def _after(mark: str, text: str, at: int) -> int:

@@ -66,7 +66,8 @@ def numbers_in(text: str) -> Iterator[tuple[int, Number]]:
 
 def _goes_on(clause: str, number: Number, *, sure: bool) -> bool:
     """Whether the number only begins an expression, a range or a list."""
-    end = degrees.end() if (degrees := _DEGREES.match(clause, number.end)) else number.end
+    degrees = _DEGREES.match(clause, number.end)
+    end = degrees.end() if degrees else number.end
     if end == len(clause):
         return False
     if _OPERATOR.match(clause, end) or _MORE_MATHEMATICS.match(clause, end):

@@ -51,7 +51,8 @@ class Turns:
         last = len(text)
         begun = last - len(text[first:].lstrip())
         for pattern in _NEXT_EXAMPLE, END_OF_TURN, _BARE_ROLE:
-            last = end.start() if (end := pattern.search(text, begun, last)) else last
+            if end := pattern.search(text, begun, last):
+                last = end.start()
         question = self._question.search(text, begun, last)
         if question and not _SETTING_OUT.match(text[begun : question.start()][:2000]):
             last = question.start()
@@ -61,5 +62,6 @@ class Turns:
             last = section.start()
         if cue := cues.search(text, first, last):
             for pattern in self._question, self._section:
-                last = end.start() if (end := pattern.search(text, cue.end(), last)) else last
+                if end := pattern.search(text, cue.end(), last):
+                    last = end.start()
         return last

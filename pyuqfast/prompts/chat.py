@@ -43,8 +43,9 @@ class ChatOptions:
             variables = json.loads(json.dumps(dict(given or {}), allow_nan=False))
         except (TypeError, ValueError) as error:
             raise InputTypeError(f"chat_template_kwargs must hold JSON values: {error}.") from None
-        for name in sorted(_RESERVED & variables.keys()):
-            raise InputError(f"chat_template_kwargs cannot set {name}: leave it out.")
+        reserved = _RESERVED & variables.keys()
+        if reserved:
+            raise InputError(f"chat_template_kwargs cannot set {min(reserved)}: leave it out.")
         date = variables.pop("date", None)
         try:
             return cls(variables, None if date is None else datetime.fromisoformat(date))

@@ -113,13 +113,12 @@ class Thoughts:
 
     def reply_start(self, text: str) -> tuple[int, Marks | None]:
         """Where the reply begins, and the marks of a thought that is still open at the end."""
-        start, opened = 0, self.opened
+        start = 0
+        opened = self.opened
         for mark in _pattern(self.families).finditer(text):
             if opened or not _is_quoted(text, start, mark.start()):
-                start, opened = (
-                    mark.end(),
-                    next((m for m in self.families if m[0] == mark[0]), None),
-                )
+                start = mark.end()
+                opened = next((m for m in self.families if m[0] == mark[0]), None)
         return (len(text) if opened else start), opened
 
     def may_open(self, text: str) -> bool:

@@ -83,7 +83,8 @@ def for_template(messages: Messages, *, knows_calls: bool) -> Messages:
     result: Messages = []
     for message in messages:
         calls = [_parsed(call) for call in message.get("tool_calls") or ()]
-        role, content = message["role"], message.get("content") or ""
+        role = message["role"]
+        content = message.get("content") or ""
         message = {name: x for name, x in message.items() if name != "tool_calls"}
         message |= _short_id(message, "tool_call_id")
         if calls and knows_calls:

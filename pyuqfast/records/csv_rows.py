@@ -38,7 +38,8 @@ def header_in(line: str, fields: Columns) -> Header | None:
 
 def rows(name: str, lines: Iterator[Line], fields: Columns, decimal: str | None) -> Iterator[Row]:
     lines, numbered = _numbered_columns(lines, fields)
-    (delimiter, names), has_header = numbered or _find_header(name, lines, fields), not numbered
+    delimiter, names = numbered or _find_header(name, lines, fields)
+    has_header = not numbered
     keys = [key(column) for column in names]
     for column in filter(fields.is_used, keys):
         if keys.count(column) > 1:

@@ -54,7 +54,8 @@ def _rows(path: Path, fields: Columns, layout: Layout | None) -> Iterator[Row]:
     unpacked = (
         path.with_suffix("") if path.suffix.lower() in text_lines.COMPRESSED_SUFFIXES else path
     )
-    layout, suffix = layout or Layout(), unpacked.suffix.lower()
+    layout = layout or Layout()
+    suffix = unpacked.suffix.lower()
     name = "standard input" if path == STANDARD_INPUT else path.name
     kind = "csv" if layout.format == "tsv" else layout.format or _BY_SUFFIX.get(suffix)
     encoding = _encoding(layout.encoding)

@@ -40,11 +40,9 @@ class GoldCells:
         if self._doubts_thousands and _LIKE_THOUSANDS.fullmatch(cell):
             raise ValueError(f"The gold answer {cell} is ambiguous: give --decimal point or comma.")
         if self._decimal == "comma" or (self._decimal is None and _has_decimal_comma(cell)):
-            return (
-                re.sub(r"[.\s]", "", cell).replace(",", ".")
-                if _WITH_COMMA.fullmatch(cell)
-                else cell
-            )
+            if _WITH_COMMA.fullmatch(cell):
+                return re.sub(r"[.\s]", "", cell).replace(",", ".")
+            return cell
         return cell
 
 

@@ -142,7 +142,8 @@ class RowInputs(Inputs):
 
     @property
     def given_reply(self) -> Any:
-        name, paths = self.columns.reply, self.columns.paths
+        name = self.columns.reply
+        paths = self.columns.paths
         if name is None:
             return None
         if self.cell(name) is None:

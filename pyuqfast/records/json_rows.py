@@ -95,7 +95,8 @@ def document(name: str, source: Iterable[Line], fields: Columns) -> Iterator[Row
 
 
 def _whole(name: str, source: Iterable[Line]) -> str:
-    parts, size = [], 0
+    parts = []
+    size = 0
     for number, text, fault in source:
         parts.append(text)
         size += len(text)
@@ -108,7 +109,8 @@ def _whole(name: str, source: Iterable[Line]) -> str:
 
 
 def _values(name: str, text: str) -> Iterator[Any]:
-    end, decoder = 0, _decoder_for(text)
+    end = 0
+    decoder = _decoder_for(text)
     while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, end = decoder.raw_decode(text, start)

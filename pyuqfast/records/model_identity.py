@@ -88,7 +88,8 @@ def _has_only_a_sample(stored: Mapping[str, Any]) -> bool:
 
 
 def _share_digests(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    ones, others = _all_digests(first), _all_digests(second)
+    ones = _all_digests(first)
+    others = _all_digests(second)
     return len(ones) == len(others) > 0 and all(map(set.intersection, ones, others))
 
 

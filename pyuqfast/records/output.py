@@ -98,7 +98,7 @@ class OutputFile:
                 yield entry
 
     def _results(self, file: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-        """Yield the stored results. Only the last line may be torn, and it must begin as ours do."""
+        """Yield the results. Only the last line may be torn, and the first must begin as ours."""
         for text, following in itertools.pairwise(itertools.chain(file, [b""])):
             if line := _whole_result(text):
                 self._intact_bytes += len(text)

@@ -49,7 +49,8 @@ class Result:
 def read(path: Path) -> Iterator[Result]:
     """Yield the results of a run, from its file or its folder of shards."""
     empty = True
-    for part in sorted(path.glob(SHARDS)) if path.is_dir() else [path]:
+    parts = sorted(path.glob(SHARDS)) if path.is_dir() else [path]
+    for part in parts:
         with text_lines.opened(part) as file:
             # A result holds all its paths, so it may be longer than any record.
             for row in json_rows.lines(part.name, text_lines.lines(part.name, file, limit=1 << 30)):

@@ -54,7 +54,8 @@ def lines(
     chosen = encoding or _encoding_of(name, file.peek(_BLOCK))
     # In UTF-8 a bad byte spoils only its own line.
     errors = "surrogateescape" if chosen.startswith("utf-8") else "strict"
-    text, number = io.TextIOWrapper(file, chosen, errors=errors), 0
+    text = io.TextIOWrapper(file, chosen, errors=errors)
+    number = 0
     try:
         while line := text.readline(limit + 1):
             number += 1

@@ -69,7 +69,8 @@ class Chat(bodies.Common):
         context = self.context if with_context else None
         question = question_in(Inputs({"prompt": self.messages, "context": context}))
         question = question._replace(reasoning_effort=self.reasoning_effort)
-        calls, form = self._of_tools(), self._of_format()
+        calls = self._of_tools()
+        form = self._of_format()
         schema = replace(calls, otherwise=form) if calls and calls.is_optional else calls or form
         if schema:
             return FieldsRecord(question, schema=schema, has_own_format=True)
@@ -112,7 +113,8 @@ def parse(values: dict[str, Any], *, is_relayed: bool = False) -> Chat:
     If it is relayed, the other server judges the parameters that we do not know.
     """
     known = {*Chat.model_fields, *_HARMLESS, *Sampling.names()}
-    for name in () if is_relayed else sorted(values.keys() - known):
+    unknown = [] if is_relayed else sorted(values.keys() - known)
+    for name in unknown:
         if values[name] not in _NEUTRAL.get(name, ()):
             raise RefusalError(400, "It is not supported: leave it out.", name[:100])
     chat = bodies.validated(values, Chat)

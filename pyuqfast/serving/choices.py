@@ -58,7 +58,8 @@ def _message(reader: PathReader, text: str, may_be_several: bool) -> Json:
 
 def _call(text: str, call: Node) -> Json:
     assert isinstance(call.members, dict)
-    name, arguments = call.members["name"].value, call.members["arguments"]
+    name = call.members["name"].value
+    arguments = call.members["arguments"]
     written = text[arguments.start : arguments.end]
     if isinstance(arguments.value, str):  # they cannot be read
         written = arguments.value
@@ -71,7 +72,8 @@ def _call(text: str, call: Node) -> Json:
 def _logprobs(reader: PathReader, replies: Sequence[Written], top: int) -> Job[list[Json]]:
     """List the model's own log-probabilities, at temperature 1."""
     vocabulary = reader.vocabulary
-    stems, texts = [], []
+    stems = []
+    texts = []
     for reply in replies:
         whole = ReplyTokens(reader, reply.text, reply.tokens)
         stems.append(whole.tokens[: whole.first])

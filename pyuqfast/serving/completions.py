@@ -105,7 +105,8 @@ class Reply:
 
         If the policy was fitted on questions, a chat with one user message is put as a question.
         """
-        chat, policy = self._chat, pipeline.policy
+        chat = self._chat
+        policy = pipeline.policy
         record = chat.record()
         if isinstance(record, FieldsRecord):
             return record

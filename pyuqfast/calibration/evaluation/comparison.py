@@ -68,7 +68,8 @@ class Comparison:
         return scores
 
     def _collect(self, results: Iterable[Result]) -> tuple[Any, Any, dict[str, "array[float]"]]:
-        labels, scored = array("b"), array("b")
+        labels = array("b")
+        scored = array("b")
         values: dict[str, array[float]] = defaultdict(lambda: array("d"))
         for result in results:
             estimate = result.estimate

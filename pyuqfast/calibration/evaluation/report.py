@@ -52,7 +52,8 @@ def _mean_and_std(axes: Axes, comparison: Comparison) -> None:
     for label, right, colour, marker in ("right", True, _RIGHT, "o"), ("wrong", False, _WRONG, "x"):
         rows = shown[comparison.correct[shown] == right]
         if {"mean", "std"} <= comparison.scores.keys():
-            mean, std = comparison.scores["mean"][rows], -comparison.scores["std"][rows]
+            mean = comparison.scores["mean"][rows]
+            std = -comparison.scores["std"][rows]
             axes.scatter(mean, std, 14, colour, marker=marker, alpha=0.6, label=label)
         else:
             axes.scatter([], [], label=label)

@@ -32,13 +32,12 @@ def store_kernel(
     BLOCK_TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = (tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)[:, None]
-    head, d = tl.program_id(1).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    head = tl.program_id(1).to(tl.int64)
+    d = tl.arange(0, BLOCK)[None, :]
     slot = tl.load(slots + token, token < tokens, other=-1)  # a graph's padding has none either
     to = pool + head * pool_head_stride + slot * (KEY_SIZE + VALUE_SIZE) + d
-    rows, real = (
-        key + head * key_head_stride + token * key_token_stride,
-        (slot >= 0) & (d < KEY_SIZE),
-    )
+    rows = key + head * key_head_stride + token * key_token_stride
+    real = (slot >= 0) & (d < KEY_SIZE)
     tl.store(to, tl.load(rows + d, real), real)
     rows = value + head * value_head_stride + token * value_token_stride
     real = (slot >= 0) & (d < VALUE_SIZE)
@@ -60,13 +59,17 @@ def attend_kernel(
     seen_by = key_slots + tl.load(plan + 2)
     pool += tl.program_id(1).to(tl.int64) * pool_head_stride
     lane = tl.program_id(2) * BLOCK_LANES + tl.arange(0, BLOCK_LANES)
-    member, head = lane // GROUP, tl.program_id(1) * GROUP + lane % GROUP
-    k, v = tl.arange(0, BLOCK_KEY_SIZE)[None, :], tl.arange(0, BLOCK_VALUE_SIZE)[None, :]
+    member = lane // GROUP
+    head = tl.program_id(1) * GROUP + lane % GROUP
+    k = tl.arange(0, BLOCK_KEY_SIZE)[None, :]
+    v = tl.arange(0, BLOCK_VALUE_SIZE)[None, :]
 
     for number in range(tl.program_id(0), pieces, tl.num_programs(0)):
         piece = plan + 3 + 5 * number
-        token, live = (tl.load(piece) + member).to(tl.int64), member < tl.load(piece + 1)
-        end, partial = tl.load(piece + 3), tl.load(piece + 4)
+        token = (tl.load(piece) + member).to(tl.int64)
+        live = member < tl.load(piece + 1)
+        end = tl.load(piece + 3)
+        partial = tl.load(piece + 4)
         rows = query + head.to(tl.int64) * query_head_stride + token * query_token_stride
         q = tl.load(rows[:, None] + k, live[:, None] & (k < KEY_SIZE), other=0.0)
         bit = tl.where(live, 1 << (member & 31), 0)
@@ -87,12 +90,14 @@ def attend_kernel(
             visible = (bit[:, None] & tl.load(seen_by + index, real, other=0)[None, :]) != 0
             scores = tl.where(visible, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
-            shrink, weights = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
+            shrink = tl.exp(top - new_top)
+            weights = tl.exp(scores - new_top[:, None])
             values = tl.load(at + KEY_SIZE + v, real[:, None] & (v < VALUE_SIZE), other=0.0)
             sums = tl.dot(
                 weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee"
             )
-            top, total = new_top, total * shrink + tl.sum(weights, 1)
+            top = new_top
+            total = total * shrink + tl.sum(weights, 1)
 
         wanted = live[:, None] & (v < VALUE_SIZE)
         if partial < 0:
@@ -114,23 +119,30 @@ def merge_kernel(
     BLOCK_PARTS: tl.constexpr, BLOCK_VALUE_SIZE: tl.constexpr,
 ):  # fmt: skip
     plan = words + tl.load(words + plan_number)
-    merges, v = plan + 3 + 5 * tl.load(plan), tl.arange(0, BLOCK_VALUE_SIZE)
+    merges = plan + 3 + 5 * tl.load(plan)
+    v = tl.arange(0, BLOCK_VALUE_SIZE)
     for number in range(tl.program_id(0), tl.load(plan + 1) * TILE * HEADS, tl.num_programs(0)):
-        merge, lane = merges + 4 * (number // (TILE * HEADS)), number % (TILE * HEADS)
+        merge = merges + 4 * (number // (TILE * HEADS))
+        lane = number % (TILE * HEADS)
         if lane < tl.load(merge + 1) * HEADS:
-            parts, top, total = tl.load(merge + 3), tl.full([], -1e30, tl.float32), 0.0
+            parts = tl.load(merge + 3)
+            top = tl.full([], -1e30, tl.float32)
+            total = 0.0
             sums = tl.zeros([BLOCK_VALUE_SIZE], tl.float32)
             for first in range(0, parts, BLOCK_PARTS):
                 part = first + tl.arange(0, BLOCK_PARTS)
-                real, place = part < parts, (tl.load(merge + 2) + part) * (TILE * HEADS) + lane
+                real = part < parts
+                place = (tl.load(merge + 2) + part) * (TILE * HEADS) + lane
                 tops = tl.load(partial_states + 2 * place, real, other=-1e30)
                 totals = tl.load(partial_states + 2 * place + 1, real, other=0.0)
                 rows = partial_sums + place[:, None] * VALUE_SIZE + v[None, :]
                 some = tl.load(rows, real[:, None] & (v < VALUE_SIZE)[None, :], other=0.0)
                 new_top = tl.maximum(top, tl.max(tops, 0))
-                shrink, weights = tl.exp(top - new_top), tl.exp(tops - new_top)
+                shrink = tl.exp(top - new_top)
+                weights = tl.exp(tops - new_top)
                 sums = sums * shrink + tl.sum(some * weights[:, None], 0)
-                top, total = new_top, total * shrink + tl.sum(totals * weights, 0)
+                top = new_top
+                total = total * shrink + tl.sum(totals * weights, 0)
             if SINKS:
                 total += tl.exp(tl.load(sinks + lane % HEADS) - top)
             row = output + (tl.load(merge).to(tl.int64) * HEADS + lane) * VALUE_SIZE
@@ -149,7 +161,8 @@ def blocks_for(lanes: int, head_size: int, dtype: torch.dtype) -> dict[str, Any]
     if head_size > 256:  # and the 99 KiB of shared memory that sm_86, sm_89 and sm_120 have
         return {"BLOCK_LANES": 32, "BLOCK_KEYS": 16, "num_warps": 8, "num_stages": 2}
     lanes = min(block_size(lanes), 128 if head_size <= 128 else 64)
-    keys, warps = 64 if head_size <= 64 else 32, 8 if lanes * block_size(head_size) > 8192 else 4
+    keys = 64 if head_size <= 64 else 32
+    warps = 8 if lanes * block_size(head_size) > 8192 else 4
     return {"BLOCK_LANES": lanes, "BLOCK_KEYS": keys, "num_warps": warps, "num_stages": 3}
 
 
@@ -158,7 +171,8 @@ def store(key: Tensor, value: Tensor, pool: Tensor, slots: Tensor) -> None:
     """Write `key` and `value`, each [1, heads, tokens, size], to the tokens' slots."""
     sizes = key.shape[3], value.shape[3]
     strides = *key.stride()[1:3], *value.stride()[1:3], pool.stride(1)
-    (_, heads, tokens, _), block = key.shape, block_size(max(sizes))
+    _, heads, tokens, _ = key.shape
+    block = block_size(max(sizes))
     together = max(2048 // block, 1)
     store_kernel[triton.cdiv(tokens, together), heads](
         key, value, pool, slots, tokens, *strides, *sizes, together, block
@@ -175,7 +189,8 @@ def attend(
 ) -> None:  # fmt: skip
     """`tile` and `pieces` are those that the plan was made with."""
     _, heads, tokens, key_size = query.shape
-    key_heads, value_size = pool.shape[1], output.shape[3]
+    key_heads = pool.shape[1]
+    value_size = output.shape[3]
     group = heads // key_heads
     sums = query.new_empty((2 * pieces, tile, heads, value_size), dtype=torch.float32)
     states = sums.new_empty((2 * pieces, tile, heads, 2))

@@ -29,7 +29,8 @@ def attend_to_range(
     BLOCK_KEYS: tl.constexpr, BLOCK_KEY_SIZE: tl.constexpr, BLOCK_VALUE_SIZE: tl.constexpr,
 ):  # fmt: skip
     """Unless MASKED, the range is whole blocks of keys that every query sees."""
-    k, v = tl.arange(0, BLOCK_KEY_SIZE)[None, :], tl.arange(0, BLOCK_VALUE_SIZE)[None, :]
+    k = tl.arange(0, BLOCK_KEY_SIZE)[None, :]
+    v = tl.arange(0, BLOCK_VALUE_SIZE)[None, :]
     for first in range(start, end, BLOCK_KEYS):
         index = first + tl.arange(0, BLOCK_KEYS)
         # Past the end, the last key is read again: it has been written, and is masked below.
@@ -43,12 +44,14 @@ def attend_to_range(
             distance = position[:, None] - index[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        shrink, weights = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
+        shrink = tl.exp(top - new_top)
+        weights = tl.exp(scores - new_top[:, None])
         values = tl.load(at + KEY_SIZE + v, v < VALUE_SIZE, other=0.0)
         sums = tl.dot(
             weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee"
         )
-        top, total = new_top, total * shrink + tl.sum(weights, 1)
+        top = new_top
+        total = total * shrink + tl.sum(weights, 1)
     return top, total, sums
 
 
@@ -60,24 +63,31 @@ def chain_kernel(
     CAPPED: tl.constexpr, SINKS: tl.constexpr, BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr, BLOCK_KEY_SIZE: tl.constexpr, BLOCK_VALUE_SIZE: tl.constexpr,
 ):  # fmt: skip
-    plan, head = words + tl.load(words), tl.program_id(0).to(tl.int64)
-    blocks, skipped = tl.load(plan), tl.program_id(2) * BLOCK_QUERIES
+    plan = words + tl.load(words)
+    head = tl.program_id(0).to(tl.int64)
+    blocks = tl.load(plan)
+    skipped = tl.program_id(2) * BLOCK_QUERIES
     pool += head // GROUP * pool_head_stride
     for number in range(tl.program_id(1), blocks, tl.num_programs(1)):
         block = plan + 1 + 4 * number
         count = tl.minimum(tl.load(block + 1) - skipped, BLOCK_QUERIES)
         if count > 0:
-            member, first = tl.arange(0, BLOCK_QUERIES), tl.load(block + 2) + skipped
-            token, live = (tl.load(block) + skipped + member).to(tl.int64), member < count
-            k, v = tl.arange(0, BLOCK_KEY_SIZE)[None, :], tl.arange(0, BLOCK_VALUE_SIZE)[None, :]
+            member = tl.arange(0, BLOCK_QUERIES)
+            first = tl.load(block + 2) + skipped
+            token = (tl.load(block) + skipped + member).to(tl.int64)
+            live = member < count
+            k = tl.arange(0, BLOCK_KEY_SIZE)[None, :]
+            v = tl.arange(0, BLOCK_VALUE_SIZE)[None, :]
             rows = query + head * query_head_stride + token * query_token_stride
             q = tl.load(rows[:, None] + k, live[:, None] & (k < KEY_SIZE), other=0.0)
-            key_slots, position = plan + 1 + 4 * blocks + tl.load(block + 3), first + member
+            key_slots = plan + 1 + 4 * blocks + tl.load(block + 3)
+            position = first + member
 
             top = tl.full([BLOCK_QUERIES], -1e30, tl.float32)  # finite, to avoid -inf - -inf
             total = tl.zeros([BLOCK_QUERIES], tl.float32)
             sums = tl.zeros([BLOCK_QUERIES, BLOCK_VALUE_SIZE], tl.float32)
-            start, end = tl.maximum(first + 1 - window, 0), first + count
+            start = tl.maximum(first + 1 - window, 0)
+            end = first + count
             seen_by_all = tl.where(end <= window, first // BLOCK_KEYS * BLOCK_KEYS, start)
             top, total, sums = attend_to_range(
                 q, top, total, sums, pool, key_slots, start, seen_by_all, position, window, scale,
@@ -117,7 +127,8 @@ def attend(
     scale: float, softcap: float, sinks: Tensor | None,
 ) -> None:  # fmt: skip
     """`block` is the most queries in one of the plan's blocks. A `window` of 0 is none."""
-    (_, heads, tokens, key_size), value_size = query.shape, output.shape[3]
+    _, heads, tokens, key_size = query.shape
+    value_size = output.shape[3]
     blocks = blocks_for(max(key_size, value_size), query.dtype)
     # Programs loop over the plan's blocks, so the grid need not depend on the plan.
     grid = heads, triton.cdiv(2 * tokens, block), triton.cdiv(block, blocks["BLOCK_QUERIES"])

@@ -57,7 +57,8 @@ def failure_of(trial: Callable[[], bool]) -> str | None:
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
     """False if either holds NaN."""
-    error, size = ((found.float() - expected.float()).abs().max(), expected.abs().max())
+    error = (found.float() - expected.float()).abs().max()
+    size = expected.abs().max()
     return bool(error <= (8 * torch.finfo(found.dtype).eps + 2e-4) * size)
 
 
@@ -88,7 +89,8 @@ def decoder_passes(spec: Spec, device: torch.device, dtype: torch.dtype) -> bool
     """Whether every kernel that this decoder launches is right."""
     parts: set[tuple[Any, ...]] = {("layer",)}
     for layer in spec.layers:
-        mixer, dense = layer.mixer, layer.dense.gate_up if layer.dense else []
+        mixer = layer.mixer
+        dense = layer.dense.gate_up if layer.dense else []
         is_quantised = any(isinstance(x.weight, Quantised) for x in (*layer.input.parts, *dense))
         parts |= {("experts",)} if layer.experts or is_quantised else set()
         if not isinstance(mixer, Attention):
@@ -130,14 +132,19 @@ def _attention(noise: Callable[..., Tensor], shape: AttentionShape) -> bool:
 def _layers(noise: Callable[..., Tensor]) -> bool:
     from pyuqfast.engine.kernels import layer_kernels
 
-    (stream, update), weight, (q, k, v) = noise(2, 5, 48), noise(48), noise(3, 5, 96)
-    norm, angles, pool = Norm(weight, 1e-5, 0.0), noise(2, 5, 24).float(), noise(1, 2, 5, 96)
+    stream, update = noise(2, 5, 48)
+    weight = noise(48)
+    q, k, v = noise(3, 5, 96)
+    norm = Norm(weight, 1e-5, 0.0)
+    angles = noise(2, 5, 24).float()
+    pool = noise(1, 2, 5, 96)
 
     def normed(x: Tensor) -> Tensor:
         return torch.rms_norm(x.float(), [48], weight.float(), 1e-5)
 
     def rotated(x: Tensor) -> Tensor:
-        (low, high), (cos, sin) = normed(x.view(5, 2, 48).transpose(0, 1)).chunk(2, -1), angles
+        low, high = normed(x.view(5, 2, 48).transpose(0, 1)).chunk(2, -1)
+        cos, sin = angles
         return torch.cat((low * cos - high * sin, high * cos + low * sin), -1)
 
     added, output = layer_kernels.add_and_norm(
@@ -159,8 +166,10 @@ def _experts(noise: Callable[..., Tensor]) -> bool:
     """Check the experts' kernel, with few and many tokens for its two blocks, and in FP8."""
     from pyuqfast.engine.kernels.expert_kernel import Groups
 
-    weight, bias = noise(4, 80, 96), noise(4, 80)
-    codes, scales = weight.cpu().to(torch.float8_e4m3fn), noise(4, 80, 2).float()
+    weight = noise(4, 80, 96)
+    bias = noise(4, 80)
+    codes = weight.cpu().to(torch.float8_e4m3fn)
+    scales = noise(4, 80, 2).float()
     fp8 = Quantised(
         codes.view(torch.uint8).flatten(0, 1).to(bias.device), "FP8", scales.flatten(0, 1), 64
     )
@@ -185,7 +194,8 @@ def _history(noise: Callable[..., Tensor], shape: RecurrentShape | None, width: 
         rates, biases, skips = noise(3, shape.heads)
         skips = None if shape.is_delta_rule else skips
         mixer = Recurrent(shape, taps, rates - 4, biases, skips, 0.0, 9.0, Norm(rates, 0, 0))
-    history = History(tree := _C.TokenTree(), {0: mixer}, (), most_fold=16)
+    tree = _C.TokenTree()
+    history = History(tree, {0: mixer}, (), most_fold=16)
     chain = tree.walk(-1, range(50))[1:]
     tips = tree.step([chain[-1], chain[-1], chain[-4]], range(50, 53))
     given = noise(len(tree), 2 * channels + 2 * shape.heads if shape else channels)
@@ -195,15 +205,14 @@ def _history(noise: Callable[..., Tensor], shape: RecurrentShape | None, width: 
         words, slots = upload(
             [plans.words(tree, nodes, history.plan(nodes))[0], np.array(nodes)], given.device
         )
-        plan, x, (windows, *memory) = (
-            plans.tiling(slots, words, False).history,
-            given[slots],
-            history.layers[0],
-        )
+        plan = plans.tiling(slots, words, False).history
+        x = given[slots]
+        windows, *memory = history.layers[0]
         inputs = x.narrow(1, shape.layout.channels if shape else 0, channels)
         found = history_kernels.convolve(inputs, taps, windows, plan, silu=bool(shape))
         if isinstance(mixer, Recurrent):
-            mixed, found = found, x.new_empty((len(x), mixer.shape.values))
+            mixed = found
+            found = x.new_empty((len(x), mixer.shape.values))
             history_kernels.recur(mixer, x, mixed, memory, plan, found)
         tree.mark_forwarded(nodes, False)
     lineages = upload([np.array(tree.lineage(tip)) for tip in tips], given.device)

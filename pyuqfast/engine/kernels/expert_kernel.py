@@ -26,7 +26,8 @@ def grouped_kernel(
     expert = tl.program_id(2).to(tl.int64)
     n = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[None, :]
     columns = weight + expert * expert_stride + n * output_stride
-    start, end = tl.load(starts + expert), tl.load(starts + expert + 1)
+    start = tl.load(starts + expert)
+    end = tl.load(starts + expert + 1)
     for first in range(
         start + tl.program_id(0) * BLOCK_PAIRS, end, tl.num_programs(0) * BLOCK_PAIRS
     ):
@@ -64,7 +65,8 @@ def _grouped(
     output: Tensor, order: Tensor, starts: Tensor,
 ) -> None:  # fmt: skip
     experts, outputs, inputs = weight.shape
-    typical, is_exact = triton.cdiv(len(order), experts), x.dtype == torch.float32
+    typical = triton.cdiv(len(order), experts)
+    is_exact = x.dtype == torch.float32
     # With few pairs for each expert, the time goes to reading the weights, in many small programs.
     pairs, columns = (16, 64) if typical <= 16 or is_exact else (64, 64 if scale_width else 128)
     grouped_kernel[triton.cdiv(typical, pairs), triton.cdiv(outputs, columns), experts](
@@ -96,9 +98,11 @@ class Groups(NamedTuple):
 
         `x` has a row for each token, or for each pair.
         """
-        scales, scale_width = None, 0
+        scales = None
+        scale_width = 0
         if isinstance(weight, Quantised):
-            scales, scale_width = weight.scales, weight.scale_width
+            scales = weight.scales
+            scale_width = weight.scale_width
             weight = weight.data.unflatten(0, (len(self.starts) - 1, -1))
         output = x.new_empty((len(self.order), weight.shape[1]))
         _grouped(x.contiguous(), weight, scales, scale_width, bias, output, *self)

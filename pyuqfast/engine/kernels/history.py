@@ -14,7 +14,8 @@ from pyuqfast.engine.kernels.transfer import in_use, to_device
 
 _RECENT = 13  # tokens before a leaf, within which an answer's cue usually ends
 _LASTING = 512  # tokens between checkpoints that stay, and so the most that a branch forwards again
-_LEAST_FOLD, _MOST_FOLD = 32, 144
+_LEAST_FOLD = 32
+_MOST_FOLD = 144
 _LEAST_PATHS = 16
 _IDLE_BYTES = 256 << 20
 # On a CPU a tensor this large is mapped apart, and only the pages that are written take memory.
@@ -49,7 +50,9 @@ class History:
         most_fold: int = _MOST_FOLD,
     ) -> None:
         weight = next(iter(mixers.values())).filter.weight
-        self._tree, self._device, self._graphs = tree, weight.device, graphs
+        self._tree = tree
+        self._device = weight.device
+        self._graphs = graphs
         self.has_grown = False  # since this was last reset
         self.layout = (
             weight.device,
@@ -60,7 +63,10 @@ class History:
             number: [weight.new_empty((0, *shape), dtype=dtype) for shape, dtype in slots]
             for number, slots in self.layout[2].items()
         }
-        self._bytes, self._slots, self._touched = [0, 0, 0], [0, 0, 0], [0, 0, 0]  # of each kind
+        # These have an entry for each kind of tensor.
+        self._bytes = [0, 0, 0]
+        self._slots = [0, 0, 0]
+        self._touched = [0, 0, 0]
         for slots in self.layout[2].values():
             for kind, (shape, dtype) in zip(_KINDS, slots, strict=False):
                 self._bytes[kind] += math.prod(shape) * dtype.itemsize
@@ -108,8 +114,10 @@ class History:
 
     def compact(self) -> None:
         """Keep only the latest starts, in tensors that hold nothing else."""
-        budget, self._rule.budget = self._rule.budget, self._idle_bytes
-        kept, self._rule.budget = self._rule.compact(self._tree), budget
+        budget = self._rule.budget
+        self._rule.budget = self._idle_bytes
+        kept = self._rule.compact(self._tree)
+        self._rule.budget = budget
         for kind, slots in enumerate(kept):
             self._move(kind, slots, len(slots))
             self._touched[kind] = len(slots)
@@ -123,7 +131,8 @@ class History:
         places = to_device(kept, self._device)
         for tensors in self.layers.values():
             for i in (i for i in range(len(tensors)) if _KINDS[i] == kind):
-                old, new = in_use(tensors[i]), tensors[i].new_empty((slots, *tensors[i].shape[1:]))
+                old = in_use(tensors[i])
+                new = tensors[i].new_empty((slots, *tensors[i].shape[1:]))
                 torch.index_select(old, 0, places, out=new[: len(places)])
                 tensors[i] = new
         self._slots[kind] = slots
@@ -131,14 +140,16 @@ class History:
 
 def mix_in_torch(mixer: Recurrent | ShortConvolution, given: Tensor) -> Tensor:
     """The kernels' twin, for one sequence: the convolution, and any recurrence before its norm."""
-    given, (weight, bias) = given.float(), mixer.filter
+    given = given.float()
+    weight, bias = mixer.filter
     at = mixer.shape.layout if isinstance(mixer, Recurrent) else None
     inputs = given.narrow(1, at.channels if at else 0, len(weight))
     windows = functional.pad(inputs, (0, 0, weight.shape[-1] - 1, 0)).unfold(0, weight.shape[-1], 1)
     channels = (windows * weight[:, 0]).sum(-1) + (0 if bias is None else bias)
     if not (isinstance(mixer, Recurrent) and at):
         return channels
-    shape, channels = mixer.shape, functional.silu(channels)
+    shape = mixer.shape
+    channels = functional.silu(channels)
     query, key = (
         channels.narrow(1, first, shape.keys)
         .unflatten(1, (-1, shape.key_size))
@@ -151,7 +162,8 @@ def mix_in_torch(mixer: Recurrent | ShortConvolution, given: Tensor) -> Tensor:
     if shape.is_delta_rule:
         query, key = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
         query = query / shape.key_size**0.5
-    state, outputs = given.new_zeros((shape.heads, shape.key_size, shape.value_size)), []
+    state = given.new_zeros((shape.heads, shape.key_size, shape.value_size))
+    outputs = []
     for q, k, v, step, strength in zip(query, key, value, steps, strengths.sigmoid(), strict=True):
         state = state * (-mixer.log_rates.float().exp() * step).exp()[:, None, None]
         update = step[:, None] * v

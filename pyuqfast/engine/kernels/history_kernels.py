@@ -18,7 +18,8 @@ from pyuqfast.engine.kernels.operators import operator
 from pyuqfast.engine.kernels.spec import Filter, Recurrent
 from pyuqfast.engine.kernels.triton_tiles import PlanAddress
 
-_BLOCK_TOKENS, _BLOCK_CHANNELS = 8, 256
+_BLOCK_TOKENS = 8
+_BLOCK_CHANNELS = 256
 _BLOCK_VALUES = 32
 _MOST_PROGRAMS = 128  # for each head and block of its values. They loop over the groups.
 
@@ -32,7 +33,9 @@ def convolve_kernel(
     plan = words + tl.load(words + plan_number)
     token = (tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)[:, None]
     c = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    live, real, entry = token < tl.load(plan), c < CHANNELS, plan + 3 + token * (WINDOW + 2)
+    live = token < tl.load(plan)
+    real = c < CHANNELS
+    entry = plan + 3 + token * (WINDOW + 2)
     own = tl.load(x + token * stride + c, live & real, other=0.0)
     nearest = weight + c * (WINDOW + 1) + WINDOW
     sums = own.to(tl.float32) * tl.load(nearest, real, other=0.0).to(tl.float32)
@@ -64,7 +67,8 @@ def either(source, kept, kept_stride, fresh, fresh_stride, real):
 @triton.jit
 def decays_of(source, decays, new_decays, HEADS: tl.constexpr):
     """Return how far each of 16 records has decayed by the last, and how far earlier ones have."""
-    logs, j = either(source, decays, HEADS, new_decays, HEADS, source != -1), tl.arange(0, 16)
+    logs = either(source, decays, HEADS, new_decays, HEADS, source != -1)
+    j = tl.arange(0, 16)
     later = tl.sum(tl.where(j[None, :] > j[:, None], logs[None, :], 0.0), 1)
     return tl.exp(later), tl.exp(tl.sum(logs, 0))
 
@@ -77,23 +81,32 @@ def recur_kernel(
     STATE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, DELTA_RULE: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK_KEY: tl.constexpr, BLOCK_VALUES: tl.constexpr,
 ):  # fmt: skip
-    plan, head = words + tl.load(words + plan_number), tl.program_id(1)
-    starts, groups = plan + 3 + tl.load(plan) * (WINDOW + 2), tl.load(plan + 1)
-    r, k = tl.arange(0, 16), tl.arange(0, BLOCK_KEY)[None, :]
+    plan = words + tl.load(words + plan_number)
+    head = tl.program_id(1)
+    starts = plan + 3 + tl.load(plan) * (WINDOW + 2)
+    groups = tl.load(plan + 1)
+    r = tl.arange(0, 16)
+    k = tl.arange(0, BLOCK_KEY)[None, :]
     v = tl.program_id(2) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)[None, :]
-    is_key, is_value = k < KEY_SIZE, v < VALUE_SIZE
+    is_key = k < KEY_SIZE
+    is_value = v < VALUE_SIZE
     RECORD: tl.constexpr = HEADS // GROUP * KEY_SIZE + HEADS * VALUE_SIZE
     records += head // GROUP * (KEY_SIZE + GROUP * VALUE_SIZE)
-    kept_keys, kept_updates = records + k, records + KEY_SIZE + head % GROUP * VALUE_SIZE + v
-    keys, values = key + head // GROUP * KEY_SIZE + k, value + head * VALUE_SIZE + v
+    kept_keys = records + k
+    kept_updates = records + KEY_SIZE + head % GROUP * VALUE_SIZE + v
+    keys = key + head // GROUP * KEY_SIZE + k
+    values = value + head * VALUE_SIZE + v
     depth = tl.arange(0, BLOCK_KEY)[:, None]
-    in_state, is_state = (head * KEY_SIZE + depth) * STATE_WIDTH + v, (depth < KEY_SIZE) & is_value
+    in_state = (head * KEY_SIZE + depth) * STATE_WIDTH + v
+    is_state = (depth < KEY_SIZE) & is_value
 
     for group in range(tl.program_id(0), groups, tl.num_programs(0)):
         for number in range(tl.load(starts + group), tl.load(starts + group + 1)):
             block = starts + groups + 1 + 7 * number
-            slot, sources = tl.load(block).to(tl.int64), plan + tl.load(block + 1)
-            ancestors, folded = tl.load(block + 2), tl.load(block + 3)
+            slot = tl.load(block).to(tl.int64)
+            sources = plan + tl.load(block + 1)
+            ancestors = tl.load(block + 2)
+            folded = tl.load(block + 3)
             at = states + slot * (HEADS * KEY_SIZE * STATE_WIDTH) + in_state
             state = tl.load(at, is_state & (slot >= 0), other=0.0)
             for first in range(0, folded, 16):
@@ -112,8 +125,10 @@ def recur_kernel(
             tl.store(states + to + in_state, state, is_state & (folded > 0))
 
             count = tl.load(block + 6)
-            row, live = (tl.load(block + 5) + r).to(tl.int64), r < count
-            rows, is_row = row[:, None], live[:, None]
+            row = (tl.load(block + 5) + r).to(tl.int64)
+            live = r < count
+            rows = row[:, None]
+            is_row = live[:, None]
             at_query = query + head // GROUP * KEY_SIZE + k + rows * stride
             q = tl.load(at_query, is_row & is_key, other=0.0).to(tl.float32)
             stored_keys = tl.load(keys + rows * stride, is_row & is_key, other=0.0)
@@ -150,7 +165,8 @@ def recur_kernel(
             given = tl.load(values + rows * stride, is_row & is_value, other=0.0).to(tl.float32)
             if DELTA_RULE:
                 raw = tl.load(strength + row * step_stride + head, live, other=0.0).to(tl.float32)
-                scale, unit_keys = (tl.sigmoid(raw) * unit)[:, None], own_keys * unit[:, None]
+                scale = (tl.sigmoid(raw) * unit)[:, None]
+                unit_keys = own_keys * unit[:, None]
                 updates = scale * (given - since_start * unit[:, None] * key_read)
                 overlaps = tl.dot(unit_keys, tl.trans(own_keys), input_precision=PRECISION)
                 overlaps = tl.where(is_earlier, scale * between * overlaps, 0.0)
@@ -193,7 +209,8 @@ def convolve(
     x: Tensor, taps: Filter, windows: Tensor, plan: PlanAddress, *, silu: bool = False
 ) -> Tensor:
     """`x` is [tokens, channels]. The rows that the plan keeps go to `windows`."""
-    _convolve(x, *taps, windows, output := x.new_empty(x.shape), *plan, silu)
+    output = x.new_empty(x.shape)
+    _convolve(x, *taps, windows, output, *plan, silu)
     return output
 
 
@@ -224,10 +241,8 @@ def recur(
 
     `memory` is the records, decays and states. The rows that pad a graph's bucket are not written.
     """
-    at, new_decays = (
-        mixer.shape.layout,
-        given.new_empty((len(given), mixer.shape.heads), dtype=torch.float32),
-    )
+    at = mixer.shape.layout
+    new_decays = given.new_empty((len(given), mixer.shape.heads), dtype=torch.float32)
     inputs = [channels[:, first:] for first in (at.query, at.key, at.value)]
     inputs += [given[:, at.step :], given[:, at.strength :], mixer.log_rates, mixer.step_biases]
     sizes = [*mixer.shape[1:], mixer.filter.weight.shape[-1] - 1]

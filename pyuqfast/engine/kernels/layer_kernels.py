@@ -25,7 +25,8 @@ def norm_kernel(
     SIZE: tl.constexpr, BLOCK: tl.constexpr, UPDATED: tl.constexpr, UPDATE_NORMED: tl.constexpr,
 ):  # fmt: skip
     d = tl.arange(0, BLOCK)
-    at, real = tl.program_id(0).to(tl.int64) * SIZE + d, d < SIZE
+    at = tl.program_id(0).to(tl.int64) * SIZE + d
+    real = d < SIZE
     row = tl.load(stream + at, real, other=0.0).to(tl.float32)
     if UPDATED:
         more = tl.load(update + at, real, other=0.0).to(tl.float32)
@@ -47,7 +48,8 @@ def rotated(
     """Rotate one head of some tokens. Every pointer but `weight` is [tokens, 1]."""
     d = tl.arange(0, BLOCK)[None, :]
     # A pair's two halves are read apart, so that each load is of neighbouring elements.
-    low, high = d < PAIRS, (d >= PAIRS) & (d < 2 * PAIRS)
+    low = d < PAIRS
+    high = (d >= PAIRS) & (d < 2 * PAIRS)
     own = tl.load(rows + d, real & (d < SIZE), other=0.0).to(tl.float32)
     above = tl.load(rows + PAIRS + d, real & low, other=0.0).to(tl.float32)
     below = tl.load(rows - PAIRS + d, real & high, other=0.0).to(tl.float32)
@@ -71,8 +73,11 @@ def rotate_kernel(
     NORMED: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = (tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)[:, None]
-    head, d, real = tl.program_id(1).to(tl.int64), tl.arange(0, BLOCK)[None, :], token < tokens
-    cos, sin = cosines + token * PAIRS, sines + token * PAIRS
+    head = tl.program_id(1).to(tl.int64)
+    d = tl.arange(0, BLOCK)[None, :]
+    real = token < tokens
+    cos = cosines + token * PAIRS
+    sin = sines + token * PAIRS
     if head < HEADS:
         rows = q + token * q_stride + head * SIZE
         x = rotated(
@@ -98,7 +103,8 @@ def gate_kernel(
     gate, partner, output, gate_stride, partner_stride,
     SIZE: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
-    row, d = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(gate + row * gate_stride + d, d < SIZE, other=0.0).to(tl.float32)
     other = tl.load(partner + row * partner_stride + d, d < SIZE, other=0.0).to(tl.float32)
     if ACTIVATION == "gelu_tanh":  # since (1 + tanh(z)) / 2 = sigmoid(2 z)
@@ -122,7 +128,8 @@ class Update(NamedTuple):
 def add_and_norm(stream: Tensor, update: Update | None, norm: Norm) -> tuple[Tensor, Tensor]:
     """Return the stream with the update added, and its norm. All are [tokens, hidden size]."""
     new_stream = stream.new_empty(stream.shape) if update else stream
-    output, (rows, inner, scale) = stream.new_empty(stream.shape), update or (None, None, 1.0)
+    output = stream.new_empty(stream.shape)
+    rows, inner, scale = update or (None, None, 1.0)
     weight, epsilon, _ = inner or (None, 0.0, 0.0)
     numbers = epsilon, scale, norm.epsilon, norm.offset
     _norm(stream, rows, weight, norm.weight, new_stream if update else None, output, *numbers)
@@ -168,8 +175,10 @@ def _rotate(
     q: Tensor, k: Tensor, v: Tensor, query_weight: Tensor | None, key_weight: Tensor | None,
     angles: Tensor | None, query: Tensor, pool: Tensor, slots: Tensor, *numbers: float,
 ) -> None:  # fmt: skip
-    (_, tokens, heads, size), key_heads = query.shape, pool.shape[1]
-    block, pairs = triton.next_power_of_2(size), 0 if angles is None else angles.shape[2]
+    _, tokens, heads, size = query.shape
+    key_heads = pool.shape[1]
+    block = triton.next_power_of_2(size)
+    pairs = 0 if angles is None else angles.shape[2]
     together = max(_ROTATE_BLOCK // block, 1)
     rotate_kernel[triton.cdiv(tokens, together), heads + key_heads](
         q, k, v, query_weight, key_weight, *((q, q) if angles is None else angles), query, pool,
@@ -180,7 +189,8 @@ def _rotate(
 
 def gate(activation: str, first: Tensor, partner: Tensor) -> Tensor:
     """``activation(first) * partner``. It is "silu", "gelu_tanh", "sigmoid" or ""."""
-    _gate(first, partner, output := first.new_empty(first.shape), activation)
+    output = first.new_empty(first.shape)
+    _gate(first, partner, output, activation)
     return output
 
 

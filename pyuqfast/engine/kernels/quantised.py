@@ -46,7 +46,6 @@ class Quantised:
             values = (self.data.view(torch.float8_e4m3fn).float() * scales).to(dtype)
             return values if rows is None else values[rows]
         rows = torch.arange(len(self), device="cpu") if rows is None else rows.contiguous()
-        _C.expand(
-            self, rows, values := self.data.new_empty((*rows.shape, self.shape[1]), dtype=dtype)
-        )
+        values = self.data.new_empty((*rows.shape, self.shape[1]), dtype=dtype)
+        _C.expand(self, rows, values)
         return values

@@ -21,7 +21,8 @@ from pyuqfast.reference import widest_float
 def _launch(logits: Tensor, rows: Tensor, *arguments: Any) -> None:
     # torch's dispatcher has not made the tensors' device the current one.
     with torch.cuda.device_of(logits):
-        workspace, stream = None, 0
+        workspace = None
+        stream = 0
         if logits.is_cuda:
             size = _C.cuda_draw_workspace_size(logits, len(rows))
             workspace = logits.new_empty(size, dtype=torch.float64)

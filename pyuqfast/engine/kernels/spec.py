@@ -118,7 +118,8 @@ class RecurrentShape(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        keys, values = self.keys, self.values
+        keys = self.keys
+        values = self.values
         end = 2 * keys + 2 * values  # of the channels and the gates
         if self.is_delta_rule:
             return Layout(0, end - values, end + self.heads, end, 0, keys, 2 * keys)

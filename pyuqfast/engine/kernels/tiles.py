@@ -63,10 +63,12 @@ class NativeTiles:
     def __init__(self, queries: Queries, query: Tensor, key_heads: int) -> None:
         # A task is a tile, a key head and a part of the keys. Smaller tiles share less, so they pay
         # only while threads would stand idle.
-        size, threads = _TILE, torch.get_num_threads()
+        size = _TILE
+        threads = torch.get_num_threads()
         while size > 8 and 4 * math.ceil(len(queries.rows) / size) * key_heads < threads:
             size //= 2
-        self.plan, self.slots = queries.plan(size), np.array(queries.nodes)
+        self.plan = queries.plan(size)
+        self.slots = np.array(queries.nodes)
         self.complete = len(queries.rows) == len(queries.nodes)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
@@ -82,8 +84,11 @@ def _merge_tiles(plan: _C.TilePlan) -> tuple[NDArray[np.int32], NDArray[np.uint3
 
     Returns the keys [tiles, keys] and who sees them [tiles, words, keys]. Padding is seen by none.
     """
-    offsets, keys, seen_by = plan.offsets, plan.keys, plan.seen_by
-    count, words = len(offsets) - 1, 1
+    offsets = plan.offsets
+    keys = plan.keys
+    seen_by = plan.seen_by
+    count = len(offsets) - 1
+    words = 1
     allowance = max(2 * len(np.unique(keys)), 8192)
     while True:
         starts = range(0, count, words)
@@ -107,8 +112,10 @@ class TorchTiles:
     """All tiles go through one call of torch's fused attention."""
 
     def __init__(self, queries: Queries, query: Tensor, key_heads: int) -> None:
-        device, rows = query.device, np.array(queries.rows)
-        self._slots, self._rows = to_device(queries.nodes, device), to_device(rows, device)
+        device = query.device
+        rows = np.array(queries.rows)
+        self._slots = to_device(queries.nodes, device)
+        self._rows = to_device(rows, device)
         keys, masks = _merge_tiles(queries.plan(_TILE))
         tiles, words, _ = masks.shape
         size = min(words * _TILE, len(rows))
@@ -128,7 +135,9 @@ class TorchTiles:
         cache, scale, softcap, sinks = layer
         cache.index_copy_(2, self._slots, torch.cat((key, value), dim=-1))
         output = _new_output(query, value, complete=False)
-        (tiles, size), heads, key_heads = self._queries.shape, query.shape[1], key.shape[1]
+        tiles, size = self._queries.shape
+        heads = query.shape[1]
+        key_heads = key.shape[1]
         gathered = cache[0][:, self._keys].transpose(0, 1)
         keys, values = gathered.split((key.shape[3], value.shape[3]), dim=-1)
         queries = query[0][:, self._queries].transpose(0, 1)
@@ -160,7 +169,10 @@ class HostTiling:
         read: Sequence[int],
         kind: type[NativeTiles | TorchTiles],
     ) -> None:
-        self._tree, self._nodes, self._read, self._kind = tree, nodes, read, kind
+        self._tree = tree
+        self._nodes = nodes
+        self._read = read
+        self._kind = kind
         self._made: dict[tuple[AttentionShape, bool], NativeTiles | TorchTiles] = {}
         self.slots = np.array(nodes)
 

@@ -58,7 +58,8 @@ def start_download(tensor: Tensor) -> Callable[[], NDArray[Any]]:
     """The function that it returns waits for this copy, and not for work that is queued later."""
     if not tensor.is_cuda:
         return tensor.cpu().numpy
-    copy, done = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    copy = tensor.to("cpu", non_blocking=True)
+    done = torch.cuda.Event()
     done.record(torch.cuda.current_stream(tensor.device))
 
     def wait() -> NDArray[Any]:

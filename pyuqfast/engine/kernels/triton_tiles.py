@@ -45,7 +45,8 @@ class TritonTiles(NamedTuple):
 
         query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value))
         attention_kernel.store(key, value, layer.pool, self.tiling.slots)
-        (_, heads, tokens, _), size = query.shape, value.shape[3]
+        _, heads, tokens, _ = query.shape
+        size = value.shape[3]
         return self.attend_to_stored(query, layer, query.new_zeros((1, tokens, heads, size)))
 
     def attend_to_stored(self, query: Tensor, layer: LayerAttention, output: Tensor) -> Tensor:

@@ -56,5 +56,6 @@ class Drafts(NamedTuple):
             if parent < 0 or (parent == last and self.tokens[row] == drawn[parent]):
                 if self.depths[row] == len(levels):
                     levels.append([])
-                levels[self.depths[row]].append(last := row)
+                levels[self.depths[row]].append(row)
+                last = row
         return levels

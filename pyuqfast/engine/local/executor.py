@@ -144,7 +144,8 @@ class LocalExecutor(Executor):
     def _batch_bytes(self) -> int:
         """The bytes for a batch's keys and values.
 
-        They get half of a GPU's budget beside recurrent layers, and a quarter on the cached backend.
+        On a GPU they get half of the budget beside recurrent layers, and a quarter of it on the
+        cached backend.
         """
         pool = self.store.pool
         if self._abilities:

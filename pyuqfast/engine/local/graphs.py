@@ -42,7 +42,8 @@ def capture(run: Callable[[], object], others: Sequence[Any]) -> Graph:
 
     This thread must have called `run` before, since cuBLAS cannot start up during a capture.
     """
-    graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    graph = torch.cuda.CUDAGraph()
+    main = torch.cuda.current_stream()
     side = vars(others[0])["stream"] if others else torch.cuda.Stream()
     vars(graph)["stream"] = side  # graphs that share memory must be captured on one stream
     pool = others[0].pool() if others else None
@@ -110,7 +111,8 @@ class Graphs:
     """For one state of a model."""
 
     def __init__(self, pool: KVPool, device: torch.device) -> None:
-        self.failure, self._pool = "", pool
+        self.failure = ""
+        self._pool = pool
         self._buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device)
         self._graphs: dict[_Key, Graph] = {}
         self._unchecked: set[_Key] = set()
@@ -131,7 +133,8 @@ class Graphs:
 
         Returns None if the caller must run the pass itself.
         """
-        self._used.add(key := self._key_for(inputs))
+        key = self._key_for(inputs)
+        self._used.add(key)
         return self._run(key, trunk, inputs._replace(has_chains=key[1]), extras)
 
     def _key_for(self, inputs: PassInputs) -> _Key:
@@ -147,8 +150,10 @@ class Graphs:
     ) -> list[Tensor] | None:
         if self.failure:
             return None
-        rows, padded = inputs.columns.shape[1], np.zeros((3, key[0]), np.int64)
-        padded[:, :rows], padded[2, rows:] = inputs.columns, -1
+        rows = inputs.columns.shape[1]
+        padded = np.zeros((3, key[0]), np.int64)
+        padded[:, :rows] = inputs.columns
+        padded[2, rows:] = -1
         inputs = inputs._replace(columns=padded)
         # With a plan as long as that, the device takes far longer than the host's launches.
         if packed_size(inputs.arrays(extras)) > _BUFFER_BYTES:

@@ -18,13 +18,15 @@ from pyuqfast.engine.local.store import Store
 
 class Lookahead:
     def __init__(self, backend: SharedBackend, store: Store) -> None:
-        self._backend, self._store = backend, store
+        self._backend = backend
+        self._store = store
         self._is_ahead = False  # the last step forwarded its draws
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """Holds the provisional nodes until the paths have taken them over."""
-        self._lease, self._put_off = self._store.lease(-1), list[int]()
+        self._lease = self._store.lease(-1)
+        self._put_off: list[int] = []
         try:
             yield
         finally:

@@ -24,11 +24,16 @@ _Key = tuple[int, int]
 class PlainBackend:
     """With a probe it `marks` nodes as forwarded, unless another backend keeps those marks."""
 
-    incremental, most_paths = False, None
+    incremental = False
+    most_paths = None
 
     def __init__(self, model: ModelInfo, store: Store, *, marks: bool = True) -> None:
-        self._model, self._tree, self.pass_tokens = model, store.tree, _PASS_TOKENS
-        self._taps, self._pool, self._marks = store.taps, store.pool, marks
+        self._model = model
+        self._tree = store.tree
+        self.pass_tokens = _PASS_TOKENS
+        self._taps = store.taps
+        self._pool = store.pool
+        self._marks = marks
         self._by_length = model.fixed_rope_length is not None
 
     def row_keys(self, nodes: list[int], ends: list[int]) -> list[_Key]:
@@ -46,8 +51,9 @@ class PlainBackend:
                 yield Chunk(rows, functools.partial(self._forward, some, length - first))
 
     def _sequences(self, rows: Sequence[_Key]) -> dict[int, list[tuple[int, list[_Key]]]]:
-        """Group by length the last node of each sequence to forward, with the rows that it serves."""
-        tree, own_end = self._tree, self._by_length
+        """Group the sequences by length. Each is its last node and the rows that it serves."""
+        tree = self._tree
+        own_end = self._by_length
         left = set(rows)
         sequences = defaultdict(list)
         for row in sorted(rows, key=lambda row: -tree.positions(row)[1]):
@@ -76,6 +82,7 @@ class PlainBackend:
         output = view(input_ids=inputs, use_cache=False, return_dict=True, **options)
         if self._taps:
             self._taps.store(recorder.take(), self._pool, slots)
-            for some in nodes if self._marks else ():
-                self._tree.mark_forwarded(some, False)
+            if self._marks:
+                for some in nodes:
+                    self._tree.mark_forwarded(some, False)
         return output.logits[rows, from_end], uploaded

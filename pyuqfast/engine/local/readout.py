@@ -133,7 +133,8 @@ class Draw:
     def __call__(
         self, logits: Tensor, rows: Tensor, quantiles: Tensor, *barring: Tensor
     ) -> _Columns:
-        source, source_rows = logits, rows
+        source = logits
+        source_rows = rows
         if barring:  # on a copy, since other reads may share these rows
             barred, distinct, source_rows = barring
             source = logits.index_select(0, distinct).index_fill_(1, barred, -math.inf)

@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -65,15 +65,19 @@ class Runner:
     def __init__(
         self, model: ModelInfo, store: Store, findings: Findings, route: str, spec: Spec | None
     ) -> None:
-        self.store, self.route, self._device = store, route, model.device
+        self.store = store
+        self.route = route
+        self._device = model.device
         self._graphs: graphs.Graphs | None = None
         self.head = (
             head.describe(model.module, route == "native") if findings.head_is_data else None
         )
         shapes = spec.attention_shapes if spec else findings.shapes or []
-        self._plans, self.parts = None, {"attention": "native" if route == "native" else "torch's"}
+        self._plans = None
+        self.parts = {"attention": "native" if route == "native" else "torch's"}
         if route == "triton" and checks.attention_passes(shapes, self._device, model.dtype):
-            self._plans, self.parts["attention"] = TritonPlans(shapes, self._device), route
+            self._plans = TritonPlans(shapes, self._device)
+            self.parts["attention"] = route
         tapped = store.taps.layers if store.taps else ()
         if store.taps:
             store.taps.weights_on(self._device)  # now, since a graph cannot hold a transfer
@@ -120,7 +124,7 @@ class Runner:
         return self._graphs is not None and not self._graphs.failure
 
     def renew_graphs(self) -> None:
-        """Prepare after a call, so that the next of its size neither moves the pool nor captures."""
+        """Get ready, so that another call of this size neither moves the pool nor captures."""
         assert self._graphs and self._plans
         with contextlib.suppress(torch.OutOfMemoryError):  # the next call then does it
             self.store.pool.leave_room(self.store.capacity)
@@ -142,7 +146,9 @@ class Runner:
     def _run(
         self, one: Pass, extras: Arrays, history: History | None
     ) -> tuple[Tensor | None, list[Tensor]]:
-        tree, pool, nodes = self.store.tree, self.store.pool, one.nodes
+        tree = self.store.tree
+        pool = self.store.pool
+        nodes = one.nodes
         words, has_chains = (
             self._plans.words(tree, nodes, history) if self._plans else (_NO_WORDS, False)
         )
@@ -159,11 +165,11 @@ class Runner:
         on_device, plans, (keep, *uploaded) = inputs.upload([np.array(read), *extras], self._device)
         tokens, positions, slots = on_device
         kind = NativeTiles if self.route == "native" else TorchTiles
-        tiling = (
-            self._plans.tiling(slots, plans, has_chains)
-            if self._plans
-            else HostTiling(tree, nodes, read, kind)
-        )
+        tiling: Any
+        if self._plans:
+            tiling = self._plans.tiling(slots, plans, has_chains)
+        else:
+            tiling = HostTiling(tree, nodes, read, kind)
         rows, tapped = self.trunk(PackedTokens(tokens, positions, keep, tiling, history))
         if self.store.taps:
             self.store.taps.store(tapped, pool, slots)

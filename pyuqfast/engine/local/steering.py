@@ -25,7 +25,8 @@ class Steering(NamedTuple):
         """A draft that the grammar rules out is never kept, so it may have any state."""
         guide, counts = self
         if counts is not None:
-            (counts := counts.copy())[token] += 1
+            counts = counts.copy()
+            counts[token] += 1
         return Steering(guide.after(token) if guide and guide.allows(token) else guide, counts)
 
 

@@ -44,7 +44,8 @@ def shared_runner(model: ModelInfo, store: Store, findings: Findings, route: str
     Raises UnsupportedModelError, with the reason.
     """
     _check_config(model)
-    spec, fault = None, None
+    spec = None
+    fault = None
     try:
         spec = _proven_spec(model, findings, route)
     except UnsupportedModelError as cause:
@@ -90,8 +91,9 @@ def _proven_spec(model: ModelInfo, findings: Findings, route: str) -> Spec:
 
 def _proven_shapes(model: ModelInfo, findings: Findings) -> list[AttentionShape]:
     """This judges transformers' pass over a tree. Triton's kernels have checks of their own."""
-    for kind in sorted(set(_layer_types(model)) - {"full_attention", "sliding_attention"}):
-        raise UnsupportedModelError(f"it has {kind} layers")
+    others = set(_layer_types(model)) - {"full_attention", "sliding_attention"}
+    if others:
+        raise UnsupportedModelError(f"it has {min(others)} layers")
     route = "native" if best_route(model) == "native" else "torch"
     with _trial():
         runner = Runner(model, Store(0), Findings(head_is_data=False), route, None)
@@ -109,7 +111,9 @@ def _proven_shapes(model: ModelInfo, findings: Findings) -> list[AttentionShape]
 
 
 def _compare_with_plain_passes(model: ModelInfo, runner: Runner) -> None:
-    plain, shared = PlainBackend(model, store := Store(0)), SharedBackend(model, runner)
+    store = Store(0)
+    plain = PlainBackend(model, store)
+    shared = SharedBackend(model, runner)
     expected = _logits_of_a_tree(plain, store.tree, model, _SHARING_STEPS)
     _compare(_logits_of_a_tree(shared, runner.store.tree, model, _SHARING_STEPS), expected, model)
 
@@ -117,11 +121,11 @@ def _compare_with_plain_passes(model: ModelInfo, runner: Runner) -> None:
 def for_caching(model: ModelInfo) -> Abilities:
     """The most that the model's cache can do. Raises UnsupportedModelError, with the reason."""
     with _trial():
-        expected = _logits_of_a_tree(
-            PlainBackend(model, store := Store(0)), store.tree, model, _CACHING_STEPS
-        )
+        store = Store(0)
+        expected = _logits_of_a_tree(PlainBackend(model, store), store.tree, model, _CACHING_STEPS)
         least = Abilities(False, False, head.is_data(model), _stray_windows(model))
-        backend = CachedBackend(model, store := Store(0), least, _TRIAL_BYTES)
+        store = Store(0)
+        backend = CachedBackend(model, store, least, _TRIAL_BYTES)
         _compare(_logits_of_a_tree(backend, store.tree, model, _CACHING_STEPS), expected, model)
     parts = backend.last_cache()
     least.state_bytes = size_of(parts.row(0))
@@ -133,7 +137,8 @@ def for_caching(model: ModelInfo) -> Abilities:
         with contextlib.suppress(UnsupportedModelError), _trial():
             if may_pad or not pads:
                 more = replace(least, pads=pads, takes_runs=takes_runs)
-                backend = CachedBackend(model, store := Store(0), more, _TRIAL_BYTES)
+                store = Store(0)
+                backend = CachedBackend(model, store, more, _TRIAL_BYTES)
                 _compare(
                     _logits_of_a_tree(backend, store.tree, model, _CACHING_STEPS), expected, model
                 )
@@ -163,7 +168,8 @@ def _compare(found: Tensor, expected: Tensor, model: ModelInfo) -> None:
 
 def check_causal(model: ModelInfo) -> None:
     """Every backend reads a token's logits from a pass that holds the tokens after it too."""
-    rng, rows = random.Random(0), []
+    rng = random.Random(0)
+    rows = []
     start = [rng.randrange(model.vocab_size) for _ in range(3)]
     try:
         with model.inference():

@@ -19,10 +19,12 @@ def lasting_parts(layer: Any) -> list[Tensor] | None:
         return saved_parts(layer)
     from bitsandbytes import functional
 
-    codes, scales = layer.weight.data, state.absmax
+    codes = layer.weight.data
+    scales = state.absmax
     if is_repacked(layer):
         unpack = functional._convert_weight_packed_for_cpu_inverse  # noqa: SLF001
-        codes, scales = unpack(codes, copy.copy(state))[0], scales.T
+        codes = unpack(codes, copy.copy(state))[0]
+        scales = scales.T
     elif state.nested:
         scales = functional.dequantize_blockwise(scales, state.state2) + state.offset
     return [codes, *_bias_of(layer), scales.bfloat16(), state.code]

@@ -66,7 +66,8 @@ def load(
     vars(text).pop("quantization_config", None)
     is_tied = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
     text.tie_word_embeddings = is_tied and not any(x.endswith("lm_head.weight") for x in tensors)
-    model, reader = stored.empty_model(text, dtype), _Reader(tensors, block, name, device)
+    model = stored.empty_model(text, dtype)
+    reader = _Reader(tensors, block, name, device)
     stored.fill(model, reader, name, device, keeps_formats=device_of(device).reads_fp8)
     unused_weights.refuse(name, reader.unread, config)
     stored.note_origin(
@@ -82,7 +83,9 @@ class _Reader:
     def __init__(
         self, tensors: dict[str, Any], block: list[int] | None, name: str, device: torch.device
     ) -> None:
-        self._tensors, self._block, self._name = tensors, block, name
+        self._tensors = tensors
+        self._block = block
+        self._name = name
         # A checkpoint that also has vision keeps its text model under a longer name.
         embedding = next(
             (x for x in tensors if x.endswith(_EMBEDDING) and "mtp" not in x), "model."
@@ -102,7 +105,8 @@ class _Reader:
         keys += [own.replace(new, old) for new, old in _OLDER_NAMES.items()]
         if key := next((x for x in keys if x in self._tensors), None):
             return Stored([self._weight(key, may_be_kept=self._is_native or "embed" not in key)])
-        stems, ending = [x.rpartition(".")[0] for x in keys[:2]], own.rpartition(".")[2]
+        stems = [x.rpartition(".")[0] for x in keys[:2]]
+        ending = own.rpartition(".")[2]
         parts = [self._experts(stems, names.split()) for names in _OF_ONE_EXPERT.get(ending, ())]
         return (
             Stored([x for x in parts if x is not None]) if parts and parts[0] is not None else None
@@ -138,7 +142,8 @@ class _Reader:
         )
         if values.dtype != torch.float8_e4m3fn or of_scales is None:
             raise ValueError(f"{key} in {self._name} is not FP8 of the kind E4M3 with a scale")
-        (*stack, rows, columns), scales = values.shape, self._read(of_scales).float()
+        *stack, rows, columns = values.shape
+        scales = self._read(of_scales).float()
         scales = scales.reshape(*stack, -1, scales.shape[-1] if scales.dim() == values.dim() else 1)
         is_by_block = self._block and scales.shape[-2:] != (rows, 1) and scales.shape[-2:] != (1, 1)
         height, width = (

@@ -55,7 +55,8 @@ class Head:
     def token_stats(self, hidden: Tensor, targets: Tensor) -> ops.TokenStats:
         """Score targets without the logits. The scale moves outside the cap, as a temperature."""
         assert isinstance(self.weight, Tensor)
-        cap, temperature = self.cap / self.scale or None, 1 / self.scale
+        cap = self.cap / self.scale or None
+        temperature = 1 / self.scale
         return ops.linear_token_stats(hidden, self.weight, targets, self.bias, cap, temperature)
 
     def finish(self, logits: Tensor) -> Tensor:
@@ -102,5 +103,6 @@ def is_data(model: ModelInfo) -> bool:
     detach(view).stand_in = ramp.clone()
     with model.inference():
         logits = view(input_ids=to_device([[0]], model.device), use_cache=False).logits
-    expected, tolerance = head.finish(ramp).float(), 4 * torch.finfo(ramp.dtype).eps + 1e-6
+    expected = head.finish(ramp).float()
+    tolerance = 4 * torch.finfo(ramp.dtype).eps + 1e-6
     return logits.shape == ramp.shape and torch.allclose(logits.float(), expected, tolerance)

@@ -79,7 +79,8 @@ def _tensors(model: nn.Module, parts_of: Callable[[Any], list[Tensor] | None]) -
 
 def hash_of(tensor: Tensor) -> str:
     """16-bit numbers count as float32, so a checkpoint is the same in any dtype that holds it."""
-    state, flat = xxhash.xxh3_128(), tensor.detach().as_subclass(Tensor).reshape(-1)
+    state = xxhash.xxh3_128()
+    flat = tensor.detach().as_subclass(Tensor).reshape(-1)
     for chunk in flat.split(_CHUNK):
         chunk = chunk.cpu()
         chunk = chunk.float() if chunk.is_floating_point() and chunk.itemsize == 2 else chunk
@@ -99,7 +100,8 @@ def _independent(settings: dict[str, Any], config: Any) -> dict[str, Any]:
     That is a setting which the rotation's parameters repeat, or which the config's class does not
     declare and works out for itself.
     """
-    kind, rope = type(config), settings.get("rope_parameters") or {}
+    kind = type(config)
+    rope = settings.get("rope_parameters") or {}
     declared = {name: x for name, x in config.to_dict().items() if hasattr(kind, name)}
     derived: dict[str, Any] = {}
     if settings.keys() - declared.keys():
@@ -113,7 +115,8 @@ def _independent(settings: dict[str, Any], config: Any) -> dict[str, Any]:
 def sample_digest(model: nn.Module) -> str:
     """Digest 64 numbers of each plain weight. Versions 0.1 and 0.2 knew a model by this."""
     weights = [w for w in model.parameters() if type(w) is nn.Parameter and not w.is_meta]
-    weights = origin.tensors if (origin := vars(model).get(ORIGIN)) else weights
+    if origin := vars(model).get(ORIGIN):
+        weights = origin.tensors
     tuned = (vars(m) for m in model.modules() if "_active_adapter" in vars(m))
     adapters = next(((m["_active_adapter"], m.get("_disable_adapters")) for m in tuned), None)
     variant = str((adapters, vars(model).get("dropout_seed")))

@@ -28,10 +28,12 @@ class TreeAttention:
 
     def __init__(self, pool: KVPool, softcap: bool) -> None:
         self.shapes: list[AttentionShape] = []  # of the layers that have run in this pass
-        self._pool, self._softcap = pool, softcap
+        self._pool = pool
+        self._softcap = softcap
 
     def begin(self, tiling: HostTiling | DeviceTiling) -> None:
-        self._tiling, self.shapes = tiling, []
+        self._tiling = tiling
+        self.shapes = []
 
     def __call__(
         self,
@@ -51,7 +53,8 @@ class TreeAttention:
                 raise UnsupportedModelError(f"its attention takes `{name}`")
         if is_causal is False:
             raise UnsupportedModelError("its attention is not causal")
-        (_, heads, _, key_size), (_, key_heads, _, value_size) = query.shape, value.shape
+        _, heads, _, key_size = query.shape
+        _, key_heads, _, value_size = value.shape
         cap = softcap if softcap and self._softcap else 0.0
         shape = AttentionShape(
             heads, key_heads, key_size, value_size, sliding_window or 0, cap, s_aux is not None

@@ -57,7 +57,8 @@ def load(
     model_kwargs: Mapping[str, Any] | None = None,
 ) -> tuple[Any, Any]:
     _checks.optional("model_kwargs", model_kwargs, Mapping)
-    name, options = os.fspath(name), {"trust_remote_code": False, **(model_kwargs or {})}
+    name = os.fspath(name)
+    options = {"trust_remote_code": False, **(model_kwargs or {})}
     for ours, value, theirs in [
         ("device", device, "device_map"),
         ("dtype", dtype, "dtype"),
@@ -78,9 +79,9 @@ def load(
     if is_gguf(name):
         from pyuqfast.engine.models.gguf import loading
 
-        for option in sorted(others):
+        if others:
             raise ValueError(
-                f"`{option}` in model_kwargs has no effect on a GGUF file: leave it out."
+                f"`{min(others)}` in model_kwargs has no effect on a GGUF file: leave it out."
             )
         return loading.load(name, device, _as_dtype(options["dtype"], device), _of_the_hub(source))
     config, base = _config(name, source)

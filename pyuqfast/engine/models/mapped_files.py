@@ -34,7 +34,8 @@ def _stamp(path: Path) -> _Stamp | None:
 def _files_under(tensors: Iterable[Tensor]) -> set[Path]:
     addresses = sorted(tensor.data_ptr() for tensor in tensors if tensor.is_cpu)
     files = set()
-    for line in _MAPS.read_text(errors="surrogateescape").splitlines() if _MAPS.exists() else ():
+    mappings = _MAPS.read_text(errors="surrogateescape") if _MAPS.exists() else ""
+    for line in mappings.splitlines():
         span, *_, name = line.split(maxsplit=5)
         start, end = (int(address, 16) for address in span.split("-"))
         holds_some = bisect.bisect_left(addresses, start) < bisect.bisect_left(addresses, end)

@@ -73,7 +73,8 @@ class KVPool:
 
     def layer(self, number: int, heads: int, size: int, like: Tensor, spare: int = 0) -> Tensor:
         """The layer's tensor, grown if need be to have a slot for every node, and `spare` more."""
-        old, needed = self.layers.get(number), self._tree.slots + spare
+        old = self.layers.get(number)
+        needed = self._tree.slots + spare
         wanted = like.dtype, like.device, heads, size
         if old is not None and (old.dtype, old.device, old.shape[1], old.shape[3]) != wanted:
             old = None  # the model was cast or moved
@@ -87,7 +88,8 @@ class KVPool:
             if old is not None:
                 used = min(slots, self._tree.slots)
                 new[:, :, :used] = in_use(old)[:, :, :used]
-            self.layers[number], self._has_grown = new, self._has_grown or old is not None
+            self.layers[number] = new
+            self._has_grown = self._has_grown or old is not None
             self.follow_last_step()
         return self.layers[number]
 
@@ -117,7 +119,9 @@ class KVPool:
     def keep_only(self, slots: list[int]) -> None:
         """These slots become the first and only ones."""
         self.follow_last_step()
-        old, self.layers, self.expected_slots = self.layers, {}, 0
+        old = self.layers
+        self.layers = {}
+        self.expected_slots = 0
         self._drop_graphs()
         if self.history:
             self.history.compact()

@@ -25,7 +25,8 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules, shared = [*model.modules()], vars(nn.modules.module)
+        self._modules = [*model.modules()]
+        shared = vars(nn.modules.module)
         self._kinds: list[Any] = [*{*map(type, self._modules)}]
         self._containers: list[Collection[Any]] = [shared[f"_global{x}"].values() for x in HOOKS]
         seen: set[int] = set()
@@ -41,14 +42,17 @@ class Snapshot:
         self._versioned = [
             x for x in (*model.parameters(), *model.buffers()) if not x.is_inference()
         ]
-        self._objects, self._layout = [*self._current_objects()], self._current_layout()
+        self._objects = list(self._current_objects())
+        self._layout = self._current_layout()
 
     def _watch(self, value: Any, depth: int, seen: set[int]) -> None:
         if isinstance(value, PreTrainedConfig):
-            value, depth = vars(value), _DEPTH
+            value = vars(value)
+            depth = _DEPTH
         if depth and isinstance(value, (dict, list, set)) and id(value) not in seen:
             seen.add(id(value))
-            self._containers.append(items := value.values() if isinstance(value, dict) else value)
+            items = value.values() if isinstance(value, dict) else value
+            self._containers.append(items)
             for item in items:
                 self._watch(item, depth - 1, seen)
 

@@ -50,7 +50,9 @@ class StoredLinear(nn.Module):
 class StoredEmbedding(nn.Module):
     def __init__(self, weight: Quantised, dtype: torch.dtype, scale: Tensor | None) -> None:
         super().__init__()
-        self.weight, self._dtype, self._scale = weight, dtype, scale  # Gemma has a scale
+        self.weight = weight
+        self._dtype = dtype
+        self._scale = scale  # Gemma scales its embeddings.
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows = self.weight.expanded(self._dtype, tokens)
@@ -62,8 +64,10 @@ class StoredExperts(nn.Module):
 
     def __init__(self, gate_up: Stored, down: Stored, original: Any) -> None:
         super().__init__()
-        self.gate_up_proj, self.down_proj = gate_up, down
-        self._count, self.act_fn = len(original.down_proj), original.act_fn
+        self.gate_up_proj = gate_up
+        self.down_proj = down
+        self._count = len(original.down_proj)
+        self.act_fn = original.act_fn
 
     def forward(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         sums = torch.zeros_like(x)
@@ -105,7 +109,8 @@ def fill(
     keeps_formats: bool,
 ) -> None:
     """Give each parameter its weight, which `read` finds by that parameter's name."""
-    dtype, is_tied = model.dtype, model.lm_head.weight is model.model.embed_tokens.weight
+    dtype = model.dtype
+    is_tied = model.lm_head.weight is model.model.embed_tokens.weight
     for path, module in list(model.named_modules()):
         empty = dict(module.named_parameters(recurse=False))
         if not empty or (is_tied and module is model.lm_head):
@@ -114,7 +119,8 @@ def fill(
             own: _checked(read(f"{path}.{own}"), x, f"{path}.{own}", name)
             for own, x in empty.items()
         }
-        is_experts, is_embedding = "down_proj" in found, isinstance(module, nn.Embedding)
+        is_experts = "down_proj" in found
+        is_embedding = isinstance(module, nn.Embedding)
         kept = [x for x in ("weight", "gate_up_proj", "down_proj") if x in found]
         has_module = is_experts or is_embedding or type(module) is nn.Linear
         if not (keeps_formats and has_module) or all(found[x].is_plain for x in kept):
@@ -124,7 +130,8 @@ def fill(
             setattr(module, own, nn.Parameter(values, requires_grad=False))
         if not kept:
             continue
-        weights, new = [_moved(found[x], dtype, device) for x in kept], nn.Module()
+        weights = [_moved(found[x], dtype, device) for x in kept]
+        new = nn.Module()
         if is_experts:
             new = StoredExperts(weights[0], weights[1], module)
         elif is_embedding:
@@ -142,7 +149,8 @@ def fill(
 
 
 def note_origin(model: Any, name: str, tensors: list[Tensor], formats: str) -> None:
-    model.name_or_path, vars(model)[ORIGIN] = name, Origin(tensors, formats)
+    model.name_or_path = name
+    vars(model)[ORIGIN] = Origin(tensors, formats)
 
 
 def _checked(weight: Stored | None, empty: Tensor, own_name: str, name: str) -> Stored:

@@ -31,7 +31,8 @@ class Taps:
     """A token's values are its rows after so many `layers`, side by side, times `weights`."""
 
     def __init__(self, layers: Sequence[int], weights: NDArray[np.float32] | None = None) -> None:
-        self.layers, self._weights = layers, weights
+        self.layers = layers
+        self._weights = weights
         self._on_devices: dict[torch.device, Tensor] = {}  # a CUDA graph holds their addresses
 
     def __getstate__(self) -> dict[str, Any]:
@@ -44,7 +45,8 @@ class Taps:
 
     def values(self, rows: list[Tensor], device: torch.device) -> Tensor:
         """Join the tapped layers' `rows`, each [tokens, hidden size], and apply any weights."""
-        values, weights = torch.cat([some.to(device) for some in rows], -1), self.weights_on(device)
+        values = torch.cat([some.to(device) for some in rows], -1)
+        weights = self.weights_on(device)
         return values if weights is None else values.float() @ weights
 
     def store(self, rows: list[Tensor], pool: KVPool, slots: Tensor) -> None:
@@ -56,7 +58,8 @@ class Recorder:
     """Keeps what enters the `tapped` layers of one view of the model."""
 
     def __init__(self, tapped: Sequence[int], view: Any) -> None:
-        self._tapped, self._rows = tapped, dict[int, Tensor]()
+        self._tapped = tapped
+        self._rows: dict[int, Tensor] = {}
         for number in tapped:
             layer = layers_of(view)[number]
             vars(layer)["forward"] = functools.partial(self._watch, number, layer.forward)

@@ -28,11 +28,13 @@ class TransformersTrunk:
         *,
         head_is_apart: bool,
     ) -> None:
-        self.attention, self._depth = interface.TreeAttention(pool, model.caps_attention), depth
+        self.attention = interface.TreeAttention(pool, model.caps_attention)
+        self._depth = depth
         fields = {"_attn_implementation_internal": interface.NAME, "tree_attention": self.attention}
         self.parts: dict[str, str] = {}
         if route == "triton" and experts.can_be_grouped(model):
-            fields["_experts_implementation_internal"], self.parts["experts"] = experts.NAME, route
+            fields["_experts_implementation_internal"] = experts.NAME
+            self.parts["experts"] = route
         self._view = view_of(model.module, **fields)
         self._tap = head.detach(self._view) if head_is_apart else None
         if route == "native":

@@ -24,7 +24,8 @@ def with_adapter(model: ModelInfo, adapter: str) -> nn.Module:
         if fields.get("merged_adapters"):
             raise ValueError("An adapter is merged into the weights: call unmerge_adapter first.")
         if "_active_adapter" in fields:
-            fields["_active_adapter"], fields["_disable_adapters"] = [adapter], False
+            fields["_active_adapter"] = [adapter]
+            fields["_disable_adapters"] = False
         if "active_adapter" in fields:
             fields["active_adapter"] = adapter
     return view
@@ -36,7 +37,8 @@ def with_dropout(model: ModelInfo, seed: str) -> nn.Module:
     That is one draw of the weights (Gal and Ghahramani 2016), so the member that scores an answer
     is the member that wrote it.
     """
-    view, masks = view_of(model.module), dict[str, Tensor]()
+    view = view_of(model.module)
+    masks: dict[str, Tensor] = {}
     for name, module in view.named_modules():
         if isinstance(module, nn.Dropout) and 0 < module.p < 1:
             vars(module)["forward"] = functools.partial(_drop, masks, f"{seed} {name}", module.p)

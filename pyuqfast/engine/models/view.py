@@ -62,7 +62,8 @@ def view_of(model: nn.Module, **config_fields: Any) -> Any:
 
 def is_hooked(module: nn.Module) -> bool:
     """torch has no public way to ask."""
-    own, shared = vars(module), vars(nn.modules.module)
+    own = vars(module)
+    shared = vars(nn.modules.module)
     tables = [own[name] for name in HOOKS] + [shared[f"_global{name}"] for name in HOOKS]
     homes = {getattr(hook, "__module__", None) for table in tables for hook in table.values()}
     return bool(homes - {_IDLE_HOOKS})

@@ -19,7 +19,8 @@ class Watch:
     """A model that we loaded `is_ours`: nobody else can reach it, so it never changes."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self.is_ours = model, vars(model).get(OURS, False)
+        self._model = model
+        self.is_ours = vars(model).get(OURS, False)
         self._snapshot: Snapshot | None = None
         self._files: MappedFiles | None = None
 

@@ -297,13 +297,11 @@ class LlamaCpp(Dialect):
                 raise ValueError("Its context ran out.")
             if [place["id"] for place in places] != tokens[: len(places)]:
                 places = ()  # some are left out, and nothing says which
-            listings = [
-                _listing(((x["id"], x["logprob"]) for x in [one, *one["top_logprobs"]]), how.top)
+            listings = []
+            for place in places:
+                listed = [(one["id"], one["logprob"]) for one in [place, *place["top_logprobs"]]]
                 # A draft model's token comes with no list, and with 0.0 in place of its value.
-                if one["top_logprobs"]
-                else Listing({})
-                for one in places
-            ]
+                listings.append(_listing(listed, how.top) if place["top_logprobs"] else Listing({}))
             return _checked(tokens, listings, Generation())
 
         return await self._post("/completion", body, read)

@@ -45,8 +45,10 @@ async def identify(connection: Connection, model: str | None) -> Served:
         raise ValueError(f"{connection.name} serves {has}: {problem}.")
     # A gateway hides its server's name, and `examine` shows whether that speaks as vLLM does.
     dialect = _DIALECTS.get(card.get("owned_by"), Vllm)(connection, card["id"])
-    base, meta = cards.get(card.get("parent"), card), card.get("meta") or {}
-    tokenizer, context = base.get("root") or model or "", base.get("max_model_len")
+    base = cards.get(card.get("parent"), card)
+    meta = card.get("meta") or {}
+    tokenizer = base.get("root") or model or ""
+    context = base.get("max_model_len")
     origin = card.get("root") or card["id"]
     with contextlib.suppress(ReplyError, KeyError):
         if isinstance(dialect, Sglang):
@@ -128,7 +130,8 @@ async def _find_limits(dialect: Dialect, prompt: Tokens) -> None:
         abs(cold[token] - top[token]) < _SAME for token in shared
     )
     if dialect.most_named:
-        named, top = list(dict.fromkeys(prompt)), {}
+        named = list(dict.fromkeys(prompt))
+        top = {}
         with contextlib.suppress(ReplyError):
             top = await listed(named=named)
         dialect.most_named *= top.keys() >= set(named)  # an old server ignores the field

@@ -25,7 +25,8 @@ class ServerExecutor(Executor):
     backend = "server"
 
     def __init__(self, served: Served) -> None:
-        self.served, self._dialect = served, served.dialect
+        self.served = served
+        self._dialect = served.dialect
         dialect = served.dialect
         self.upstream = Upstream(dialect.connection, f"{dialect.root}/v1", dialect.model)
 
@@ -50,7 +51,8 @@ class ServerExecutor(Executor):
 
 class _InFlight:
     def __init__(self, dialect: Dialect, wake: Wake) -> None:
-        self._dialect, self._wake = dialect, wake
+        self._dialect = dialect
+        self._wake = wake
         self.work: dict[RunningJob, tuple[Waiting[None], Sequence[Future[Any]]]] = {}
         self._watched = WeakSet[Future[Any]]()
 
@@ -81,7 +83,8 @@ class _InFlight:
     def _carry_out(self, job: RunningJob) -> Waiting[None]:
         def show(pause: requests.Pause) -> requests.Resume:
             job.resume(pause)
-            orders, job.request = job.request, job.request and request
+            orders = job.request
+            job.request = job.request and request
             return orders or job.future.result()
 
         known = self._dialect, Node()

@@ -57,7 +57,9 @@ class Node:
         """Bounds of the log-probability that the next token is one of these."""
         listed = [(tokens[t], x) for t, x in self.logprobs.items() if t < len(tokens)]
         inside = [math.exp(logprob) for is_member, logprob in listed if is_member]
-        low, unlisted, most = math.fsum(inside), self.unlisted, math.exp(self.ceiling)
+        low = math.fsum(inside)
+        unlisted = self.unlisted
+        most = math.exp(self.ceiling)
         members = _size(tokens)
         high = low + min(unlisted, (members - len(inside)) * most)
         others = len(tokens) - members - (len(listed) - len(inside))

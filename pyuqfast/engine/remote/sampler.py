@@ -129,7 +129,8 @@ class OpenAISampler:
                 if "seed" in self._optional - optional:
                     message = "refuses `seed`, so its paths do not repeat."
                     warnings.warn(f"{self._connection.name} {message}", stacklevel=1)
-                self._optional, self._limit_name = optional, limit_name
+                self._optional = optional
+                self._limit_name = limit_name
                 if not self._is_ollama:
                     return found
         return await self._from_ollama(request, seeds[0])
@@ -137,10 +138,12 @@ class OpenAISampler:
     async def _from_ollama(self, request: CompletionRequest, seed: str) -> list[Completion]:
         """Its OpenAI routes always use top_k=40, and put the chat template round a plain prompt."""
         own = dict(request.chat_options)
-        stop, form = own.pop("stop", ()), own.pop("response_format", None)
-        for name in own:
-            raise InputError(f"Ollama's own routes cannot honour {name}.")
-        sampling, is_chat = request.sampling, not isinstance(request.prompt, str)
+        stop = own.pop("stop", ())
+        form = own.pop("response_format", None)
+        if own:
+            raise InputError(f"Ollama's own routes cannot honour {next(iter(own))}.")
+        sampling = request.sampling
+        is_chat = not isinstance(request.prompt, str)
         options = llama_options(options_of(sampling), sampling.max_new_tokens)
         options |= {"seed": numeric_seed(seed), "num_predict": sampling.max_new_tokens}
         body: dict[str, Any] = {"model": self.model, "stream": False, "options": options}
@@ -169,7 +172,8 @@ class OpenAISampler:
         optional: frozenset[str],
         limit_name: str,
     ) -> list[Completion]:
-        is_chat, sampling = not isinstance(request.prompt, str), request.sampling
+        is_chat = not isinstance(request.prompt, str)
+        sampling = request.sampling
         options = options_of(sampling)
         chosen = {name: value for name, value in options.items() if value != NEUTRAL[name]}
         usual = options | {"seed": numeric_seed(seeds[0])}

@@ -13,7 +13,9 @@ class Upstream:
     """`root` is the path that ends in /v1."""
 
     def __init__(self, connection: Connection, root: str, model: str) -> None:
-        self._connection, self._root, self.model = connection, root, model
+        self._connection = connection
+        self._root = root
+        self.model = model
         self._owners: list[str] | None = None
 
     async def is_owned_by(self, owner: str) -> bool:

@@ -18,7 +18,8 @@ _MOST_BARE_WORDS = 3
 
 def read_reply(group: AnswerPaths, reply: Completion) -> Job[Reasoning]:
     """The model's own paths in `group` show what kind of answer to look for."""
-    reader, extractor = group.reader, group.extractor
+    reader = group.reader
+    extractor = group.extractor
     kinds = Counter(path.found.kind for path in group.paths if path.found)
     known = [path.spelling for path in group.paths if path.found]
     if 2 * kinds.total() > len(group.paths):  # so the prompt has a short answer

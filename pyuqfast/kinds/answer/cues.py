@@ -58,7 +58,8 @@ _BOX_MAY_FOLLOW = re.compile(
 _TURN = re.compile(r"\b(?:but|however|(?:al)?though|which is|not really)\b|\((?=[a-z]+\))")
 _OPEN_STRING = re.compile(r""""\s?:\s?"(?:[^"\\]|\\.)*\Z""", re.S)
 _STRING_REACH = 2000  # characters that are searched for the start of a JSON string
-_SHORT_TEXT_WORDS, _SHORT_PROSE_WORDS = 8, 3
+_SHORT_TEXT_WORDS = 8
+_SHORT_PROSE_WORDS = 3
 _BOXES = "boxed", "unbraced"
 _IN_A_SENTENCE = "sentence", None  # the second is the user's own cue
 

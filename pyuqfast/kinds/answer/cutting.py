@@ -149,7 +149,8 @@ class Cutter(PromptTokens):
             gap = lead + gap
 
         if drawn is None:
-            stem, rest = self.tokens_for(reasoning, self.tail), ""
+            stem = self.tokens_for(reasoning, self.tail)
+            rest = ""
         else:
             stem, rest = self.split(reasoning, drawn)
         self.check_fits("The prompt with a path", len(stem))

@@ -104,7 +104,8 @@ def matches(gold: str, answer: str) -> bool:
 def classes(formulas: Sequence[str]) -> list[int]:
     """Return, for each of these distinct normal forms, the index of the first that it equals."""
     firsts: list[int] = []
-    found, deadline = [], time.monotonic() + _VOTE_SECONDS
+    found = []
+    deadline = time.monotonic() + _VOTE_SECONDS
     for i, formula in enumerate(formulas):
         earlier = itertools.takewhile(lambda _: time.monotonic() < deadline, firsts)
         equal = (

@@ -73,7 +73,7 @@ class Extractor:
         self._begun = ""
 
     def for_prompt(self, prompt: str, question: str, begun: str = "") -> "Extractor":
-        """Return a copy for one prompt, which may open a thought, begin the reply or list options."""
+        """Adapt a copy to a prompt, which may open a thought, begin the reply or list options."""
         other = copy.copy(self)
         other.thoughts = self.thoughts.after(prompt, begun)
         other.reader = replace(self.reader, among_options=lists_options(question))
@@ -277,7 +277,7 @@ class Extractor:
         return Found(answer, whole.kind, start, found.end, complete_at=found.complete_at)
 
     def _alone(self, text: str, first: int) -> Found | None:
-        """Find an answer that is the whole reply, or an option or label on its first or last line."""
+        """Find an answer that is the whole reply. An option or a label may be an outer line."""
         lines = list(_LINE.finditer(text, first))
         if len(lines) > 1 and not (self.labels or self.answer_type == "choice"):
             return None
@@ -345,7 +345,8 @@ def _found(reading: Reading, statement: CuedStatement | JsonField) -> Found:
 def uncued(reading: Reading, text: str, at: int) -> Found:
     """Turn a reading of ``text[at:]`` into an answer that had no cue."""
     assert reading.answer
-    start, end = before_space(text, at + reading.qualifier.start), at + reading.qualifier.end
+    start = before_space(text, at + reading.qualifier.start)
+    end = at + reading.qualifier.end
     span = before_space(text, at + reading.start), at + reading.end
     qualifier = reading.qualifier._replace(start=start, end=end)
     return Found(reading.answer, reading.kind, *span, cued=False, qualifier=qualifier)
@@ -356,7 +357,9 @@ def _stands_alone(line: str, reading: Reading, answer_type: str) -> bool:
         return False
     if reading.kind == "label" or (reading.kind == "choice" and _OPTION_LINE.match(line)):
         return True
-    start, end, words = reading.start, reading.end, reading.qualifier
+    start = reading.start
+    end = reading.end
+    words = reading.qualifier
     if reading.kind == "number" and len(words.after.split()) <= _MOST_BARE_QUALIFIERS:
         end = max(end, words.end)
     is_sum = line[:start].rstrip().endswith("=") and not any(

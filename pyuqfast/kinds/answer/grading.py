@@ -33,12 +33,12 @@ class Gold:
     def __init__(self, gold: object, extractor: Extractor) -> None:
         self._extractor = extractor
         self._accepted = []
-        for one in gold if isinstance(gold, list) else [gold]:
-            if (reading := read_gold(one, extractor)) is None:
-                kind = f"of the type {extractor.answer_type!r}"
-                raise InputError(
-                    f"The gold answer is not {'a label' if extractor.labels else kind}."
-                )
+        golds = gold if isinstance(gold, list) else [gold]
+        for one in golds:
+            reading = read_gold(one, extractor)
+            if reading is None:
+                wanted = "a label" if extractor.labels else f"of the type {extractor.answer_type!r}"
+                raise InputError(f"The gold answer is not {wanted}.")
             self._accepted.append(reading)
 
     def accepts(self, estimate: Estimate) -> bool:
@@ -49,9 +49,9 @@ class Gold:
 
     def _matches(self, gold: Reading | Found, answer: str, estimate: Estimate) -> bool:
         assert gold.answer
-        if gold.kind == "number" and (given := self._as_given(estimate)):
-            if given.kind == "number":
-                return given.answer == gold.answer and _have_like_words(given, gold)
+        given = self._as_given(estimate) if gold.kind == "number" else None
+        if given and given.kind == "number":
+            return given.answer == gold.answer and _have_like_words(given, gold)
         if gold.kind == "text":
             return _loosely(gold.answer) == _loosely(answer)
         if self._extractor.answer_type == "math":

@@ -58,7 +58,8 @@ def choose_numbers(cutter: Cutter, paths: Sequence[Reasoning]) -> Job[list[Found
         return chosen
 
     not_a_digit = cutter.vocabulary.endings("number", after=".")
-    stems, queries = [], []
+    stems = []
+    queries = []
     for i in due:
         path = paths[i]
         texts = [path.gap + path.said[one.start : one.end].strip() for one in numbers[i]]

@@ -168,7 +168,8 @@ def _cut_at(cutter: Cutter, path: Reasoning, found: Found) -> Reasoning:
     spelling = path.said[found.start : found.end].strip() or found.answer
     cued = cutter.extractor.with_cue(path.said)
     text = cued + (f"{spelling}}}" if cued.endswith("{") else f" {spelling}.")
-    start, end = len(cued), len(text) - 1
+    start = len(cued)
+    end = len(text) - 1
     qualifier = found.qualifier._replace(start=start, end=end)
     found = replace(found, start=start, end=end, qualifier=qualifier)
     return cutter.recut(path, text, "forced", found)

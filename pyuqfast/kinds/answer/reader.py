@@ -99,7 +99,8 @@ class AnswerReader(Cutter, PathReader):
     ) -> Reasoning | Unfinished:
         """Read a sampled path, or return it as one whose answer the model must still write."""
         extractor = self.extractor
-        text, tokens = reply.text, reply.tokens or []
+        text = reply.text
+        tokens = reply.tokens or []
         # A path that was written only up to its answer has had no chance to take that back.
         found = extractor.find(text)
         if is_whole or not (found and found.complete_at):

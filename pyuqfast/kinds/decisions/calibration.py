@@ -145,7 +145,8 @@ def _cases_by_question(halves: list[list[Graded]]) -> dict[str, list[_Case]]:
     cases = defaultdict[str, list[_Case]](list)
     for half, records in enumerate(halves):
         for record, one in enumerate(records):
-            decisions, golds = one.estimate.decisions, one.grades
+            decisions = one.estimate.decisions
+            golds = one.grades
             if not (isinstance(golds, Mapping) and golds.keys() <= decisions.keys()):
                 message = "For decisions, correct must hold a dict of the right value of each."
                 raise TypeError(message)

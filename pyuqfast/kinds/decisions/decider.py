@@ -99,13 +99,15 @@ class _Scored(NamedTuple):
 
 
 def _in_steps(rows: list[_Scored]) -> Iterator[list[_Scored]]:
-    step, size = [], 0
+    step = []
+    size = 0
     for row in rows:
         step.append(row)
         size += len(row.options.queries)
         if size >= _OPTIONS_IN_A_STEP:
             yield step
-            step, size = [], 0
+            step = []
+            size = 0
     if step:
         yield step
 
@@ -206,7 +208,7 @@ class Decider:
     def estimate(
         self, questions: Mapping[str, TypedQuestion], n_orders: int, sampling: Sampling | None
     ) -> Job[Estimate]:
-        """Answer the questions in `n_orders` orders of their options, or on paths with `sampling`."""
+        """Answer each question in `n_orders` orders of its options, or on sampled paths."""
         # Rows with one prefix are scored together. Nothing is scored until all are known to fit.
         by_prefix: dict[tuple[int, ...], list[_Scored]] = {}
         drawn = prepared = 0

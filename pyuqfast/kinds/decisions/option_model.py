@@ -73,7 +73,8 @@ class OptionModel:
         rows = np.arange(len(right))
         folds = rows % _FOLDS
         held_out = []
-        for form in _FORMS if len(right) >= 2 * _FOLDS else _FORMS[:1]:
+        forms = _FORMS if len(right) >= 2 * _FOLDS else _FORMS[:1]
+        for form in forms:
             found = np.empty_like(logs)
             held_out.append(found)
             for fold in np.unique(folds):

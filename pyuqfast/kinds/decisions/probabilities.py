@@ -25,7 +25,8 @@ def unfitted(decision: Decision) -> Array:
 
 def with_probabilities(decision: Decision, probabilities: Array) -> Decision:
     """Copy a decision with new probabilities, and so with a new value and statistics."""
-    values, best = [*decision.probabilities], int(probabilities.argmax())
+    values = [*decision.probabilities]
+    best = int(probabilities.argmax())
     return replace(
         decision,
         value=values[best],

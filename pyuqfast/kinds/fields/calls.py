@@ -122,7 +122,8 @@ class CallFormat:
     def before(self, text: str, call: Node) -> str:
         """What the reply says before that call."""
         text = text[: call.start]
-        text = text[: mark.start()] if (mark := self.mark_in(text)) else text
+        if mark := self.mark_in(text):
+            text = text[: mark.start()]
         tail = _CLOSING_WRAPPING.search(text, max(len(text) - _REACH, 0))
         return text[: tail.start()] if tail else text
 
@@ -152,7 +153,8 @@ class CallFormat:
         members: dict[str, Node] = {}
         at = start
         while (found := pattern.match(text, at)) and found[1].strip() not in members:
-            name, span = found[1].strip(), found.span(2)
+            name = found[1].strip()
+            span = found.span(2)
             if _loosely(self.tags[0].lstrip(">")).search(found[2]):  # its closing tag is missing
                 break
             if has_own_lines and (lines := _VALUE_ON_ITS_OWN_LINES.fullmatch(text, *span)):
@@ -210,7 +212,7 @@ def _calls_in_a_row(text: str, start: int) -> list[Node]:
             value = json_tree.parse(text, at)
         except ValueError:
             return [*calls, _unread(text, at)]
-        for node in value.members if isinstance(value.members, list) else [value]:
+        for node in _items_of(value):
             calls.append(_as_a_call(node, text) or _unread(text, node.start))
         at = _skip(_SEPARATOR, text, value.end)
     return calls
@@ -232,7 +234,8 @@ def _unmarked_calls(text: str, first: int) -> list[Node]:
     if not runs:
         return []
 
-    opening, final = runs[0], runs[-1]
+    opening = runs[0]
+    final = runs[-1]
     rest_of_line, _, below = text[opening[-1].end :].partition("\n")
     if _IS_WRAPPING(text, first, opening[0].start) and _IS_WRAPPING(rest_of_line):
         calls = list(calls_among(opening, text))
@@ -266,7 +269,7 @@ def _call(name: Node, arguments: Node, start: int, end: int) -> Node:
 def calls_among(values: Iterable[Node], text: str) -> Iterator[Node]:
     """Pick out the calls among JSON values and the items of lists."""
     for value in values:
-        for node in value.members if isinstance(value.members, list) else [value]:
+        for node in _items_of(value):
             if call := _as_a_call(node, text):
                 yield call
 
@@ -303,3 +306,8 @@ def _unquoted(node: Node, text: str) -> Node:
 
     inner = _value(node.value, 0, len(node.value))
     return moved(inner) if inner and isinstance(inner.value, dict) else node
+
+
+def _items_of(value: Node) -> list[Node]:
+    """Return the items of a list, or any other value by itself."""
+    return value.members if isinstance(value.members, list) else [value]

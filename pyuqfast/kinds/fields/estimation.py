@@ -45,7 +45,8 @@ def estimate_fields(
     # Of objects that tie, the one that the model finds likeliest wins.
     total_nlls = [math.fsum(one.nll or 0 for one in by_name.values()) for by_name in estimates]
     best = total_nlls.index(min(total_nlls))
-    winner, by_name = objects[best], estimates[best]
+    winner = objects[best]
+    by_name = estimates[best]
     fields = {name: _field(leaf, by_name[name]) for name, (leaf, _) in split[best].items()}
     weakest = max(fields, key=lambda x: (fields[x].nll or 0, -(fields[x].vote_share or 0), x))
     root = splitter.root(winner.tree)

@@ -57,7 +57,8 @@ class FieldPaths(ModelPaths):
 
     def token_readings(self) -> Job[list[list[TokenReading]]]:
         """Read only the tokens of each path's own value."""
-        stems, texts = [], []
+        stems = []
+        texts = []
         for path in self.paths:
             if isinstance(path, FieldPath) and path.value_span:
                 stems.append(path.tokens[: path.value_span.start])
@@ -87,7 +88,8 @@ class FieldPaths(ModelPaths):
 
     def _shares(self) -> Job[NDArray[np.float64]]:
         """Bound the logs of the shares of adding and of skipping the field: [2, choices, 2]."""
-        stems, queries = [], []
+        stems = []
+        queries = []
         for choice in self.choices.values():
             stem, both = self.reader.forked(
                 choice.stem, choice.rest, [choice.adding, choice.skipping]

@@ -29,7 +29,9 @@ class Leaf(NamedTuple):
     is_length: bool = False  # of a list
 
     def key(self, node: Node | None, parent: Node | None) -> str:
-        return node.key if node else self.absent if parent else MISSING
+        if node:
+            return node.key
+        return self.absent if parent else MISSING
 
     @property
     def keys(self) -> list[str]:

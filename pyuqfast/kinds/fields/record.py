@@ -66,7 +66,8 @@ class FieldsRecord(PathsRecord):
     @classmethod
     def of(cls, inputs: Inputs) -> Self:
         question = question_in(inputs)
-        given_schema, tools = schema_in(inputs), tools_in(inputs)
+        given_schema = schema_in(inputs)
+        tools = tools_in(inputs)
         reply = inputs.reply(may_be_an_object=given_schema is not None or bool(tools))
         paths = inputs.paths(may_be_values=given_schema is not None)
         if inputs.named_answer is not None:

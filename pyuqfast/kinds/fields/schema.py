@@ -145,8 +145,9 @@ class Schema:
             return node
 
     def _fault(self, node: Node) -> str | None:
-        for error in _validator(self.text).iter_errors(node.value):
-            return _not_valid(error.instance_path, error.message)
+        fault = next(_validator(self.text).iter_errors(node.value), None)
+        if fault is not None:
+            return _not_valid(fault.instance_path, fault.message)
         try:  # a model's own validators are not in its JSON Schema
             self.instance(node.value)
         except ValidationError as error:

@@ -155,15 +155,19 @@ def _cut(path: Reasoning, tokens: ReplyTokens, gap: _Gap | None) -> Reasoning:
     """Cut a path where its value begins. One that lacks the field is made to name it."""
     assert path.found and isinstance(path, FieldPath)
     if not lacks_the_field(path):
-        start, end = path.found.start, path.found.end
+        start = path.found.start
+        end = path.found.end
         stem, rest = tokens.before(start)
     elif gap:
-        start, end = gap.place - 1, gap.place
+        start = gap.place - 1
+        end = gap.place
         stem, rest = tokens.before(gap.place)
         rest += gap.adding
     else:
-        start, end = len(path.text) - 1, len(path.text)
-        stem, rest = [], ""
+        start = len(path.text) - 1
+        end = len(path.text)
+        stem = []
+        rest = ""
     space = " " if lacks_the_field(path) or path.text[start] == " " else ""
     value_span = tokens.span(start, end)
     return replace(

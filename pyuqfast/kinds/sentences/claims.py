@@ -58,7 +58,8 @@ def claims(
         elif claim is None:
             claim = Claim(text[:1].upper() + text[1:], text)
             if not text.endswith(":"):
-                subject, topic = english.subject_of(text), text
+                subject = english.subject_of(text)
+                topic = text
         has_answered |= text.endswith(".")
         found.append(claim._replace(cited=cited))
     return found

@@ -52,7 +52,8 @@ def subject_of(sentence: str) -> str:
 
 
 def _is_the_verb(every: list[str], i: int) -> bool:
-    word, before = every[i], every[i - 1]
+    word = every[i]
+    before = every[i - 1]
     if not word.islower() or word == "of":
         return False
     if word in _AUXILIARIES or word.endswith("ed"):

@@ -11,10 +11,12 @@ from pyuqfast.kinds.sentences.claims import Claim
 from pyuqfast.kinds.sentences.evidence import Index, pieces, terms
 
 SENTENCES = 3  # of the context, that a claim is read against if the best one does not entail it
-_SURE, _LIKELY = math.log(0.9), math.log(0.5)
+_SURE = math.log(0.9)
+_LIKELY = math.log(0.5)
 # The shares of a claim's terms from which its best evidence is about the same thing, and from which
 # it is nearly the same sentence. An NLI model finds contradictions between unrelated texts too.
-_RELATED, _NEARLY_THE_SAME = 0.25, 0.75
+_RELATED = 0.25
+_NEARLY_THE_SAME = 0.75
 _LEAST_COPIED_TERMS = 4
 _SOURCE = r"(?:passages?|context|documents?|sources?|text|article|information)"
 _ATTRIBUTION = re.compile(
@@ -113,7 +115,8 @@ def _read_in_pieces(
     checker: Checker, index: Index, claims: Sequence[Claim], *, among_cited: bool
 ) -> list[Finding]:
     """A statement that is too long for the checker is as good as its weakest piece."""
-    owners, parts = [], []
+    owners = []
+    parts = []
     for i, claim in enumerate(claims):
         for start, end in pieces(claim.statement):
             for text in _cut_to_fit(checker, claim.statement[start:end], None):
@@ -175,7 +178,8 @@ def _places(index: Index, claim: Claim, among_cited: bool) -> list[int]:
 
 def _readings(checker: Checker, premises: list[str], claims: list[Claim]) -> list[_Reading]:
     """Evidence that is too long is read in pieces, and a contradiction in any of them stands."""
-    owners, pairs = [], []
+    owners = []
+    pairs = []
     for i, (premise, claim) in enumerate(zip(premises, claims, strict=True)):
         for piece in _cut_to_fit(checker, premise, claim.statement):
             owners.append(i)

@@ -132,7 +132,8 @@ class Index:
         def goes_with(other: int) -> bool:
             if not 0 <= other < len(self._sentences):
                 return False
-            one, two = self._sentences[place], self._sentences[other]
+            one = self._sentences[place]
+            two = self._sentences[other]
             return (one.evidence.passage, one.number) == (two.evidence.passage, two.number)
 
         text = self._sentences[place].text

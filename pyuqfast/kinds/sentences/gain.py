@@ -33,7 +33,8 @@ class _Pass:
 
     def logprobs(self) -> Job[list[list[float]]]:
         """Return the log-probabilities of each sentence's tokens."""
-        tokens, first = self.reply.tokens, self.reply.first
+        tokens = self.reply.tokens
+        first = self.reply.first
         (row,) = yield TokenStatsRequest(self.prompt.prefix, [tokens[:first]], [tokens[first:]])
         logprobs = [0.0] * first + [max(reading.logprob, _LEAST_LOGPROB) for reading in row]
         return [logprobs[span] for span in self.spans]

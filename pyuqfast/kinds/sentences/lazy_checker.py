@@ -11,7 +11,9 @@ class LazyChecker:
     """`model` is the scorer's, whose device it shares. With none, it takes any GPU."""
 
     def __init__(self, name: str, model: Any = None) -> None:
-        self.name, self._model, self._lock = name, model, threading.Lock()
+        self.name = name
+        self._model = model
+        self._lock = threading.Lock()
         self.knows_only_english = name == DEFAULT_CHECKER
         self._nli: Any = None
 

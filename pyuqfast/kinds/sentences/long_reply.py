@@ -111,7 +111,8 @@ class LongReply:
         self, member: Member, question: Question, index: Index, claimed: list[Claim]
     ) -> gain.Passes:
         """A context that does not fit the model is replaced by the evidence found in it."""
-        for count in _EVIDENCE_FOR_THE_GAIN if self._checker else ():
+        evidence_counts = _EVIDENCE_FOR_THE_GAIN if self._checker else ()
+        for count in evidence_counts:
             try:
                 return gain.Passes(member, question, self._reply, self._first, self._spans)
             except TooLongError:

@@ -40,15 +40,19 @@ def _harmless(match: re.Match[str]) -> str:
 def _ends(line: str) -> Iterator[int]:
     from sentencex import get_sentence_boundaries
 
-    first = last = marker.end() if (marker := _MARKER.match(line)) else 0
+    marker = _MARKER.match(line)
+    first = marker.end() if marker else 0
+    last = first
     # Its English rules also know the full stops of Chinese, Japanese, Arabic and Hindi.
     for sentence in get_sentence_boundaries("en", _MISLEADING.sub(_harmless, line[first:])):
         end = first + sentence["end_index"]
-        end = closers.end() if (closers := _CLOSING_MARKUP.match(line, end)) else end
+        if closers := _CLOSING_MARKUP.match(line, end):
+            end = closers.end()
         # A source in brackets after a full stop belongs to the sentence before it.
         cited_end = end_of_citations(line, end)
         is_cited = cited_end > end or line[end - 1] == "]"
         end = cited_end
         if end > last and not (is_cited and line[end : end + 2].lstrip()[:1].islower()):  # "et al."
-            yield (last := end)
+            last = end
+            yield end
     yield len(line)

@@ -69,8 +69,12 @@ class CachedBackend:
     def __init__(
         self, model: ModelInfo, store: Store, abilities: Abilities, most_bytes: int
     ) -> None:
-        self._model, self._tree, self._pool, self._can = model, store.tree, store.pool, abilities
-        self.pass_tokens, self.incremental = _PASS_TOKENS, model.fixed_rope_length is None
+        self._model = model
+        self._tree = store.tree
+        self._pool = store.pool
+        self._can = abilities
+        self.pass_tokens = _PASS_TOKENS
+        self.incremental = model.fixed_rope_length is None
         each = _CHECKPOINTS_PER_PATH * abilities.state_bytes
         self.most_paths = max(most_bytes // max(each, 1), 16)
         self._most_tokens = most_bytes // max(abilities.token_bytes, 1)
@@ -149,12 +153,15 @@ class CachedBackend:
 
     def _branches(self, wanted: list[int]) -> tuple[dict[int, list[int]], dict[int, Any]]:
         """The children of each node on the way from the nearest checkpoints, and those."""
-        children, starts, seen = defaultdict(list), {}, set()
+        children = defaultdict(list)
+        starts = {}
+        seen = set()
         for node in wanted:
             lineage = self._tree.lineage(node)
             while lineage and (node := lineage.pop()) not in seen:
                 seen.add(node)
-                children[parent := lineage[-1] if lineage else _ROOT].append(node)
+                parent = lineage[-1] if lineage else _ROOT
+                children[parent].append(node)
                 if (start := self._checkpoints.at(parent)) or not lineage:
                     starts[parent] = start
                     break
@@ -166,18 +173,23 @@ class CachedBackend:
         nodes = [first]
         while len(children.get(nodes[-1], ())) == 1:
             nodes += children.pop(nodes[-1])
-        last, known = len(nodes) - 1, sum(self._tree.has_keys(nodes))
+        last = len(nodes) - 1
+        known = sum(self._tree.has_keys(nodes))
         places = {i for i in range(max(last - _ANSWER_TOKENS, 0), last) if nodes[i] in read}
         # Where it leaves a sequence that was forwarded before, others may well leave it too.
         places |= {last, known - 1 if known >= _LASTING_RUN else last}
-        stops, previous = {}, -1 if start else -_LASTING_RUN
+        stops = {}
+        previous = -1 if start else -_LASTING_RUN
         for place in sorted(places):
-            stops[nodes[place]], previous = place - previous >= _LASTING_RUN, place
+            stops[nodes[place]] = place - previous >= _LASTING_RUN
+            previous = place
         return _Run(start, nodes, stops)
 
     def _next_batch(self, waiting: list[_Run]) -> tuple[list[_Run], int]:
         """Some runs, and the tokens by which all advance. There is no padding among those."""
-        first, batch, longest = waiting[0], list[_Run](), 0
+        first = waiting[0]
+        batch: list[_Run] = []
+        longest = 0
         if first.start is None:
             count = first.next_stop
             return [first], min(count, self.pass_tokens) if self._can.takes_runs else count
@@ -197,7 +209,8 @@ class CachedBackend:
         self, batch: list[_Run], count: int, read: set[int], needed: set[Checkpoint | None]
     ) -> tuple[list[Checkpoint], Any]:
         """`needed` are the checkpoints that other runs will start from."""
-        tree, device = self._tree, self._model.device
+        tree = self._tree
+        device = self._model.device
         nodes = [node for run in batch for node in run.nodes[:count]]
         lengths = np.array([run.start.length if run.start else 0 for run in batch])
         is_read = np.array([node in read for node in nodes]).reshape(-1, count)
@@ -244,7 +257,8 @@ class CachedBackend:
         return ends, None
 
     def _cache_for(self, starts: list[Checkpoint | None], needed: set[Checkpoint | None]) -> Any:
-        live, self._live = self._live, None
+        live = self._live
+        self._live = None
         goes_on = live is not None and live.rows == starts
         for i, row in enumerate(live.rows if live else ()):
             if live and (not goes_on or row in needed or self._checkpoints.is_worth_copying(row)):

@@ -30,7 +30,8 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, tree: TokenTree, state_bytes: int, most_bytes: int) -> None:
-        self._tree, self._most_bytes = tree, most_bytes
+        self._tree = tree
+        self._most_bytes = most_bytes
         # The least gap between two, and how many such gaps are kept before the gap doubles.
         self._gap, self._count = (1, 32) if state_bytes <= _SMALL_STATE_BYTES else (4, 2)
         self._by_node: dict[int, Checkpoint] = {}  # oldest first
@@ -55,7 +56,10 @@ class Checkpoints:
 
     def add(self, node: int, length: int, after: Checkpoint | None, *, lasting: bool) -> Checkpoint:
         behind = []
-        for one in [*after.behind, *([] if after.lasting else [after])] if after else ():
+        earlier = list(after.behind) if after else []
+        if after and not after.lasting:
+            earlier.append(after)
+        for one in earlier:
             gap = one.length & -one.length  # the largest power of two that divides it
             if (
                 one.tensors is not None
@@ -69,7 +73,8 @@ class Checkpoints:
         return self._by_node[node]
 
     def fill(self, checkpoint: Checkpoint, skeleton: Any, tensors: list[Tensor]) -> None:
-        checkpoint.skeleton, checkpoint.tensors = skeleton, tensors
+        checkpoint.skeleton = skeleton
+        checkpoint.tensors = tensors
         self._added_bytes += size_of(tensors)
 
     def trim(self) -> None:
@@ -77,7 +82,9 @@ class Checkpoints:
         if self._added_bytes < self._most_bytes / 8:
             return
         current = filter(self._is_current, reversed(self._by_node.values()))
-        room, kept, self._added_bytes = self._most_bytes, set(), 0
+        room = self._most_bytes
+        kept = set()
+        self._added_bytes = 0
         for one in sorted(current, key=lambda one: not one.lasting):
             room -= size_of(one.tensors or ())
             if room >= 0 or one.tensors is None:

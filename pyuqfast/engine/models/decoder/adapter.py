@@ -44,7 +44,8 @@ def read_spec(model: ModelInfo) -> Spec:
 def _tensors(trunk: Any, model: ModelInfo) -> Iterator[tuple[str, torch.Tensor | Stored]]:
     where = model.device, model.dtype
     for path, module in _modules(trunk).items():
-        fields, prefix = vars(module), f"{path}." if path else ""
+        fields = vars(module)
+        prefix = f"{path}." if path else ""
         for name, weight in fields["_parameters"].items():
             if weight is None:
                 continue
@@ -89,7 +90,8 @@ def _check_modules(trunk: Any) -> None:
         built = _modules(type(trunk)(copy.deepcopy(trunk.config)))
     found = _modules(trunk)
     for name in [*built, *found]:
-        expected, module = built.get(name), found.get(name)
+        expected = built.get(name)
+        module = found.get(name)
         if type(module) is not type(expected):
             kinds = (type(x).__name__ if x is not None else "nothing" for x in (module, expected))
             raise UnsupportedModelError(f"its {name} is {', and its config says '.join(kinds)}")

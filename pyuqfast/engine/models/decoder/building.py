@@ -42,17 +42,21 @@ def build_spec(
     caps_attention: bool,
 ) -> spec.Spec:
     """`named` lacks the embedding's. Raises UnsupportedModelError, with the reason."""
-    builder = _Builder(config, tensors := Tensors(named), caps_attention)
+    tensors = Tensors(named)
+    builder = _Builder(config, tensors, caps_attention)
     layers = [*map(builder.layer, range(config.num_hidden_layers))]
     norm = builder.norm(tensors, tensors.find("embedding_norm") or "norm")
-    for name in sorted(x for x in tensors.unused if not x.startswith("rotary_emb.")):
-        raise UnsupportedModelError(f"our decoder has no use for its tensor {name}")
+    unused = [name for name in tensors.unused if not name.startswith("rotary_emb.")]
+    if unused:
+        raise UnsupportedModelError(f"our decoder has no use for its tensor {min(unused)}")
     return spec.Spec(embedding, builder.multiplier("embedding"), builder.rotations, layers, norm)
 
 
 class _Builder:
     def __init__(self, config: Any, tensors: Tensors, caps_attention: bool) -> None:
-        self._config, self._tensors, self._family = config, tensors, FAMILIES[config.model_type]
+        self._config = config
+        self._tensors = tensors
+        self._family = FAMILIES[config.model_type]
         self._caps_attention = caps_attention and self._family.caps_attention
         self.rotations: dict[str, spec.Rotation] = {}
         name = getattr(config, "hidden_activation", None) if self._family.has_query_scalar else None
@@ -72,7 +76,8 @@ class _Builder:
         return Norm(tensors.plain(f"{name}.weight"), epsilon, self._family.norm_offset)
 
     def _any_norm(self, tensors: Tensors, *names: str) -> Norm | None:
-        return self.norm(tensors, name) if (name := tensors.find(*names)) else None
+        name = tensors.find(*names)
+        return self.norm(tensors, name) if name else None
 
     def layer(self, number: int) -> spec.Layer:
         own = self._tensors.under(f"layers.{number}")
@@ -100,9 +105,11 @@ class _Builder:
     # Mixers
 
     def _attention(self, own: Tensors, number: int) -> _Mixer:
-        config, family = self._config, self._family
+        config = self._config
+        family = self._family
         output = own.projection(own.find("out_proj") or "o_proj")
-        heads, key_heads = config.num_attention_heads, config.num_key_value_heads
+        heads = config.num_attention_heads
+        key_heads = config.num_key_value_heads
         size = output.parts[0].weight.shape[1] // heads
         kind = config.layer_types[number] if family.windows == "by type" else ""
         slides = family.windows == "all" or kind == "sliding_attention"
@@ -117,12 +124,11 @@ class _Builder:
             queries, gates = by_heads(heads, [size, size])
             others = 2 * heads * size + torch.arange(2 * key_heads * size, device="cpu")
             order = torch.cat([queries, others, gates])
+        skips_rotation = family.may_skip_rotation and not config.no_rope_layers[number]
         mixer = spec.Attention(
             AttentionShape(heads, key_heads, size, size, window or 0, cap or 0.0, False),
             config.attention_multiplier if family.has_multipliers else scale,
-            None
-            if family.may_skip_rotation and not config.no_rope_layers[number]
-            else self._rotation(kind),
+            None if skips_rotation else self._rotation(kind),
             self._any_norm(own, "q_norm", "q_layernorm"),
             self._any_norm(own, "k_norm", "k_layernorm"),
             is_gated,
@@ -137,7 +143,8 @@ class _Builder:
             return None
         if kind not in self.rotations:
             parameters = self._config.rope_parameters
-            method, scale = (parameters[kind] if kind else parameters)["rope_type"], 1.0
+            method = (parameters[kind] if kind else parameters)["rope_type"]
+            scale = 1.0
             if method != "default":
                 scale = ROPE_INIT_FUNCTIONS[method](self._config, layer_type=kind or None)[1]
             self.rotations[kind] = spec.Rotation(self._tensors.plain(name), scale)
@@ -157,13 +164,16 @@ class _Builder:
         self, own: Tensors, shape: spec.RecurrentShape, *limits: float
     ) -> spec.Recurrent:
         vectors = own.plain("A_log"), own.plain("dt_bias"), own.optional("D")
-        norm, (least, most) = self.norm(own, "norm")._replace(offset=0.0), map(float, limits)
+        norm = self.norm(own, "norm")._replace(offset=0.0)
+        least, most = map(float, limits)
         return spec.Recurrent(shape, self._filter(own, "conv1d"), *vectors, least, most, norm)
 
     def _delta_rule(self, own: Tensors) -> _Mixer:
         config = self._config
-        heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
-        key_size, value_size = config.linear_key_head_dim, config.linear_value_head_dim
+        heads = config.linear_num_value_heads
+        key_heads = config.linear_num_key_heads
+        key_size = config.linear_key_head_dim
+        value_size = config.linear_value_head_dim
         shape = spec.RecurrentShape(True, heads, key_heads, key_size, value_size)
         if own.find("in_proj_qkvz"):  # Qwen3-Next lists all the parts of one key head together
             group = heads // key_heads

@@ -23,21 +23,26 @@ class CpuDecoder:
     """`tapped` are the layers whose input a probe reads."""
 
     def __init__(self, spec: Spec, pool: KVPool, tapped: Sequence[int]) -> None:
-        self._spec, self._pool, self._tapped = spec, pool, tapped
+        self._spec = spec
+        self._pool = pool
+        self._tapped = tapped
         self._kernels = [*map(_C.DecoderLayer, spec.layers)]
         self.parts = {"decoder": "ours, in native code"}
 
     def __call__(self, batch: PackedTokens) -> Output:
-        spec, tiling = self._spec, batch.tiling
+        spec = self._spec
+        tiling = batch.tiling
         assert isinstance(tiling, HostTiling) and batch.keep is not None
-        x, angles = spec.embed(batch.tokens).contiguous(), spec.angles(batch.positions)
+        x = spec.embed(batch.tokens).contiguous()
+        angles = spec.angles(batch.positions)
         calls: list[Any] = []
         for number, (layer, kernel) in enumerate(zip(spec.layers, self._kernels, strict=True)):
             if not isinstance(layer.mixer, Attention):
                 assert self._pool.history
                 calls.append((kernel, self._pool.history.layers[number], batch.history))
                 continue
-            shape, rotation = layer.mixer.shape, layer.mixer.rotation
+            shape = layer.mixer.shape
+            rotation = layer.mixer.rotation
             # The last layer's output is needed only for the tokens that are read.
             tiles = tiling.tiles(shape, x, only_read=layer is spec.layers[-1])
             assert isinstance(tiles, NativeTiles)
@@ -52,7 +57,10 @@ class CpuDecoder:
             if first in self._tapped:
                 inputs[first] = x
             wanted = batch.keep.numpy() if end == len(calls) else None
-            _C.run_layers(calls[first:end], tiling.slots, x, x := x.new_empty(x.shape), wanted)
-        read, (weight, epsilon, offset) = x[: len(batch.keep)], spec.norm
+            output = x.new_empty(x.shape)
+            _C.run_layers(calls[first:end], tiling.slots, x, output, wanted)
+            x = output
+        read = x[: len(batch.keep)]
+        weight, epsilon, offset = spec.norm
         _C.norm(read, weight, read, epsilon, offset)
         return Output(read, [inputs[number] for number in self._tapped])

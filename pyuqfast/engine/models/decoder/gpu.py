@@ -35,17 +35,22 @@ class GpuDecoder:
     """`tapped` are the layers whose input a probe reads."""
 
     def __init__(self, spec: Spec, pool: KVPool, tapped: Sequence[int]) -> None:
-        self._spec, self._pool, self._tapped = spec, pool, tapped
+        self._spec = spec
+        self._pool = pool
+        self._tapped = tapped
         self._layers = [_prepared(layer, spec.norm.weight.device) for layer in spec.layers]
         is_merged = all(len(layer.input.parts) == 1 for layer in self._layers)
         apart = "apart, because they are quantised, or are those of a model that was passed in"
         self.parts = {"decoder": "ours, in Triton", "q, k and v": "merged" if is_merged else apart}
 
     def __call__(self, batch: PackedTokens) -> Output:
-        spec, inputs, tiling = self._spec, dict[int, Tensor](), batch.tiling
+        spec = self._spec
+        inputs: dict[int, Tensor] = {}
+        tiling = batch.tiling
         assert isinstance(tiling, DeviceTiling)
         angles = spec.angles(batch.positions)
-        stream, update = spec.embed(batch.tokens).contiguous(), None
+        stream = spec.embed(batch.tokens).contiguous()
+        update = None
         # The mixers share their output's buffer, so the rows that pad it are zeroed once.
         zeros = functools.cache(lambda width: stream.new_zeros((len(stream), width)))
         for number, layer in enumerate(self._layers):
@@ -98,18 +103,22 @@ class GpuDecoder:
         mixer = layer.mixer
         assert self._pool.history and not isinstance(mixer, Attention)
         windows, *memory = self._pool.history.layers[number]
-        plan, channels, (x,) = tiling.history, windows.shape[1], _products(x, layer.input)
+        plan = tiling.history
+        channels = windows.shape[1]
+        (x,) = _products(x, layer.input)
         if not isinstance(mixer, Recurrent):
             b, c, x = x.split(channels, -1)
             return gate(
                 "", c, history_kernels.convolve(gate("", b, x), mixer.filter, windows, plan)
             )
-        shape, at = mixer.shape, mixer.shape.layout
+        shape = mixer.shape
+        at = mixer.shape.layout
         mixed = history_kernels.convolve(
             x.narrow(1, at.channels, channels), mixer.filter, windows, plan, silu=True
         )
         history_kernels.recur(mixer, x, mixed, memory, plan, output)
-        gates, (weight, epsilon, _) = x.narrow(1, at.gate, shape.values), mixer.norm
+        gates = x.narrow(1, at.gate, shape.values)
+        weight, epsilon, _ = mixer.norm
         if shape.is_delta_rule:
             _, normed = add_and_norm(output.view(-1, shape.value_size), None, mixer.norm)
             return gate("silu", gates, normed.view_as(output))
@@ -118,7 +127,8 @@ class GpuDecoder:
 
 
 def _prepared(layer: Layer, device: torch.device) -> Layer:
-    (parts, _, order), dense = layer.input, layer.dense
+    parts, _, order = layer.input
+    dense = layer.dense
     given = Projection(merged(parts), None, None if order is None else order.to(device))
     return replace(
         layer, input=given, dense=dense and dense._replace(gate_up=merged(dense.gate_up))

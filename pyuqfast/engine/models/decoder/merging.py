@@ -30,7 +30,8 @@ def merged(linears: list[Linear]) -> list[Linear]:
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor | None:
-    first, end = tensors[0], tensors[0].storage_offset()
+    first = tensors[0]
+    end = tensors[0].storage_offset()
     for tensor in tensors:
         if (
             tensor.untyped_storage() is not first.untyped_storage()

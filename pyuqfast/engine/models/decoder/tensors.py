@@ -15,7 +15,8 @@ class Tensors:
     def __init__(
         self, named: Mapping[str, Tensor | Stored], prefix: str = "", unused: set[str] | None = None
     ) -> None:
-        self._named, self._prefix = named, prefix
+        self._named = named
+        self._prefix = prefix
         self.unused = set(named) if unused is None else unused
 
     def under(self, name: str) -> "Tensors":
@@ -48,7 +49,8 @@ class Tensors:
 
     def linears(self, name: str) -> list[Linear]:
         """The layer's parts, in the order of their file."""
-        (parts, rows, _), bias = self.stored(f"{name}.weight"), self.optional(f"{name}.bias")
+        parts, rows, _ = self.stored(f"{name}.weight")
+        bias = self.optional(f"{name}.bias")
         if bias is None or (len(parts) == 1 and rows is None):
             return [Linear(part, bias) for part in parts]
         bias = bias if rows is None else bias[rows.argsort()]
@@ -56,14 +58,13 @@ class Tensors:
 
     def projection(self, *names: str, order: Tensor | None = None) -> Projection:
         """`order` is that of the outputs. The file's own orders are folded in."""
-        weights, sizes = (
-            [self.stored(f"{name}.weight") for name in names],
-            [*map(self.outputs, names)],
-        )
+        weights = [self.stored(f"{name}.weight") for name in names]
+        sizes = [*map(self.outputs, names)]
         plain = torch.arange(sum(sizes), device="cpu")
         each = zip(plain.split(sizes), (weight.row_order for weight in weights), strict=True)
         own = torch.cat([x if rows is None else x[rows] for x, rows in each])
-        order, columns = own if order is None else own[order], weights[0].column_order
+        order = own if order is None else own[order]
+        columns = weights[0].column_order
         return Projection(
             [part for name in names for part in self.linears(name)],
             None if columns is None else columns.argsort(),

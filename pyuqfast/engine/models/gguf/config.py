@@ -35,7 +35,9 @@ _LAYERS_OF_GEMMA_27B = {"gemma2": 46, "gemma3": 62}
 
 class _Settings:
     def __init__(self, file: GgufFile, name: str) -> None:
-        self.file, self._name, self.get = file, name, file.setting
+        self.file = file
+        self._name = name
+        self.get = file.setting
         self.depth = self["block_count"] - self.get("nextn_predict_layers", 0)  # those only draft
         if not 0 < self.depth <= len(file.tensors):
             raise ModelFileError(
@@ -93,18 +95,19 @@ def config_of(file: GgufFile, name: str) -> Any:
             f"{name} has no embedding, so it is an adapter or a vocabulary, and no model."
         )
     _refuse_unknown_settings(file, name)
-    own, kind = _Settings(file, name), MODEL_TYPES[file.architecture]
-    hidden, heads = own["embedding_length"], own["attention.head_count"]
+    own = _Settings(file, name)
+    kind = MODEL_TYPES[file.architecture]
+    hidden = own["embedding_length"]
+    heads = own["attention.head_count"]
     head_size = own.get("attention.key_length") or hidden // heads
+    key_heads = own["attention.head_count_kv"] if own.get("attention.head_count_kv") else heads
     fields: dict[str, Any] = {
         "vocab_size": file.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden,
         "intermediate_size": own.get("feed_forward_length") and own["feed_forward_length"],
         "num_hidden_layers": own.depth,
         "num_attention_heads": heads,
-        "num_key_value_heads": own["attention.head_count_kv"]
-        if own.get("attention.head_count_kv")
-        else heads,
+        "num_key_value_heads": key_heads,
         "head_dim": head_size,
         "max_position_embeddings": own["context_length"],
         "norm_eps" if kind == "lfm2" else "rms_norm_eps": own["attention.layer_norm_rms_epsilon"],
@@ -126,11 +129,10 @@ def config_of(file: GgufFile, name: str) -> Any:
 
 
 def _experts(own: _Settings, _: Any) -> dict[str, Any]:
-    count, architecture = own.get("expert_count", 0), own.file.architecture
-    inner, shared = (
-        own.rows_of("ffn_up_exps") or own.rows_of("ffn_gate_up_exps") // 2,
-        own.rows_of("ffn_up_shexp"),
-    )
+    count = own.get("expert_count", 0)
+    architecture = own.file.architecture
+    inner = own.rows_of("ffn_up_exps") or own.rows_of("ffn_gate_up_exps") // 2
+    shared = own.rows_of("ffn_up_shexp")
     fields = {"num_experts_per_tok": own.get("expert_used_count", 0)}
     if architecture == "granitehybrid" or (count and not architecture.startswith("qwen")):
         fields |= {
@@ -160,7 +162,8 @@ def _granite(own: _Settings, fields: dict[str, Any]) -> dict[str, Any]:
 
 def _windows(own: _Settings, fields: dict[str, Any]) -> dict[str, Any]:
     """Return the attention windows and the other special settings of Phi-3 and Gemma 2 and 3."""
-    architecture, window = own.file.architecture, own.get("attention.sliding_window") or None
+    architecture = own.file.architecture
+    window = own.get("attention.sliding_window") or None
     if architecture == "phi3":
         trained = own.get("rope.scaling.original_context_length")
         return {"sliding_window": window, "original_max_position_embeddings": trained}
@@ -171,12 +174,11 @@ def _windows(own: _Settings, fields: dict[str, Any]) -> dict[str, Any]:
     pattern = own.get("attention.sliding_window_pattern", 2 if architecture == "gemma2" else 6)
     slides = pattern if isinstance(pattern, list) else [(n + 1) % pattern for n in range(own.depth)]
     is_27b = own.depth == _LAYERS_OF_GEMMA_27B[architecture]
+    hidden_per_head = fields["hidden_size"] // fields["num_attention_heads"]
     more = {
         "sliding_window": window or 4096,
         "layer_types": ["sliding_attention" if x and window else "full_attention" for x in slides],
-        "query_pre_attn_scalar": fields["hidden_size"] // fields["num_attention_heads"]
-        if is_27b
-        else fields["head_dim"],
+        "query_pre_attn_scalar": hidden_per_head if is_27b else fields["head_dim"],
         "attn_logit_softcapping": own.get("attn_logit_softcapping"),
         "final_logit_softcapping": own.get("final_logit_softcapping"),
     }

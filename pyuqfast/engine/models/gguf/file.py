@@ -17,7 +17,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from pyuqfast.errors import ModelFileError
 
 _NUMBERS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by their type's number
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _MOST_DIMENSIONS = 4
 
 
@@ -40,10 +41,12 @@ class _Listed(NamedTuple):
 
 class _Cursor:
     def __init__(self, data: mmap.mmap) -> None:
-        self._data, self.at = data, 0
+        self._data = data
+        self.at = 0
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        values = struct.unpack_from(layout := f"<{count}{code}", self._data, self.at)
+        layout = f"<{count}{code}"
+        values = struct.unpack_from(layout, self._data, self.at)
         self.at += struct.calcsize(layout)
         return values
 
@@ -127,7 +130,8 @@ class GgufFile:
         _, version = cursor.numbers("I", 2)
         if version not in (2, 3):
             raise ModelFileError(f"{path} is of GGUF version {version}, and we read 2 and 3.")
-        tensor_count, key_count = cursor.count(), cursor.count()
+        tensor_count = cursor.count()
+        key_count = cursor.count()
 
         own = {}
         for _ in range(key_count):

@@ -26,12 +26,14 @@ def files_of(name: str, hub: dict[str, Any]) -> list[Path]:
         raise ValueError(f"There is no file {name}. For one on the Hub, write owner/repo:TYPE.")
     if not (part := _PART.search(path.name)):
         return [path]
-    stem, count = path.name[: part.start()], int(part[2])
+    stem = path.name[: part.start()]
+    count = int(part[2])
     parts = [
         path.with_name(f"{stem}-{n:05}-of-{count:05}{path.suffix}") for n in range(1, count + 1)
     ]
-    for missing in (part for part in parts if not part.is_file()):
-        raise ValueError(f"{name} is split in {count} parts, and {missing} is missing.")
+    missing = [part for part in parts if not part.is_file()]
+    if missing:
+        raise ValueError(f"{name} is split in {count} parts, and {missing[0]} is missing.")
     return parts
 
 

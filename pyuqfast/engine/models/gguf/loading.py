@@ -58,11 +58,9 @@ def _in_words(file: GgufFile, device: torch.device, dtype: torch.dtype) -> str:
     counts = Counter(
         x.type.name for name, x in file.tensors.items() if len(x.shape) > 1 and x.type.name != "F32"
     )
-    kept = (
-        {*FORMATS, {torch.bfloat16: "BF16", torch.float16: "F16"}.get(dtype)}
-        if device_of(device).reads_gguf
-        else set()
-    )
+    kept: set[str | None] = set()
+    if device_of(device).reads_gguf:
+        kept = {*FORMATS, {torch.bfloat16: "BF16", torch.float16: "F16"}.get(dtype)}
     wide = str(dtype).removeprefix("torch.")
     fates = (
         f"{n} in {kind}, {'mapped' if kind in kept else f'expanded to {wide}'}"

@@ -18,7 +18,10 @@ from transformers import TokenizersBackend
 from pyuqfast.engine.models.gguf.file import GgufFile
 from pyuqfast.errors import ModelFileError
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # types of token
+# These are GGUF's numbers for the types of token.
+_UNKNOWN = 2
+_CONTROL = 3
+_USER_DEFINED = 4
 _SPACE = "▁"
 # By the name of a way to split a text, beside those that transformers has patterns for.
 _LIKE_GPT2 = "gpt-2", "granite-docling", "mpt", "olmo", "phi-2"
@@ -42,7 +45,8 @@ def tokenizer_of(file: GgufFile, name: str) -> Any:
     try:
         from transformers.integrations.gguf import gguf_tokenizer_mapping as known
 
-        splits, convert = known.GGUF_PRE_TOKENIZER_SPLITS, known.convert_gguf_tokenizer
+        splits = known.GGUF_PRE_TOKENIZER_SPLITS
+        convert = known.convert_gguf_tokenizer
     except (AttributeError, ImportError):
         raise ModelFileError("A GGUF file needs transformers 5.27 or newer: upgrade it.") from None
 

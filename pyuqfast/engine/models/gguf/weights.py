@@ -112,7 +112,8 @@ class Weights:
     """`names` are those of the model's parameters. Each is read only when it is asked for."""
 
     def __init__(self, file: GgufFile, config: Any, names: Collection[str], name: str) -> None:
-        self._file, self._config = file, config
+        self._file = file
+        self._config = config
         self.entries: dict[str, list[Entry]] = defaultdict(list)
         parsed = [(*found.groups(""), x) for x in file.tensors if (found := _NAME.fullmatch(x))]
         rank = {stem: number for number, stem in enumerate(_PLACES)}
@@ -135,7 +136,8 @@ class Weights:
     def __call__(self, name: str) -> Stored | None:
         if name not in self.entries:
             return None
-        parts, own = [*map(weight_of, self.entries[name])], name.split(".", 3)[-1]
+        parts = [*map(weight_of, self.entries[name])]
+        own = name.split(".", 3)[-1]
         if isinstance(values := parts[0], Tensor):
             is_mixers = own.startswith(_MIXERS)
             if own.endswith("A_log"):
@@ -146,7 +148,8 @@ class Weights:
 
     def _orders(self, name: str, parts: int) -> tuple[Tensor | None, Tensor | None]:
         """Return the orders of a weight's rows and columns, where the converter changed them."""
-        config, architecture = self._config, self._file.architecture
+        config = self._config
+        architecture = self._file.architecture
         if architecture in PAIRS_NEIGHBOURS and name.startswith(
             ("self_attn.q_proj", "self_attn.k_proj")
         ):
@@ -154,8 +157,10 @@ class Weights:
             return _regrouped(heads, config.head_dim // 2, 2, 1), None
         if not name.startswith("linear_attn."):
             return None, None
-        key_heads, size = config.linear_num_key_heads, config.linear_value_head_dim
-        group, key_size = config.linear_num_value_heads // key_heads, config.linear_key_head_dim
+        key_heads = config.linear_num_key_heads
+        size = config.linear_value_head_dim
+        group = config.linear_num_value_heads // key_heads
+        key_size = config.linear_key_head_dim
         if architecture == "qwen3next":  # whose converter takes the parts out of their key heads
             sizes = [key_size, key_size, group * size, group * size]
             return torch.cat(by_heads(key_heads, sizes)).argsort() if parts == 2 else None, None
