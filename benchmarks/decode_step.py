@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.shapes import random_model
 from benchmarks.workloads import FULL, request
 from pyuqfast import Engine
-from pyuqfast.engine.device import Device
+from pyuqfast.engine.device import Meta
 from pyuqfast.engine.kernels.triton_tiles import TritonPlans
 from pyuqfast.engine.local import graphs, readout
 from pyuqfast.engine.local.executor import LocalExecutor
@@ -120,7 +120,7 @@ class Device:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with (
-            patch.object(Device, "has_graphs", True),
+            patch.object(Meta, "has_graphs", True),
             patch.object(graphs, "capture", self._capture),
             patch.object(readout, "start_download", self._start_download),
             warnings.catch_warnings(action="error", category=RuntimeWarning),

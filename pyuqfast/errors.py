@@ -45,7 +45,7 @@ class SamplerError(ConnectionError):
 
 
 class PromptFailedError(SamplerError, ValueError):
-    """That server works, but not on this input."""
+    """The server that runs the model works, but not on this input."""
 
 
 def fails_every_record(error: Exception) -> bool:

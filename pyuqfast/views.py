@@ -110,7 +110,7 @@ class View:
         return {}
 
     def sections(self, figures: Mapping[str, Any]) -> list[Section]:
-        """Lay out those figures."""
+        """Lay out the figures of `eval` as sections of its report."""
         return []
 
 

@@ -83,6 +83,7 @@ def test_the_method_runs_without_torch():
 ENDINGS = {
     "Ctrl-C": """
 loop = asyncio.new_event_loop()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 loop.call_later(0.3, signal.raise_signal, signal.SIGINT)
 with contextlib.suppress(KeyboardInterrupt):
     loop.run_until_complete(ask())""",

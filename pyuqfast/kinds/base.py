@@ -117,7 +117,7 @@ class Record(ABC):
     def grade(self, pipeline: Pipeline, estimate: Estimate, truth: Any) -> Grade: ...
 
     def is_slow_to_grade(self, pipeline: Pipeline) -> bool:
-        """If it is, it is graded in another thread."""
+        """Whether grading takes long enough to be done in another thread."""
         return False
 
     def examples(self, pipeline: Pipeline, truth: Any) -> Job[list[Example]]:

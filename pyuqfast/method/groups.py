@@ -131,7 +131,7 @@ class ModelPaths(Group):
 
 @dataclass(frozen=True)
 class LoggedPaths(Group):
-    """Only the log-probabilities that came with the replies are known."""
+    """Paths from a log, of which only the log-probabilities that came with them are known."""
 
     logprobs: list[Any]  # of each path, in OpenAI's format
 

@@ -15,7 +15,7 @@ TAIL = 16  # a path may retokenise the end of the prompt, but not this far back
 
 
 class PromptTokens:
-    """They are `prefix` and then `tail`. A stem is the tail and some tokens of a path."""
+    """A prompt's tokens: `prefix` and then `tail`. A stem is the tail and some tokens of a path."""
 
     def __init__(self, member: Member, question: Question) -> None:
         self.member = member

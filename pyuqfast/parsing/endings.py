@@ -20,7 +20,7 @@ _ENDS_TEXT = re.compile(r"""[ \t]*[.!?。！？।؟\r\n]|[*_`"”」)\]}$]|['�
 
 
 def ends(kind: str, following: str) -> bool:
-    """False also while that is still open."""
+    """Whether the text ends an answer of this kind. It does not while that is still open."""
     if kind in (CLOSED, WORD):
         return True
     if kind in ("text", "formula", "option"):

@@ -45,7 +45,7 @@ class StreamOptions(BaseModel):
 
 
 class Chat(bodies.Common):
-    """As OpenAI's, with the options of /v1/ask. Any other parameter must be at its default."""
+    """OpenAI's chat request, with the options of /v1/ask. Other parameters must be at default."""
 
     model_config = ConfigDict(title="ChatCompletionRequest")
 

@@ -62,7 +62,7 @@ class _Question(BaseModel, strict=True, extra="forbid"):
 
 
 class Decisions(bodies.Common):
-    """As OpenAI's. It may also set `n_orders`, or `n_paths` and the options of sampling."""
+    """OpenAI's request for decisions. It may also set `n_orders`, or `n_paths` and sampling."""
 
     input_name: ClassVar[str] = "input"
 
@@ -134,7 +134,7 @@ def _turn(item: Json) -> Json:
 
 
 class SystemOne(bodies.Common):
-    """As TypeSafe's. It may also set `n_orders`, or `n_paths` and the options of sampling."""
+    """TypeSafe's request for decisions. It may also set `n_orders`, or `n_paths` and sampling."""
 
     input_name: ClassVar[str] = "state"
 

@@ -46,7 +46,7 @@ def warn_of_fallback(part: str, cause: str) -> None:
 
 
 def failure_of(trial: Callable[[], bool]) -> str | None:
-    """Why the trial did not pass. Running out of memory is no fault of a kernel's."""
+    """Say why a trial did not pass. Running out of memory is no fault of a kernel's."""
     try:
         return None if trial() else "its numbers differ from torch's"
     except torch.OutOfMemoryError:
@@ -56,7 +56,7 @@ def failure_of(trial: Callable[[], bool]) -> str | None:
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
-    """False if either holds NaN."""
+    """Whether two tensors agree. They do not if either holds NaN."""
     error = (found.float() - expected.float()).abs().max()
     size = expected.abs().max()
     return bool(error <= (8 * torch.finfo(found.dtype).eps + 2e-4) * size)

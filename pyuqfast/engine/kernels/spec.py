@@ -77,7 +77,7 @@ class Attention(NamedTuple):
 
 
 class Filter(NamedTuple):
-    """Of a causal convolution of each channel."""
+    """The weight and the bias of a causal convolution of each channel."""
 
     weight: Tensor  # [channels, 1, width], with the current token's last
     bias: Tensor | None

@@ -35,4 +35,4 @@ class Backend(Protocol):
         """Name the logits after each node, in the sequence that stops at its end."""
 
     def chunks(self, keys: list[Any]) -> Iterator[Chunk]:
-        """Each of these distinct keys is in one chunk. Compute a chunk before taking the next."""
+        """Split distinct keys into chunks. Compute each chunk before you take the next."""

@@ -108,7 +108,7 @@ class _NoWaits(TorchDispatchMode):
 
 
 class Graphs:
-    """For one state of a model."""
+    """The CUDA graphs that have been captured for one state of a model."""
 
     def __init__(self, pool: KVPool, device: torch.device) -> None:
         self.failure = ""

@@ -57,7 +57,7 @@ def best_route(model: ModelInfo) -> str:
 
 
 class Runner:
-    """For one state of a model. `parts` says what runs each part of it, and why.
+    """Runs passes of a model in one state. `parts` says what runs each part of it, and why.
 
     With a `spec` it runs our decoder, and otherwise transformers' pass.
     """
@@ -102,7 +102,7 @@ class Runner:
         )
 
     def to_forward(self, wanted: list[int]) -> list[int]:
-        """These nodes and the ancestors that they need, parents first."""
+        """Return these nodes and the ancestors that they need, parents first."""
         return (self.history or self.store.tree).to_forward(wanted)
 
     def take_up_graphs(self, model: ModelInfo) -> None:
@@ -182,7 +182,7 @@ class Runner:
         return None, uploaded
 
     def _whole_trunk(self, columns: Tensor, words: Tensor, has_chains: bool) -> None:
-        """What a graph holds. It keeps every hidden row, since it cannot know which are read."""
+        """Run the pass of a graph. It keeps every hidden row, since any of them may be read."""
         from pyuqfast.engine.kernels import attention_kernel
 
         assert self._plans

@@ -14,7 +14,7 @@ REPACKS = "support_avx512bf16_for_cpu"  # a layer's attribute
 
 
 def lasting_parts(layer: Any) -> list[Tensor] | None:
-    """What identifies the layer, whether it is repacked or not. None for other layers."""
+    """Return what identifies a bitsandbytes layer, repacked or not, or None for other layers."""
     if (state := _state_of(layer)) is None:
         return saved_parts(layer)
     from bitsandbytes import functional
@@ -31,7 +31,7 @@ def lasting_parts(layer: Any) -> list[Tensor] | None:
 
 
 def saved_parts(layer: Any) -> list[Tensor] | None:
-    """What the layer's state dict would hold. None for other layers."""
+    """Return what a bitsandbytes layer's state dict would hold, or None for other layers."""
     if (state := _state_of(layer)) is not None:
         return [layer.weight, *_bias_of(layer), *state.as_dict(packed=True).values()]
     if type(layer).__name__ == "Linear8bitLt":
@@ -42,7 +42,7 @@ def saved_parts(layer: Any) -> list[Tensor] | None:
 
 
 def is_repacked(layer: Any) -> bool:
-    """Such a layer computes in bfloat16, whatever the model's dtype."""
+    """Whether a layer is repacked, and so computes in bfloat16 whatever the model's dtype."""
     return getattr(_state_of(layer), "packing_format_for_cpu", False)
 
 

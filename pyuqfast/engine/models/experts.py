@@ -18,7 +18,7 @@ _NOT_COVERED = "has_post_expert_norm", "_is_expert_parallel"
 
 
 def can_be_grouped(model: ModelInfo) -> bool:
-    """False too if the model has no experts."""
+    """Whether the model has experts, and our grouped kernel can run them."""
     blocks = [module for module in model.module.modules() if "has_gate" in vars(module)]
     for block in blocks:
         weights = [*block.parameters()]

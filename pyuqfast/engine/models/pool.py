@@ -117,7 +117,7 @@ class KVPool:
 
     @torch.inference_mode()
     def keep_only(self, slots: list[int]) -> None:
-        """These slots become the first and only ones."""
+        """Move these slots to the front, and drop all the others."""
         self.follow_last_step()
         old = self.layers
         self.layers = {}

@@ -15,7 +15,7 @@ _IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def slices(name: str, hub: dict[str, Any], backend: str) -> dict[str, Any]:
-    """Each tensor, which is read once it is indexed. Empty if the checkpoint has no such files."""
+    """Return a checkpoint's tensors, each read once it is indexed. There may be none."""
     optional = hub | {"_raise_exceptions_for_missing_entries": False}
     files: Any = [cached_file(name, SAFE_WEIGHTS_NAME, **optional)]
     if not files[0] and (index := cached_file(name, SAFE_WEIGHTS_INDEX_NAME, **optional)):

@@ -43,7 +43,7 @@ class Watch:
             self._files.check()
 
     def state(self, *, reads_weights: bool) -> tuple[Hashable, ...]:
-        """It changes with the model. With `reads_weights` it has one more item.
+        """Return a value that changes with the model. `reads_weights` adds one more item.
 
         Version counters miss a write through ``.data``, as PEFT's merge makes. That shows only in
         the weights, and reading them all takes about as long as decoding one token.

@@ -34,7 +34,7 @@ class Node:
         self.top_tries = 0  # how often its likeliest tokens were asked for
 
     def walk(self, tokens: Tokens) -> list["Node"]:
-        """This node, and the one after each token."""
+        """Return this node, and the one after each token."""
         nodes = [self]
         for token in tokens:
             children = nodes[-1].children
@@ -67,7 +67,7 @@ class Node:
         return _log(low), _log(high)
 
     def missing(self, tokens: TokenSet) -> Iterator[int]:
-        """What would make `mass` exact. Tokenizers number their commonest tokens first."""
+        """Yield the tokens that would make `mass` exact. Common tokens have the lowest ids."""
         return itertools.filterfalse(self.logprobs.__contains__, smaller_side(tokens))
 
 

@@ -12,7 +12,7 @@ Waiting = Generator[Sequence[Future[Any]], None, _T]  # it goes on once any of t
 
 
 def gathered(work: Iterable[Coroutine[Any, Any, _T]]) -> Waiting[list[_T]]:
-    """All at once. If one fails, or the caller gives up, the rest are dropped."""
+    """Send all at once. If one fails, or the caller gives up, the rest are dropped."""
     replies = list(map(submit, work))
     try:
         for reply in replies:

@@ -61,7 +61,7 @@ def with_label(path: Reasoning, label: str, *, is_guess: bool = False) -> Reason
 
 
 class Cutter(PromptTokens):
-    """For the paths of one prompt."""
+    """Cuts the paths of one prompt where their answers begin."""
 
     def __init__(self, member: Member, question: Question) -> None:
         super().__init__(member, question)

@@ -17,7 +17,7 @@ def is_denied(text: str, start: int) -> bool:
 
 
 def numbers(text: str) -> Iterator[Reading]:
-    """Each that is not denied. It keeps only its unit, since the other words differ by path."""
+    """Yield each number that is not denied, with its unit only: other words differ by path."""
     for start, number in numbers_in(text):
         if not is_denied(text, start):
             unit = qualifiers.of_number(

@@ -13,7 +13,7 @@ Array = NDArray[np.float64]
 
 
 def normalised(logprobs: Any) -> Array:
-    """Each row's shares of its own total, as logs."""
+    """Return the logs of each row's shares of its own total."""
     table = np.asarray(logprobs, np.float64)
     return table - np.logaddexp.reduce(table, -1, keepdims=True)
 

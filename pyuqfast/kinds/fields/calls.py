@@ -98,7 +98,7 @@ class CallFormat:
         return _loosely(self.opening).search(text, first) if self.opening.strip() else None
 
     def calls(self, text: str, first: int, is_text: IsText) -> list[Node]:
-        """Each has a `name` and `arguments`. Arguments that cannot be read are a string."""
+        """Find calls, each with a `name` and `arguments`. Unreadable arguments are a string."""
         mark = self.mark_in(text, first)
         if mark is None:
             return _unmarked_calls(text, first)
@@ -120,7 +120,7 @@ class CallFormat:
         return self.mark_in(text, start)
 
     def before(self, text: str, call: Node) -> str:
-        """What the reply says before that call."""
+        """Return what the reply says before a call, without the call's mark or wrapping."""
         text = text[: call.start]
         if mark := self.mark_in(text):
             text = text[: mark.start()]

@@ -104,7 +104,7 @@ def _for_the_prompt(schema: Schema, prompt: PromptTokens) -> Schema:
 
 
 class SchemaReader(PathReader):
-    """For a prompt whose every reply must fit the schema."""
+    """Reads the paths of a prompt whose every reply must fit the schema."""
 
     def __init__(self, member: Member, question: Question, schema: Schema) -> None:
         super().__init__(member, question)

@@ -52,7 +52,7 @@ def whole_text(path: Reasoning) -> str:
 
 
 class Splitter:
-    """For one model's replies."""
+    """Splits one model's replies into their fields."""
 
     def __init__(self, whole: Group, schema: Schema) -> None:
         self._whole = whole

@@ -62,7 +62,7 @@ def _sentences(passages: Sequence[str]) -> Iterator[_Sentence]:
 
 
 class Index:
-    """Its time and memory are linear in the context. A place is the number of a sentence in it."""
+    """Searches a context's sentences, in linear time and memory. A place is a sentence's number."""
 
     def __init__(self, passages: tuple[str, ...]) -> None:
         self._passages = passages

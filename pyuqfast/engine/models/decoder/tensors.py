@@ -10,7 +10,7 @@ from pyuqfast.errors import UnsupportedModelError
 
 
 class Tensors:
-    """Those whose names begin with `prefix`. It notes which are never asked for."""
+    """The tensors whose names begin with `prefix`. It notes which are never asked for."""
 
     def __init__(
         self, named: Mapping[str, Tensor | Stored], prefix: str = "", unused: set[str] | None = None

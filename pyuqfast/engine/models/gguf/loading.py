@@ -54,7 +54,7 @@ def _check_tokenizer(file: GgufFile, tokenizer: Any, config: Any, name: str) -> 
 
 
 def _in_words(file: GgufFile, device: torch.device, dtype: torch.dtype) -> str:
-    """What became of the matrices."""
+    """Say which formats of matrix were kept, and which were expanded."""
     counts = Counter(
         x.type.name for name, x in file.tensors.items() if len(x.shape) > 1 and x.type.name != "F32"
     )
