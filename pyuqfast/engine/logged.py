@@ -122,7 +122,8 @@ class Log:
                 # A lone space is an empty token. Otherwise it belongs to the word after it.
                 if not (i and not self.token(i - 1).strip() and token):
                     space = text[len(text[:end].rstrip()) : end]
-                    self.lost_spaces |= {i: space} if space else {}
+                    if space:
+                        self.lost_spaces[i] = space
                     end -= len(space)
 
 
@@ -158,7 +159,8 @@ class Follower:
             for answer in answers:
                 if answer in high:
                     high[answer] += share
-                    low[answer] += share if len(answers) == 1 else 0
+                    if len(answers) == 1:
+                        low[answer] += share
         return [(_log(low[answer]), _log(high[answer])) for answer in self._candidates]
 
     def ratings(self, path: LoggedPath) -> list[float]:

@@ -39,9 +39,9 @@ _CACHING_STEPS = [(3, 3, 6), (1, 1, 1), (1, 1, 1), (3, 2, 3)]
 
 
 def shared_runner(model: ModelInfo, store: Store, findings: Findings, route: str) -> Runner:
-    """On our decoder, or else on transformers' pass. Each is proven the first time that it is used.
+    """Build a runner on our decoder, or else on transformers' forward pass.
 
-    Raises UnsupportedModelError, with the reason.
+    Each is proven at its first use. If neither fits, UnsupportedModelError gives the reason.
     """
     _check_config(model)
     spec = None
@@ -58,7 +58,8 @@ def shared_runner(model: ModelInfo, store: Store, findings: Findings, route: str
             if fault:
                 raise UnsupportedModelError(f"{cause} and {fault}") from cause
     runner = Runner(model, store, findings, route, spec)
-    runner.parts |= {"decoder": f"transformers', because {fault}"} if fault else {}
+    if fault:
+        runner.parts["decoder"] = f"transformers', because {fault}"
     return runner
 
 
@@ -90,7 +91,7 @@ def _proven_spec(model: ModelInfo, findings: Findings, route: str) -> Spec:
 
 
 def _proven_shapes(model: ModelInfo, findings: Findings) -> list[AttentionShape]:
-    """This judges transformers' pass over a tree. Triton's kernels have checks of their own."""
+    """Check transformers' pass over a tree. Triton's kernels have checks of their own."""
     others = set(_layer_types(model)) - {"full_attention", "sliding_attention"}
     if others:
         raise UnsupportedModelError(f"it has {min(others)} layers")
@@ -119,7 +120,7 @@ def _compare_with_plain_passes(model: ModelInfo, runner: Runner) -> None:
 
 
 def for_caching(model: ModelInfo) -> Abilities:
-    """The most that the model's cache can do. Raises UnsupportedModelError, with the reason."""
+    """Find the most that the model's cache can do, or raise UnsupportedModelError."""
     with _trial():
         store = Store(0)
         expected = _logits_of_a_tree(PlainBackend(model, store), store.tree, model, _CACHING_STEPS)
@@ -195,7 +196,7 @@ def _layer_types(model: ModelInfo) -> list[str]:
 
 
 def _check_config(model: ModelInfo) -> None:
-    """These show only in long sequences, where a trial does not reach."""
+    """Refuse the features that show only in long sequences, which a trial does not reach."""
     if model.fixed_rope_length is not None:
         raise UnsupportedModelError("its RoPE depends on the sequence's length")
     if getattr(model.config, "alibi", False):
@@ -217,7 +218,7 @@ def _check_windows(model: ModelInfo, windows: list[int]) -> None:
 
 
 def _stray_windows(model: ModelInfo) -> list[str]:
-    """The windows that the config names and that the model's own pass ignores."""
+    """Name the windows that the config names and that the model's own pass ignores."""
 
     def logits(**settings: int) -> Tensor:
         tokens = to_device([range(min(6, model.vocab_size))], model.device)
@@ -232,7 +233,7 @@ def _stray_windows(model: ModelInfo) -> list[str]:
 def _logits_of_a_tree(
     backend: Backend, tree: TokenTree, model: ModelInfo, steps: Sequence[Sequence[int]]
 ) -> Tensor:
-    """The logits of a small tree that forks, and then grows from its cache."""
+    """Return the logits of a small tree that forks, and then grows from its cache."""
     rng = random.Random(0)
 
     def grow(node: int, count: int) -> int:
@@ -246,9 +247,9 @@ def _logits_of_a_tree(
             rows = list(backend.row_keys(tips, tips))
             found: dict[object, Tensor] = {}
             for chunk in backend.chunks(list(dict.fromkeys(rows))):
-                values = chunk.compute([])[0]
-                found.update(
-                    zip(chunk.keys, chunk.head(values) if chunk.head else values, strict=True)
-                )
+                values, _ = chunk.compute([])
+                if chunk.head:
+                    values = chunk.head(values)
+                found.update(zip(chunk.keys, values, strict=True))
             logits += [found[row] for row in rows]
         return torch.stack(logits).float().nan_to_num(neginf=0.0)

@@ -149,8 +149,10 @@ class OpenAISampler:
         body: dict[str, Any] = {"model": self.model, "stream": False, "options": options}
         # By default it cuts a long prompt in silence, and we would score paths of another prompt.
         body |= {"truncate": False, "shift": False}
-        options |= {"stop": stop} if stop else {}
-        body |= {"format": form["json_schema"]["schema"]} if form else {}
+        if stop:
+            options["stop"] = stop
+        if form:
+            body["format"] = form["json_schema"]["schema"]
         body |= {"messages": request.prompt} if is_chat else {"prompt": request.prompt, "raw": True}
         path = self._connection.url.path.removesuffix("/v1") + (
             "/api/chat" if is_chat else "/api/generate"

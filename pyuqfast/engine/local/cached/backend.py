@@ -72,7 +72,7 @@ class CachedBackend:
         self._model = model
         self._tree = store.tree
         self._pool = store.pool
-        self._can = abilities
+        self._abilities = abilities
         self.pass_tokens = _PASS_TOKENS
         self.incremental = model.fixed_rope_length is None
         each = _CHECKPOINTS_PER_PATH * abilities.state_bytes
@@ -95,7 +95,7 @@ class CachedBackend:
         self._cache_name = ""
 
     def row_keys(self, nodes: list[int], ends: list[int]) -> Sequence[Hashable]:
-        """A pair is the plain backend's key."""
+        """Key each row by its node, or past a fixed RoPE's length as the plain backend does."""
         if (limit := self._model.fixed_rope_length) is None:
             return nodes
         rows = zip(nodes, ends, self._tree.positions(ends), strict=True)
@@ -114,7 +114,9 @@ class CachedBackend:
         for read, logits in self._forward([n for n, k in zip(nodes, known, strict=True) if not k]):
             if read and not self.head:
                 yield Chunk(read, functools.partial(self._uploaded, logits))
-        for start in range(0, len(nodes) if self.head else 0, self._model.max_logit_rows):
+        if not self.head:
+            return
+        for start in range(0, len(nodes), self._model.max_logit_rows):
             some = nodes[start : start + self._model.max_logit_rows]
             yield Chunk(some, functools.partial(self._hidden, some), self.head)
 
@@ -152,7 +154,7 @@ class CachedBackend:
             self._checkpoints.trim()
 
     def _branches(self, wanted: list[int]) -> tuple[dict[int, list[int]], dict[int, Any]]:
-        """The children of each node on the way from the nearest checkpoints, and those."""
+        """Find the ways from the nearest checkpoints: each node's children, and the starts."""
         children = defaultdict(list)
         starts = {}
         seen = set()
@@ -186,21 +188,21 @@ class CachedBackend:
         return _Run(start, nodes, stops)
 
     def _next_batch(self, waiting: list[_Run]) -> tuple[list[_Run], int]:
-        """Some runs, and the tokens by which all advance. There is no padding among those."""
+        """Choose runs for a pass, and the number of tokens by which all of them advance."""
         first = waiting[0]
         batch: list[_Run] = []
         longest = 0
         if first.start is None:
             count = first.next_stop
-            return [first], min(count, self.pass_tokens) if self._can.takes_runs else count
+            return [first], min(count, self.pass_tokens) if self._abilities.takes_runs else count
         for run in waiting:
-            if run.start and (self._can.pads or run.start.length == first.start.length):
+            if run.start and (self._abilities.pads or run.start.length == first.start.length):
                 longest = max(longest, run.start.length)
                 full = len(batch) == self.most_paths or longest * len(batch) > self._most_tokens
                 if full:
                     break
                 batch.append(run)
-        most = max(self.pass_tokens // len(batch), 1) if self._can.takes_runs else 1
+        most = max(self.pass_tokens // len(batch), 1) if self._abilities.takes_runs else 1
         return batch, min(most, *(run.next_stop for run in batch))
 
     # One pass
@@ -208,7 +210,7 @@ class CachedBackend:
     def _pass(
         self, batch: list[_Run], count: int, read: set[int], needed: set[Checkpoint | None]
     ) -> tuple[list[Checkpoint], Any]:
-        """`needed` are the checkpoints that other runs will start from."""
+        """Forward `count` tokens of each run. Other runs will start from those `needed`."""
         tree = self._tree
         device = self._model.device
         nodes = [node for run in batch for node in run.nodes[:count]]
@@ -230,7 +232,8 @@ class CachedBackend:
             is_real = np.arange(lengths.max() + count) >= (lengths.max() - lengths)[:, None]
             options["attention_mask"] = to_device(is_real, device)
         cache = self._cache_for([run.start for run in batch], needed)
-        options |= {} if cache is None else {self._cache_name: cache}
+        if cache is not None:
+            options[self._cache_name] = cache
         output = self._view(input_ids=tokens, use_cache=True, return_dict=True, **options)
 
         self._cache_name = next((name for name in _CACHE_NAMES if output.get(name) is not None), "")
@@ -242,11 +245,11 @@ class CachedBackend:
             [n for n, has in zip(nodes, tree.has_keys(nodes), strict=True) if not has]
         )
         tree.mark_forwarded(nodes, False)
-        ends = [
-            self._checkpoints.add(node, length, run.start, lasting=run.stops.get(node, False))
-            for run, length in zip(batch, (lengths + count).tolist(), strict=True)
-            for node in [run.nodes[count - 1]]
-        ]
+        ends = []
+        for run, length in zip(batch, (lengths + count).tolist(), strict=True):
+            last = run.nodes[count - 1]
+            is_lasting = run.stops.get(last, False)
+            ends.append(self._checkpoints.add(last, length, run.start, lasting=is_lasting))
         self._live = _Live(output[self._cache_name], parts, ends)
         if not self._tap:
             return ends, output.logits.to(device)[which[0], which[1]]
@@ -260,13 +263,14 @@ class CachedBackend:
         live = self._live
         self._live = None
         goes_on = live is not None and live.rows == starts
-        for i, row in enumerate(live.rows if live else ()):
-            if live and (not goes_on or row in needed or self._checkpoints.is_worth_copying(row)):
-                self._checkpoints.fill(row, live.parts.skeleton, live.parts.row(i))
-            else:
-                self._checkpoints.forget([row.node])
-        if live and goes_on:
-            return live.cache
+        if live:
+            for i, row in enumerate(live.rows):
+                if not goes_on or row in needed or self._checkpoints.is_worth_copying(row):
+                    self._checkpoints.fill(row, live.parts.skeleton, live.parts.row(i))
+                else:
+                    self._checkpoints.forget([row.node])
+            if goes_on:
+                return live.cache
         if not (rows := [start for start in starts if start]):
             return None
         del live  # before its successor is allocated
