@@ -1,5 +1,6 @@
 // A decoder layer over reused buffers. From Python it would take a dozen calls and as many
-// allocations, which are a third of a decode step. pyuqfast/engine/kernels/spec.py describes its parts.
+// allocations, which are a third of a decode step. pyuqfast/engine/kernels/spec.py describes its
+// parts.
 #pragma once
 
 #include <optional>
