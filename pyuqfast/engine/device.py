@@ -1,7 +1,7 @@
 """The widths, the memory budgets and the kernels that suit each kind of device.
 
-The engine asks a `Device` for these and does not test which device it is on. Only the functions
-that launch a kernel or copy a tensor look at where their tensors are.
+The engine asks a `Device` for these. Code that launches a kernel, or that allocates or copies a
+tensor, still looks at where its own tensors are.
 """
 
 import torch

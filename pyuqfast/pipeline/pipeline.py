@@ -146,7 +146,7 @@ class Pipeline:
         self._check_fitted(self._settings_of(record_type, mode, parts))
 
     def check(self, record: "Record") -> None:
-        """Raise InputError if they do not suit this one."""
+        """Raise InputError if the options, the policy or the probe do not suit this record."""
         settings = self.settings_for(record)
         record.check(self)
         self._check_fitted(settings)
@@ -176,14 +176,14 @@ class Pipeline:
         settings |= estimate.settings
         return replace(estimate, settings=settings, input_digest=record.input_digest)
 
-    def or_failure(self, job: Job[Estimate], place: str = "") -> Job[Estimate]:
+    def or_failure(self, job: Job[Estimate]) -> Job[Estimate]:
         """Make a fault of one request its result, so that the rest of the batch goes on."""
         try:
             return (yield from job)
         except Exception as error:
             if fails_every_record(error):
-                raise SamplerError(f"{place}: {error}" if place else str(error)) from None
-            return self.failure(error, place)
+                raise SamplerError(str(error)) from None
+            return self.failure(error)
 
     def failure(self, error: Exception, place: str = "") -> Estimate:
         message = f"{place}: {cause_of(error)}" if place else cause_of(error)

@@ -16,7 +16,7 @@ _QUESTION_REACH = 500  # characters at each end of a long question that a result
 
 
 def line_of(pipeline: Pipeline, entry: Entry) -> Job[dict[str, Any]]:
-    """A bad entry gives a line that says so."""
+    """Make an entry's result line. A bad entry gives a line that says so."""
     if record := entry.record:
         # Options or a policy that suit no such request stop the run.
         pipeline.check_kind(type(record), record.mode, record.parts)
