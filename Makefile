@@ -8,9 +8,10 @@ NATIVE := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # A file's tests stay in one process, since they share models, servers and builds.
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+ARM_CXX := aarch64-linux-gnu-g++ -std=c++17 -O2 -Wall -Wextra -Werror -Wno-psabi -Icsrc -DPYUQFAST_LANES=4
 FLOOR_TESTS := $(addprefix tests/,calibration cli kinds method prompts records serving test_ensemble.py engine/models/test_checkpoints.py engine/models/test_identity.py)
 
-.PHONY: demo test test-manual test-other-dtype test-long test-guarantee lint pins format bench wheels gpu-packages gpu-check gpu-proofs test-emulated test-sanitized test-floors test-peers test-servers test-templates test-vocabularies test-families clean
+.PHONY: demo test test-manual test-other-dtype test-long test-guarantee lint pins format bench wheels gpu-packages gpu-check gpu-proofs test-arm test-emulated test-sanitized test-floors test-peers test-servers test-templates test-vocabularies test-families clean
 
 demo: $(VENV)/.built  ## Answer an easy question and a hard one
 	$(BIN)/pyuqfast ask --model $(DEMO_MODEL) --n-paths 8 --seed 0 \
@@ -70,6 +71,17 @@ test-emulated: $(VENV)/.dev
 	PYUQFAST_CUDA=OFF $(BIN)/pip install -q --no-deps --upgrade --target build/emulated . \
 	  -Ccmake.define.PYUQFAST_EMULATE_AVX512=ON
 	.ci/python_with $(BIN)/python build/emulated -m pytest -m "isa and not cuda" -k "not torch-"
+
+# The eight-bit products on Arm, with and without its dot product. It needs Debian's
+# g++-aarch64-linux-gnu and qemu-user, or their like.
+test-arm: $(VENV)/.dev
+	mkdir -p build/arm
+	$(ARM_CXX) -c csrc/cpu/kernels.cpp -o build/arm/baseline.o -DPYUQFAST_ISA=baseline
+	$(ARM_CXX) -c csrc/cpu/kernels.cpp -o build/arm/dotprod.o -DPYUQFAST_ISA=neon_dotprod -march=armv8.2-a+dotprod
+	$(ARM_CXX) -static tests/engine/models/linear_driver.cpp csrc/cpu/dispatch.cpp csrc/cpu/threads.cpp \
+	  build/arm/baseline.o build/arm/dotprod.o -o build/arm/linear
+	PYUQFAST_DRIVER="qemu-aarch64 -cpu max build/arm/linear neon_dotprod" $(BIN)/pytest tests/engine/models/test_byte_products.py
+	PYUQFAST_DRIVER="qemu-aarch64 -cpu cortex-a53 build/arm/linear baseline" $(BIN)/pytest tests/engine/models/test_byte_products.py
 
 # The native code under AddressSanitizer and UBSan. Python itself leaks, so leaks are not sought.
 test-sanitized: $(VENV)/.dev

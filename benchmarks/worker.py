@@ -1,6 +1,6 @@
 """Times workloads in a process of their own, with whichever pyuqfast this Python has installed.
 
-    python -P benchmarks/worker.py MODEL [DTYPE]
+    python -P benchmarks/worker.py MODEL [DTYPE|default [QUANTIZE]]
 
 Each line of input is a method of `Work` and its arguments, as JSON. Each line of output has its
 seconds, the memory that it added, and the process's peak memory.
@@ -20,8 +20,9 @@ from pyuqfast.engine.models import loading
 
 
 class Work:
-    def __init__(self, name: str, dtype: str | None = None) -> None:
-        model, tokenizer = loading.load(name, "cpu", dtype, None)
+    def __init__(self, name: str, dtype: str = "default", *quantize: str) -> None:
+        asked_dtype = None if dtype == "default" else dtype
+        model, tokenizer = loading.load(name, "cpu", asked_dtype, None, None, *quantize)
         self.model, self._rng = loading.adopt(model), random.Random(0)
         self._engine, self._scorer = Engine(model, draft_rows=0), Scorer(model, tokenizer)
         self.sample(8, 2, 2)

@@ -269,6 +269,9 @@ class Checkpoint(Options):
     dtype: Annotated[str | None, Role.FREE] = option(  # a run compares the dtype that results
         None, "float32, bfloat16 or float16. Default: the fastest."
     )
+    quantize: Annotated[str | None, Role.FREE] = option(  # a run compares the weights that result
+        None, "q8_0 quantises a checkpoint as it loads, for speed on a CPU."
+    )
     device: Annotated[str | None, Role.FREE] = option(None, "Default: a GPU if there is one.")
     model_kwargs: dict[str, Any] | None = option(None, "For transformers' from_pretrained.")
 

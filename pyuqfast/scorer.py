@@ -66,6 +66,7 @@ class Scorer:
         *,
         device: "str | torch.device | None" = None,
         dtype: "str | torch.dtype | None" = None,
+        quantize: str | None = None,
         revision: str | None = None,
         model_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
@@ -75,6 +76,7 @@ class Scorer:
         A GGUF file on the Hub is named like ``owner/repo:Q4_K_M``. `options` go to the constructor.
 
         By default it runs on a GPU if there is one, in the fastest dtype that the device has.
+        ``quantize="q8_0"`` quantises a checkpoint as it loads, which makes it another model.
         `model_kwargs`, such as `quantization_config`, `device_map` or `trust_remote_code`, go to
         transformers.
         """
@@ -87,7 +89,12 @@ class Scorer:
         )
         if policy and not has_a_dtype and policy.settings.get("mode") != "ensemble":
             dtype = policy.settings.get("dtype")
-        model, tokenizer = loading.load(name_or_folder, device, dtype, revision, model_kwargs)
+        fitted = policy or options.get("probe")
+        if fitted and quantize is None and fitted.settings.get("mode") != "ensemble":
+            quantize = fitted.settings.get("quantize")
+        model, tokenizer = loading.load(
+            name_or_folder, device, dtype, revision, model_kwargs, quantize
+        )
         return cls(loading.adopt(model), tokenizer, **options)
 
     @classmethod

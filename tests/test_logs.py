@@ -193,7 +193,7 @@ def test_bad_input_is_named(reply, options, message):
 
 @pytest.mark.hub
 def test_the_bounds_hold_a_real_models_mean_closely():
-    model, tokenizer = loading.load(SMOL, "cpu", "float32", None)
+    model, tokenizer = loading.load(SMOL, "cpu", "float32", None, keeps_16_bits=False)
     prompt = "Q: What is 9 + 8?\nA:"
     texts = [f" 9 + 8 = {answer}. The answer is {answer}.\n" for answer in (17, 17, 16)]
     start, choices = len(tokenizer.encode(prompt)), []

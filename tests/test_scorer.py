@@ -287,7 +287,7 @@ def test_real_models_reach_the_cue_and_score_as_their_text_does(name, least):
 
 @pytest.fixture(scope="module")
 def smol():
-    return loading.load(SMOL, "cpu", "float32", None)
+    return loading.load(SMOL, "cpu", "float32", None, keeps_16_bits=False)
 
 
 @pytest.mark.hub

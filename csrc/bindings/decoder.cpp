@@ -23,13 +23,20 @@ void linear(const Argument& input, const std::vector<py::object>& weights,
       input.dtype(),           rows, input.array_like(rows * inputs, input, "input"),
       static_cast<int>(count), {},   gated,
       activation_named(name)};
+  const bool is_quantised = std::any_of(weights.begin(), weights.end(), [](py::handle weight) {
+    return py::hasattr(weight, "format");
+  });
   for (size_t i = 0; i < count; ++i) {
-    const cpu::Matrix weight = as_matrix(weights[i], input, !py::hasattr(weights[0], "format"));
+    const cpu::Matrix weight = as_matrix(weights[i], input, !is_quantised);
+    const Argument& output = outputs[gated ? 0 : i];
+    const bool is_float = output.dtype() == DType::kFloat32;
+    void* to = is_float ? output.array<float>(rows * weight.rows, input, "an output")
+                        : output.array_like(rows * weight.rows, input, "an output");
     require(weight.columns == inputs, "a weight must be [outputs, inputs]");
-    call.layers[i] = {
-        weight,
-        biases[i] ? biases[i]->array_like(weight.rows, input, "a bias") : nullptr,
-        {outputs[gated ? 0 : i].array_like(rows * weight.rows, input, "an output"), weight.rows}};
+    call.layers[i] = {weight,
+                      biases[i] ? biases[i]->array_like(weight.rows, input, "a bias") : nullptr,
+                      {to, weight.rows},
+                      is_float};
     require(!gated || weight.rows == call.layers[0].weight.rows,
             "a gated pair must be of one size");
   }
@@ -37,28 +44,29 @@ void linear(const Argument& input, const std::vector<py::object>& weights,
   kernels().linear(&call, 1);
 }
 
-void expand(const py::object& weight, const Argument& rows, const Argument& output) {
+void expand(const py::object& weight, const Argument& output) {
   const cpu::Matrix matrix = quantised_matrix(weight);
   require(output.on_cpu(), "output must be on the CPU");
-  const int64_t count = rows.count();
-  const cpu::ExpandCall call = {output.dtype(), matrix, count,
-                                rows.array<int64_t>(count, output, "rows"),
-                                output.array_like(count * matrix.columns, output, "output")};
-  require_indices(call.rows, count, matrix.rows, "a row is out of range");
+  const cpu::ExpandCall call = {output.dtype(), matrix,
+                                output.array_like(matrix.rows * matrix.columns, output, "output")};
   py::gil_scoped_release unlocked;
   kernels().expand(call);
 }
 
+// The weight and the output are of one dtype. The input is of that dtype, or of float32.
 void norm(const Argument& input, const Argument& weight, const Argument& output, float epsilon,
           float offset) {
   require(input.on_cpu() && input.last_size() > 0, "input must be on the CPU, and have columns");
+  const bool has_float_input = input.dtype() == DType::kFloat32;
+  require(output.on_cpu(), "output must be on the CPU");
   const cpu::NormCall call = {
-      input.dtype(),
+      output.dtype(),
       input.count(1),
       input.last_size(),
-      input.array_like(input.count(), input, "input"),
-      {weight.array_like(input.last_size(), input, "weight"), epsilon, offset},
-      output.array_like(input.count(), input, "output")};
+      input.array_like(input.count(), has_float_input ? input : output, "input"),
+      {weight.array_like(input.last_size(), output, "weight"), epsilon, offset},
+      output.array_like(input.count(), output, "output"),
+      has_float_input};
   py::gil_scoped_release unlocked;
   kernels().norm(call);
 }
@@ -76,7 +84,7 @@ cpu::Heads as_heads(const Tensor& t, DType dtype, int64_t tokens, int head_dim =
 cpu::AttentionCall planned_attention(const Argument& cache, const Indices& slots,
                                      const cpu::TilePlan& plan, float scale, float softcap) {
   cpu::AttentionCall call = {};
-  call.dtype = cache.dtype();
+  call.dtype = call.output_dtype = cache.dtype();
   call.tokens = slots.size();
   call.slots = slots.data();
   const int64_t capacity = cache.dims == 4 ? cache.shape[2] : 0;
@@ -132,15 +140,14 @@ class DecoderLayer {
     pass.tokens = slots.size();
     pass.wanted = wanted ? wanted->size() : pass.tokens;
     pass.rows = wanted ? wanted->data() : nullptr;
-    require(input.on_cpu() && input.dtype() == layer_.dtype && !memory.empty() && pass.wanted > 0,
-            "the input is not this layer's");
+    require(input.on_cpu() && !memory.empty() && pass.wanted > 0, "the input is not this layer's");
     if (const auto* attention = std::get_if<cpu::Attention>(&layer_.mixer)) {
       bind_attention(*attention, slots, memory, plan.cast<const cpu::TilePlan&>(), pass);
     } else {
-      bind_history(input, memory, plan.cast<const cpu::History&>(), pass);
+      bind_history(memory, plan.cast<const cpu::History&>(), pass);
     }
-    const void* from = input.array_like(pass.tokens * layer_.hidden_size, input, "input");
-    void* to = output.array_like(pass.tokens * layer_.hidden_size, input, "output");
+    const float* from = input.array<float>(pass.tokens * layer_.hidden_size, input, "input");
+    float* to = output.array<float>(pass.tokens * layer_.hidden_size, input, "output");
     return [=, &layer = layer_] { cpu::run_layer(kernels(), layer, pass, from, to); };
   }
 
@@ -150,9 +157,10 @@ class DecoderLayer {
                       cpu::LayerPass& pass) const {
     const cpu::AttentionCall& call = pass.attention =
         planned_attention(memory[0], slots, plan, scale_, softcap_);
-    require(call.dtype == layer_.dtype && call.cache.size == 2 * mixer.head_size &&
-                call.cache.heads == mixer.key_heads,
+    require(call.cache.size == 2 * mixer.head_size && call.cache.heads == mixer.key_heads,
             "the cache is not this layer's");
+    require(size_of(call.dtype) == size_of(layer_.dtype), "the cache is not this layer's");
+    pass.attention.output_dtype = layer_.dtype;
     require(call.queries == pass.wanted, "the plan is for other rows");
     cpu::RotateCall& rotation =
         pass.rotation = {layer_.dtype, pass.tokens, 0, {}, {}, nullptr, nullptr};
@@ -164,8 +172,10 @@ class DecoderLayer {
     rotation.sin = rotation.cos + pass.tokens * rotation.pairs;
   }
 
-  void bind_history(const Argument& like, const std::vector<Argument>& memory,
-                    const cpu::History& plan, cpu::LayerPass& pass) const {
+  void bind_history(const std::vector<Argument>& memory, const cpu::History& plan,
+                    cpu::LayerPass& pass) const {
+    const Argument& like = memory[0];
+    require(like.on_cpu() && like.dtype() == layer_.dtype, "the memory is not this layer's");
     const auto* recurrent = std::get_if<cpu::Recurrent>(&layer_.mixer);
     const cpu::Filter& filter =
         recurrent ? recurrent->filter : std::get<cpu::ShortConvolution>(layer_.mixer).filter;

@@ -45,24 +45,27 @@ inline cpu::Matrix quantised_matrix(py::handle weight) {
   return matrix;
 }
 
-// From a `Quantised`, or from a tensor of `like`'s dtype.
+// From a `Quantised`, or from a tensor. That has `like`'s dtype, or any if `like` is in float32.
 inline cpu::Matrix as_matrix(py::handle weight, const Tensor& like,
                              bool may_be_transposed = false) {
   if (py::hasattr(weight, "format")) return quantised_matrix(weight);
   Tensor stored = weight.cast<Argument>();
   require(stored.dims >= 2 && stored.count() > 0, "a weight must be [outputs, inputs]");
   const int64_t rows = stored.count(1), columns = stored.last_size();  // experts are stacked
-  const int64_t element = stored.dtype() == DType::kFloat32 ? 4 : 2;
+  const int64_t element = size_of(stored.dtype());
   const bool transposed = may_be_transposed && stored.dims == 2 && !stored.contiguous();
   if (transposed) {
     std::swap(stored.shape[0], stored.shape[1]);
     std::swap(stored.strides[0], stored.strides[1]);
   }
+  require(stored.on_cpu(), "a weight must be on the CPU");
+  const bool is_widened = like.dtype() == DType::kFloat32;
   return {cpu::Format::kPlain,
-          stored.array_like(rows * columns, like, "a weight"),
+          stored.array_like(rows * columns, is_widened ? stored : like, "a weight"),
           rows,
           columns,
           element * (transposed ? 1 : columns),
+          stored.dtype(),
           transposed};
 }
 
@@ -126,7 +129,7 @@ class LayerReader {
   }
 
   cpu::Linear slice(const cpu::Linear& whole, int64_t first, int64_t rows) const {
-    const int64_t element = like_.dtype() == DType::kFloat32 ? 4 : 2;
+    const int64_t element = size_of(like_.dtype());
     return {whole.weight.slice(first, rows),
             whole.bias ? static_cast<const char*>(whole.bias) + first * element : nullptr};
   }

@@ -70,13 +70,17 @@ void draw(const Argument& logits, const Argument& rows, const Argument& uniforms
 }
 
 py::dict build_info() {
-  py::list supported;
+  py::list isas, builds;
   for (const cpu::Build& build : cpu::builds()) {
-    if (build.supported && !build.bf16_dot) supported.append(build.isa);
+    if (!build.supported) continue;
+    builds.append(build.name);
+    if (!isas.contains(build.isa)) isas.append(build.isa);
   }
   py::dict info;
   info["cpu_isa"] = cpu::active_build().isa;
-  info["cpu_isas"] = supported;
+  info["cpu_isas"] = isas;
+  info["cpu_build"] = cpu::active_build().name;
+  info["cpu_builds"] = builds;
   info["cpu_bf16_dot"] = cpu::active_build().bf16_dot;
 #ifdef PYUQFAST_CUDA_ARCHITECTURES
   info["cuda_architectures"] = py::str(PYUQFAST_CUDA_ARCHITECTURES).attr("split")();

@@ -14,6 +14,8 @@ namespace pyuqfast {
 
 enum class DType { kFloat32, kBFloat16, kFloat16 };
 
+PYUQFAST_INLINE constexpr int64_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
 struct BFloat16 {
   uint16_t bits;
 };

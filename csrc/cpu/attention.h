@@ -8,24 +8,37 @@
 
 #include "cpu/kernels.h"
 #include "cpu/product.h"
+#include "cpu/thin_attention.h"
 #include "cpu/threads.h"
 
 namespace pyuqfast::cpu::PYUQFAST_ISA {
 
 constexpr int kBlockKeys = 48;
 constexpr int kLeastPartKeys = 192;
+// A run of so many keys, if few lanes see it, goes to thin_attention.h.
+constexpr int kLeastThinKeys = 6;
+constexpr int kThinKeysAhead = 32;  // how far ahead its slots are fetched
 
-// cap * tanh(x / cap)
-PYUQFAST_INLINE Vec soft_cap(Vec x, float cap) {
-  const Vec y = x / cap, square = y * y;
-  const Vec series = y + y * square * (-1.f / 3 + square * (2.f / 15 - square * (17.f / 315)));
-  const Vec e = Exp(2)(y > 0 ? -y : y), far = (1 - e) / (1 + e);
-  return cap * (square < 0.0625f ? series : y > 0 ? far : -far);  // 1 - e cancels near 0
+// Calls `body` with a value of the type that the call's queries, keys and values have.
+template <class T, class Body>
+PYUQFAST_INLINE void with_input_type(const AttentionCall& call, Body body) {
+  if (call.has_float_inputs) return body(float{});
+  body(T{});
+}
+
+template <class From, class To>
+PYUQFAST_INLINE void convert(const From* from, int64_t size, To* to) {
+  if constexpr (std::is_same_v<From, To>) {
+    std::memcpy(to, from, size * sizeof(To));
+  } else {
+    for (int64_t i = 0; i < size; i += kLanes) store(to + i, load(from + i, size - i), size - i);
+  }
 }
 
 template <class T>
 class AttentionTask {
   using Words = WordsOf<T>;
+  static constexpr int kMostThinLanes = Words::kElements == 2 ? 2 : 4;
 
  public:
   // A state is what the tile has summed so far: for each column, its values, maximum and total.
@@ -46,7 +59,8 @@ class AttentionTask {
     const int64_t key_words = round_up(depth_, kLanes);
     const int64_t value_words = round_up(call.value.size, kRowMultiple);
     const int64_t vectors = state_vectors(call) + columns_ * (key_words + kBlockKeys + 1) +
-                            kBlockKeys * (key_words + value_words) / kLanes;
+                            kBlockKeys * (key_words + value_words) / kLanes +
+                            kMostThinLanes * thin_vectors();
     Vec* free = static_cast<Vec*>(scratch(Slot::kTask, vectors * sizeof(Vec)));
     const auto take = [&](int64_t count, int64_t stride) {
       return Columns{std::exchange(free, free + count * stride), stride};
@@ -54,6 +68,7 @@ class AttentionTask {
     queries_ = take(columns_, key_words);
     scores_ = take(columns_, kBlockKeys);
     query_bit_ = reinterpret_cast<Bits*>(take(columns_, 1).vectors);
+    thin_memory_ = take(kMostThinLanes, thin_vectors());
     keys_ = take(kBlockKeys, key_words / kLanes);
     values_ = take(kBlockKeys, value_words / kLanes);
     gathered_bytes_ = (free - keys_.vectors) * sizeof(Vec);
@@ -65,14 +80,16 @@ class AttentionTask {
   void attend_to(int64_t part, int64_t parts) {
     const int64_t start = call_.offsets[tile_], keys = call_.offsets[tile_ + 1] - start;
     const int64_t first = start + keys * part / parts, end = start + keys * (part + 1) / parts;
-    NextSlots{this, call_.keys + first, call_.keys + end, kBlockKeys}.on_tile();
+    NextSlots{this, call_.keys + first, call_.keys + end, kThinKeysAhead}.on_tile();
     // A product's spare rows are never used, but leftover bits could be slow subnormals. The
     // bfloat16 dot product takes those for 0.
     if (Words::kElements == 1) std::memset(keys_.vectors, 0, gathered_bytes_);
     std::memset(sums_.vectors, 0, columns_ * (sums_.stride + 2) * sizeof(Vec));
     std::memset(query_bit_, 0, columns_ * sizeof(Bits));
-    pack_columns<Words>([&](int64_t lane) { return row<const T>(call_.query, lane); }, lanes_,
-                        call_.key.size, queries_);
+    with_input_type<T>(call_, [&](auto type) {
+      const auto query = [&](int64_t lane) { return row<const decltype(type)>(call_.query, lane); };
+      pack_columns<Words>(query, lanes_, call_.key.size, queries_);
+    });
     // Finite, so that a lane which has seen no key yet avoids -inf - -inf.
     for (int64_t j = 0; j < columns_; ++j) max_[j] = splat(-1e30f);
     for (int64_t lane = 0; lane < lanes_; ++lane) {
@@ -82,6 +99,11 @@ class AttentionTask {
       total_[lane / kLanes][lane % kLanes] = 1;
     }
     for (int64_t next = first; next < end;) {
+      if (const int64_t count = thin_keys(next, end)) {
+        attend_thinly(next, count, end);
+        next += count;
+        continue;
+      }
       const Block block = next_block(next, end);
       attend(block, end);
       next += block.count;
@@ -106,8 +128,10 @@ class AttentionTask {
       const Vec inverse = 1 / total_[j];
       for (int64_t d = 0; d < call_.value.size; ++d) sums_[j][d] *= inverse;
     }
-    unpack_columns(sums_, lanes_, call_.value.size, [&](int64_t lane, int64_t d, Vec values) {
-      store(row<T>(call_.output, lane) + d, values, call_.value.size - d);
+    with_dtype(call_.output_dtype, [&](auto type) {
+      unpack_columns(sums_, lanes_, call_.value.size, [&](int64_t lane, int64_t d, Vec values) {
+        store(row<decltype(type)>(call_.output, lane) + d, values, call_.value.size - d);
+      });
     });
   }
 
@@ -145,11 +169,67 @@ class AttentionTask {
     for (; block.count < kBlockKeys && first + block.count < end; ++block.count) {
       const uint32_t seen_by = call_.seen_by[first + block.count];
       const bool forks = 2 * __builtin_popcount(seen_by) <= __builtin_popcount(block.seen_by_all);
+      if (block.count > 0 && seen_by != call_.seen_by[first + block.count - 1] &&
+          thin_keys(first + block.count, lesser(end, first + block.count + kLeastThinKeys)))
+        break;
       if (block.count >= 12 && (forks || (seen_by & ~block.seen_by_any))) break;
       block.seen_by_any |= seen_by;
       block.seen_by_all &= seen_by;
     }
     return block;
+  }
+
+  int64_t thin_vectors() const { return ceil_div(call_.key.size + call_.value.size, kLanes); }
+
+  // Counts the keys from `first` on that the same few lanes see. A short run counts as none.
+  int64_t thin_keys(int64_t first, int64_t end) const {
+    const uint32_t seen_by = call_.seen_by[first];
+    if (__builtin_popcount(seen_by) * group_ > kMostThinLanes) return 0;
+    if (call_.key.size % kLanes || call_.value.size % kLanes) return 0;
+    int64_t count = 1;
+    while (first + count < end && call_.seen_by[first + count] == seen_by) ++count;
+    return count < kLeastThinKeys ? 0 : count;
+  }
+
+  void attend_thinly(int64_t first, int64_t count, int64_t end) {
+    ThinQuery<T> queries[kMostThinLanes];
+    int64_t lanes[kMostThinLanes];
+    int seeing = 0;
+    for (uint32_t left = call_.seen_by[first]; left; left &= left - 1) {
+      for (int64_t i = 0; i < group_; ++i, ++seeing) {
+        const int64_t lane = lanes[seeing] = __builtin_ctz(left) * group_ + i;
+        with_input_type<T>(call_, [&](auto type) {
+          queries[seeing] = ThinQuery<T>(call_, row<const decltype(type)>(call_.query, lane),
+                                         max_[lane / kLanes][lane % kLanes], thin_memory_[seeing]);
+        });
+      }
+    }
+    const T* cache = call_.cache.at<T>(head_, 0);
+    const int64_t stride = call_.cache.token_stride;
+    for (int64_t at = first, stop = first + count; at < stop; at += kLanes) {
+      const int64_t taken = lesser<int64_t>(kLanes, stop - at);
+      const T *slots[kLanes], *ahead[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        const int64_t key = at + lesser<int64_t>(i, taken - 1);
+        slots[i] = cache + call_.keys[key] * stride;
+        ahead[i] = cache + call_.keys[lesser(key + kThinKeysAhead, end - 1)] * stride;
+      }
+      for (int i = 0; i < seeing; ++i) queries[i].attend(slots, taken, ahead);
+    }
+    for (int i = 0; i < seeing; ++i) merge_lane(lanes[i], queries[i]);
+  }
+
+  // The query's maximum started from the lane's own, and so is the larger one.
+  void merge_lane(int64_t lane, const ThinQuery<T>& query) {
+    const int64_t j = lane / kLanes;
+    const Ints is_own = lane_numbers() == static_cast<int32_t>(lane % kLanes);
+    const Vec top = is_own ? splat(query.max_score()) : max_[j];
+    const Vec shrink = power_of_two<false>(max_[j] - top);
+    Vec* sums = sums_[j];
+    for (int64_t d = 0, size = call_.value.size; d < size; ++d)
+      sums[d] = is_own ? sums[d] * shrink + query.sum(d) : sums[d];
+    total_[j] = is_own ? total_[j] * shrink + query.total() : total_[j];
+    max_[j] = top;
   }
 
   void gather(const Block& block) {
@@ -244,7 +324,7 @@ class AttentionTask {
 
   const AttentionCall& call_;
   const int64_t tile_, head_, group_, lanes_, columns_, depth_;
-  Columns queries_, sums_, scores_, keys_, values_;
+  Columns queries_, sums_, scores_, thin_memory_, keys_, values_;
   Vec *max_, *total_;
   Bits* query_bit_;
   size_t gathered_bytes_;
@@ -252,14 +332,16 @@ class AttentionTask {
 
 template <class T>
 void attention_of(const AttentionCall& call) {
-  constexpr int64_t kStoreTokens = 64;
+  constexpr int64_t kStoreTokens = 16;
   const int64_t heads = call.key.heads;
   parallel_for(ceil_div(call.tokens, kStoreTokens), [&](int64_t task) {
     for (int64_t t = task * kStoreTokens; t < lesser((task + 1) * kStoreTokens, call.tokens); ++t) {
       for (int64_t head = 0; head < heads; ++head) {
         T* slot = call.cache.at<T>(head, call.slots[t]);
-        std::memcpy(slot, call.key.at<T>(head, t), call.key.size * sizeof(T));
-        std::memcpy(slot + call.key.size, call.value.at<T>(head, t), call.value.size * sizeof(T));
+        with_input_type<T>(call, [&](auto type) {
+          convert(call.key.at<decltype(type)>(head, t), call.key.size, slot);
+          convert(call.value.at<decltype(type)>(head, t), call.value.size, slot + call.key.size);
+        });
       }
     }
   });

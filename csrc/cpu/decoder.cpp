@@ -5,7 +5,6 @@
 #include <cstring>
 #include <numeric>
 
-#include "cpu/scalars.h"
 #include "cpu/threads.h"
 
 namespace pyuqfast::cpu {
@@ -20,26 +19,26 @@ class LayerRun {
         layer_(layer),
         pass_(pass),
         dtype_(layer.dtype),
-        element_(dtype_ == DType::kFloat32 ? 4 : 2),
+        element_(size_of(dtype_)),
         hidden_(layer.hidden_size),
         tokens_(pass.tokens) {}
 
-  void run(const void* input, void* output) {
+  void run(const float* input, float* output) {
     char* normed = buffer(Slot::kNormed, hidden_);
-    kernels_.norm({dtype_, tokens_, hidden_, input, layer_.before_mixer, normed});
+    kernels_.norm({dtype_, tokens_, hidden_, input, layer_.before_mixer, normed, true});
     const int64_t mixed_width = layer_.output.parts[0].weight.columns;
     char* mixed = buffer(Slot::kAttended, mixed_width);
     std::visit([&](const auto& mixer) { mix(mixer, normed, {mixed, mixed_width}); }, layer_.mixer);
     if (pass_.wanted < tokens_) {
       tokens_ = pass_.wanted;
-      keep_wanted(mixed, mixed, mixed_width);
-      keep_wanted(input, output, hidden_);
+      keep_wanted(mixed, mixed, mixed_width * element_);
+      keep_wanted(input, output, hidden_ * sizeof(float));
       input = output;
     }
-    mixed = reordered(mixed, mixed_width, layer_.output.input_order, Slot::kReordered);
+    mixed = reordered(mixed, mixed_width, layer_.output.input_order, dtype_);
     add_product(layer_.output.parts[0], mixed, layer_.after_mixer, input, output);
 
-    kernels_.norm({dtype_, tokens_, hidden_, output, layer_.before_mlp, normed});
+    kernels_.norm({dtype_, tokens_, hidden_, output, layer_.before_mlp, normed, true});
     if (layer_.experts) return add_experts(*layer_.experts, normed, output);
     char* inner = buffer(Slot::kProjected, layer_.dense->up.weight.rows);
     const LinearCall first = gated_product(*layer_.dense, normed, tokens_, inner);
@@ -52,22 +51,23 @@ class LayerRun {
     return static_cast<char*>(scratch(slot, tokens_ * columns * element_));
   }
 
-  Rows from_column(Rows rows, int64_t column) const {
-    return {static_cast<char*>(rows.data) + column * element_, rows.stride};
+  Rows from_column(Rows rows, int64_t column) const { return from_column(rows, column, dtype_); }
+
+  static Rows from_column(Rows rows, int64_t column, DType dtype) {
+    return {static_cast<char*>(rows.data) + column * size_of(dtype), rows.stride};
   }
 
-  void keep_wanted(const void* from, void* to, int64_t columns) const {
-    const int64_t bytes = columns * element_;
+  void keep_wanted(const void* from, void* to, int64_t bytes) const {
     for (int64_t i = 0; i < tokens_; ++i) {
       std::memmove(static_cast<char*>(to) + i * bytes,
                    static_cast<const char*>(from) + pass_.rows[i] * bytes, bytes);
     }
   }
 
-  char* reordered(char* rows, int64_t width, const std::vector<int32_t>& order, Slot slot) const {
+  char* reordered(char* rows, int64_t width, const std::vector<int32_t>& order, DType dtype) const {
     if (order.empty()) return rows;
-    char* result = buffer(slot, width);
-    with_dtype(dtype_, [&](auto type) {
+    char* result = static_cast<char*>(scratch(Slot::kReordered, tokens_ * width * size_of(dtype)));
+    with_dtype(dtype, [&](auto type) {
       parallel_for(ceil_div(tokens_, 8), [&](int64_t task) {
         for (int64_t t = 8 * task; t < std::min(8 * task + 8, tokens_); ++t) {
           const auto* from = reinterpret_cast<decltype(type)*>(rows) + t * width;
@@ -98,28 +98,29 @@ class LayerRun {
   }
 
   // output = residual + norm(linear(from)), or without the norm if the layer has none there.
-  void add_product(const Linear& linear, const void* from, const Norm& norm, const void* residual,
-                   void* output) const {
-    void* to = norm.weight ? buffer(Slot::kNormed, hidden_) : output;
+  void add_product(const Linear& linear, const void* from, const Norm& norm, const float* residual,
+                   float* output) const {
+    void* to = norm.weight ? scratch(Slot::kMixed, tokens_ * hidden_ * sizeof(float)) : output;
     LinearCall call = product(linear, from, tokens_, to);
+    call.layers[0].has_float_output = true;
     call.layers[0].residual = norm.weight ? nullptr : residual;
     call.layers[0].scale = layer_.residual_scale;
     kernels_.linear(&call, 1);
-    if (norm.weight) kernels_.norm({dtype_, tokens_, hidden_, to, norm, output, residual});
+    if (norm.weight) kernels_.norm({dtype_, tokens_, hidden_, to, norm, output, true, residual});
   }
 
-  Rows project(const void* normed) const {
+  Rows project(const void* normed, DType dtype) const {
     const Projection& projection = layer_.input;
-    char* all = buffer(Slot::kProjected, projection.width);
+    char* all =
+        static_cast<char*>(scratch(Slot::kProjected, tokens_ * projection.width * size_of(dtype)));
     LinearCall call = {dtype_, tokens_, normed, 0, {}, false, Activation::kNone};
     Rows to = {all, projection.width};
     for (const Linear& part : projection.parts) {
-      call.layers[call.count++] = {part.weight, part.bias, to};
-      to = from_column(to, part.weight.rows);
+      call.layers[call.count++] = {part.weight, part.bias, to, dtype == DType::kFloat32};
+      to = from_column(to, part.weight.rows, dtype);
     }
     kernels_.linear(&call, 1);
-    return {reordered(all, projection.width, projection.output_order, Slot::kReordered),
-            projection.width};
+    return {reordered(all, projection.width, projection.output_order, dtype), projection.width};
   }
 
   void gate(Rows input, Rows gates, Activation activation, int64_t size, Rows output) const {
@@ -147,13 +148,15 @@ class LayerRun {
 
   void mix(const Attention& mixer, const void* normed, Rows output) const {
     prefetch_slots();
-    Rows next = project(normed);
+    // In float, so that a query or a key is rounded only once, after its rotation.
+    Rows next = project(normed, DType::kFloat32);
     const auto take = [&](int64_t heads) {
       const Heads some = {next.data, heads, mixer.head_size, mixer.head_size, next.stride};
-      next = from_column(next, heads * mixer.head_size);
+      next = from_column(next, heads * mixer.head_size, DType::kFloat32);
       return some;
     };
     AttentionCall call = pass_.attention;
+    call.has_float_inputs = true;
     call.query = take(mixer.heads);
     call.key = take(mixer.key_heads);
     call.value = take(mixer.key_heads);
@@ -166,19 +169,21 @@ class LayerRun {
       if (rotation.pairs || norm.weight) kernels_.rotate(rotation);
     }
     kernels_.attention(call);
-    if (mixer.is_gated) gate(output, next, Activation::kSigmoid, output.stride, output);
+    if (mixer.is_gated)
+      kernels_.gate(
+          {dtype_, tokens_, output.stride, output, next, output, Activation::kSigmoid, true});
   }
 
   void mix(const ShortConvolution& mixer, const void* normed, Rows output) const {
     const int64_t size = mixer.filter.channels;
-    const Rows all = project(normed);
+    const Rows all = project(normed, dtype_);
     gate(all, from_column(all, 2 * size), Activation::kNone, size, all);
     convolve(mixer.filter, all, Activation::kNone, output.data);
     gate(output, from_column(all, size), Activation::kNone, size, output);
   }
 
   void mix(const Recurrent& mixer, const void* normed, Rows output) const {
-    const Rows all = project(normed), gates = from_column(all, mixer.gate_at);
+    const Rows all = project(normed, dtype_), gates = from_column(all, mixer.gate_at);
     const Rows channels = {buffer(Slot::kMixed, mixer.filter.channels), mixer.filter.channels};
     convolve(mixer.filter, from_column(all, mixer.channels_at), Activation::kSilu, channels.data);
     void* decays = scratch(Slot::kDecays, tokens_ * mixer.shape.heads * sizeof(float));
@@ -189,7 +194,7 @@ class LayerRun {
                     pass_.states, pass_.history});
     if (!mixer.shape.is_delta_rule) gate(output, gates, Activation::kSilu, output.stride, output);
     kernels_.norm({dtype_, tokens_ * output.stride / mixer.norm_size, mixer.norm_size, output.data,
-                   mixer.norm, output.data, nullptr, mixer.norm_groups});
+                   mixer.norm, output.data, false, nullptr, mixer.norm_groups});
     if (mixer.shape.is_delta_rule) gate(output, gates, Activation::kSilu, output.stride, output);
   }
 
@@ -197,23 +202,20 @@ class LayerRun {
   void route(const Experts& experts, const void* normed, int64_t picked, int32_t* chosen,
              float* weights) const {
     const int64_t count = experts.each.size(), width = count + 1, k = experts.top_k;
-    const Rows logits = {buffer(Slot::kMixed, width), width};
-    LinearCall call = {
-        dtype_, tokens_,          normed, 1, {{experts.router.weight, nullptr, logits}},
-        false,  Activation::kNone};
+    // In float, since a rounded logit would now and then choose another expert.
+    float* logits = static_cast<float*>(scratch(Slot::kMixed, tokens_ * width * sizeof(float)));
+    LinearCall call = {dtype_, tokens_, normed, 0, {}, false, Activation::kNone};
+    call.layers[call.count++] = {experts.router.weight, nullptr, {logits, width}, true};
     if (experts.shared_gate)
-      call.layers[call.count++] = {experts.shared_gate->weight, nullptr,
-                                   from_column(logits, count)};
+      call.layers[call.count++] = {
+          experts.shared_gate->weight, nullptr, {logits + count, width}, true};
     kernels_.linear(&call, 1);
 
     parallel_for(ceil_div(tokens_, 32), [&](int64_t task) {
       std::vector<float> values(width);
       std::vector<int32_t> ranked(count);
       for (int64_t t = 32 * task; t < std::min(32 * task + 32, tokens_); ++t) {
-        with_dtype(dtype_, [&](auto type) {
-          const auto* row = logits.at<decltype(type)>(t);
-          for (int64_t e = 0; e < count + !!experts.shared_gate; ++e) values[e] = to_float(row[e]);
-        });
+        std::copy_n(logits + t * width, count + !!experts.shared_gate, values.begin());
         // NaN has no place in an order. As infinity it still makes the weights NaN.
         std::replace_if(
             values.begin(), values.end() - 1, [](float x) { return std::isnan(x); }, INFINITY);
@@ -239,7 +241,7 @@ class LayerRun {
 
   // A pair is a token and an expert that it chose. Each expert's weights are read once, for all its
   // pairs.
-  void add_experts(const Experts& experts, const void* normed, void* output) const {
+  void add_experts(const Experts& experts, const void* normed, float* output) const {
     const int64_t count = experts.each.size(), picked = experts.top_k + !!layer_.dense;
     std::vector<int32_t> places(tokens_ * picked), token_of(places.size()), ends(count + 2);
     std::vector<float> weights(places.size());
@@ -283,7 +285,7 @@ class LayerRun {
 }  // namespace
 
 void run_layer(const Kernels& kernels, const DecoderLayer& layer, const LayerPass& pass,
-               const void* input, void* output) {
+               const float* input, float* output) {
   LayerRun(kernels, layer, pass).run(input, output);
 }
 

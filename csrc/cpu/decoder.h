@@ -87,8 +87,9 @@ struct LayerPass {
   float *decays, *states;
 };
 
-// `input` and `output` are [tokens, hidden size].
+// `input` and `output` are the residual stream, [tokens, hidden size]. It is float in every dtype,
+// since each layer's rounding of it would be half of a log-probability's error.
 void run_layer(const Kernels& kernels, const DecoderLayer& layer, const LayerPass& pass,
-               const void* input, void* output);
+               const float* input, float* output);
 
 }  // namespace pyuqfast::cpu

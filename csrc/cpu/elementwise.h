@@ -34,43 +34,58 @@ PYUQFAST_INLINE float sum_of_squares(const T* input, int64_t size) {
   return sum_of(squares);
 }
 
-template <class T>
-PYUQFAST_INLINE void norm_row(const T* input, int64_t size, const Norm& norm, const T* residual,
-                              T* output) {
+// T is the type of the norm's weight.
+template <class T, class Input, class Output>
+PYUQFAST_INLINE void norm_row(const Input* input, int64_t size, const Norm& norm,
+                              const float* residual, Output* output) {
   const float scale = 1 / sqrtf(sum_of_squares(input, size) / size + norm.epsilon);
   for (int64_t i = 0; i < size; i += kLanes) {
-    const auto part = [&](const T* from) { return load(from + i, size - i); };
+    const auto part = [&](const auto* from) { return load(from + i, size - i); };
     const Vec y = part(input) * scale * (part(static_cast<const T*>(norm.weight)) + norm.offset);
     store(output + i, residual ? y + part(residual) : y, size - i);
   }
 }
 
+template <class T, class Input, class Output>
+void norm_of(const NormCall& call) {
+  for_each_row(call.rows, call.size, [&](int64_t row) {
+    const int64_t at = row * call.size;
+    Norm own = call.norm;
+    if (call.groups > 1)
+      own.weight = static_cast<const T*>(own.weight) + row % call.groups * call.size;
+    norm_row<T>(static_cast<const Input*>(call.input) + at, call.size, own,
+                call.residual ? call.residual + at : nullptr,
+                static_cast<Output*>(call.output) + at);
+  });
+}
+
 inline void norm(const NormCall& call) {
   with_dtype(call.dtype, [&](auto type) {
     using T = decltype(type);
-    for_each_row(call.rows, call.size, [&](int64_t row) {
-      const int64_t at = row * call.size;
-      Norm own = call.norm;
-      if (call.groups > 1)
-        own.weight = static_cast<const T*>(own.weight) + row % call.groups * call.size;
-      norm_row(static_cast<const T*>(call.input) + at, call.size, own,
-               call.residual ? static_cast<const T*>(call.residual) + at : nullptr,
-               static_cast<T*>(call.output) + at);
-    });
+    if (call.residual) return norm_of<T, float, float>(call);
+    if (call.has_float_input) return norm_of<T, float, T>(call);
+    norm_of<T, T, T>(call);
+  });
+}
+
+template <class T, class Gate>
+void gate_of(const GateCall& call) {
+  for_each_row(call.rows, call.size, [&](int64_t row) {
+    const T* input = call.input.at<T>(row);
+    const Gate* gates = call.gate.at<Gate>(row);
+    T* output = call.output.at<T>(row);
+    for (int64_t i = 0, left = call.size; left > 0; i += kLanes, left -= kLanes) {
+      store(output + i, load(input + i, left) * activate(call.activation, load(gates + i, left)),
+            left);
+    }
   });
 }
 
 inline void gate(const GateCall& call) {
   with_dtype(call.dtype, [&](auto type) {
     using T = decltype(type);
-    for_each_row(call.rows, call.size, [&](int64_t row) {
-      const T *input = call.input.at<T>(row), *gates = call.gate.at<T>(row);
-      T* output = call.output.at<T>(row);
-      for (int64_t i = 0, left = call.size; left > 0; i += kLanes, left -= kLanes) {
-        store(output + i, load(input + i, left) * activate(call.activation, load(gates + i, left)),
-              left);
-      }
-    });
+    if (call.has_float_gate) return gate_of<T, float>(call);
+    gate_of<T, T>(call);
   });
 }
 
@@ -78,7 +93,7 @@ inline void mix(const MixCall& call) {
   with_dtype(call.dtype, [&](auto type) {
     using T = decltype(type);
     for_each_row(call.tokens, call.size * call.picked, [&](int64_t token) {
-      T* output = static_cast<T*>(call.output) + token * call.size;
+      float* output = call.output + token * call.size;
       for (int64_t i = 0, left = call.size; left > 0; i += kLanes, left -= kLanes) {
         Vec sum = load(output + i, left);
         for (int64_t n = token * call.picked; n < (token + 1) * call.picked; ++n) {
@@ -97,14 +112,14 @@ inline void rotate(const RotateCall& call) {
     const int64_t pairs = call.pairs;
     for_each_row(call.tokens, call.heads.heads * call.heads.size, [&](int64_t token) {
       for (int64_t head = 0; call.norm.weight && head < call.heads.heads; ++head) {
-        T* own = call.heads.at<T>(head, token);
+        float* own = call.heads.at<float>(head, token);
         norm_row<T>(own, call.heads.size, call.norm, nullptr, own);
       }
       for (int64_t i = 0; i < pairs; i += kLanes) {
         const Vec cos = load(call.cos + token * pairs + i, pairs - i);
         const Vec sin = load(call.sin + token * pairs + i, pairs - i);
         for (int64_t head = 0; head < call.heads.heads; ++head) {
-          T* low = call.heads.at<T>(head, token) + i;
+          float* low = call.heads.at<float>(head, token) + i;
           const Vec x = load(low, pairs - i), y = load(low + pairs, pairs - i);
           store(low, x * cos - y * sin, pairs - i);
           store(low + pairs, y * cos + x * sin, pairs - i);

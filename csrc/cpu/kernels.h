@@ -24,6 +24,9 @@ struct Rows {
 };
 
 // Layers that share an input. For each, output = activation(input @ weight.T + bias).
+//
+// A plain weight has the call's dtype, or has 16 bits in a call of float32. A quantised weight
+// meets the input in eight bits, unless the call is in float32.
 struct LinearCall {
   static constexpr int kMaxLayers = 4;
 
@@ -31,8 +34,9 @@ struct LinearCall {
     Matrix weight;
     const void* bias;  // or null
     Rows output;
-    const void* residual =
-        nullptr;      // is laid out as the output and added to it; may be in its place
+    bool has_float_output = false;  // and not one of the call's dtype
+    // This is laid out as a float output, and is added to it. It may be in the output's place.
+    const float* residual = nullptr;
     float scale = 1;  // of the output, where there is a residual
   };
 
@@ -44,15 +48,13 @@ struct LinearCall {
   bool gated;  // two layers of one size, and the first's output is activation(first) * second
   Activation activation;
   const int32_t* input_rows = nullptr;  // which rows of `input`, if not its first ones
-  bool in_any_order = false;  // a row's sums may be taken in an order that depends on `rows`
+  bool in_any_order = false;  // A row's sums may be taken in an order that depends on `rows`.
 };
 
-// output[i] = matrix[rows[i]]
+// output = matrix
 struct ExpandCall {
   DType dtype;
   Matrix matrix;
-  int64_t count;
-  const int64_t* rows;
   void* output;
 };
 
@@ -69,8 +71,9 @@ struct NormCall {
   const void* input;
   Norm norm;
   void* output;
-  const void* residual = nullptr;  // is added to the output, and may be in its place
-  int64_t groups = 1;              // so many rows in turn have each their own part of the weight
+  bool has_float_input = false;     // and not one of the call's dtype
+  const float* residual = nullptr;  // is added to the output, which is then float like the input
+  int64_t groups = 1;               // so many rows in turn have each their own part of the weight
 };
 
 // output = input * activation(gate). It may be in the place of either.
@@ -79,6 +82,7 @@ struct GateCall {
   int64_t rows, size;
   Rows input, gate, output;
   Activation activation;
+  bool has_float_gate = false;  // and not one of the call's dtype
 };
 
 // output[t] += the sum over i of weights[t][i] * rows[picks[t][i]]
@@ -88,7 +92,7 @@ struct MixCall {
   const void* rows;
   const int32_t* picks;
   const float* weights;
-  void* output;
+  float* output;
 };
 
 // A causal convolution of each channel over a token's ancestors.
@@ -144,7 +148,7 @@ struct Heads {
 // Each head's norm, and then rotary position embedding, in place. Element i of a head is paired
 // with element i + `pairs`.
 struct RotateCall {
-  DType dtype;
+  DType dtype;  // of the norm's weight; the heads are float
   int64_t tokens, pairs;
   Heads heads;
   Norm norm;
@@ -153,7 +157,10 @@ struct RotateCall {
 
 // Stores the batch's keys and values in `cache`, then attends as a TilePlan says.
 struct AttentionCall {
-  DType dtype;
+  DType dtype;  // of the cache
+  DType output_dtype;
+  bool has_float_inputs;  // The query, the key and the value are float, and not of the cache's
+                          // dtype.
   Heads query, key, value, output;
   Heads cache;  // a slot holds the key, then the value
   int64_t tokens;
@@ -184,7 +191,8 @@ struct Kernels {
 };
 
 struct Build {
-  const char* isa;
+  const char* name;
+  const char* isa;  // its family, whose builds have vectors of one width
   bool bf16_dot;
   bool supported;  // by this processor
   const Kernels* kernels;

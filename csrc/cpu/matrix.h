@@ -1,11 +1,14 @@
 // A weight as the products read it: its bytes, and their format.
 #pragma once
 
+#include <iterator>
+#include <utility>
+
 #include "core/types.h"
 
 namespace pyuqfast::cpu {
 
-// kPlain is the call's own dtype. kFp8 is E4M3, and the rest are GGUF's types.
+// kPlain is floats of the matrix's dtype. kFp8 is E4M3, and the rest are GGUF's types.
 enum class Format {
   kPlain,
   kFp8,
@@ -21,23 +24,55 @@ enum class Format {
   kIq4Xs
 };
 
+// Once a format is unpacked, a weight is scale * (code - centre) + offset. Each code is below twice
+// the centre, or below 16 if the centre is 0.
+struct Coding {
+  int centre;
+  int scale_width;  // the weights that share a scale
+  bool has_offsets;
+};
+
 struct BlockShape {
   const char* name;
   int size, bytes;
+  Coding coding;
 };
 
 // In the order of Format.
 constexpr BlockShape kBlockShapes[] = {
-    {"", 1, 0},         {"FP8", 32, 32},    {"Q4_0", 32, 18},   {"Q4_1", 32, 20},
-    {"Q5_0", 32, 22},   {"Q5_1", 32, 24},   {"Q8_0", 32, 34},   {"Q4_K", 256, 144},
-    {"Q5_K", 256, 176}, {"Q6_K", 256, 210}, {"IQ4_NL", 32, 18}, {"IQ4_XS", 256, 136}};
+    {"", 1, 0, {}},
+    {"FP8", 32, 32, {128, 32, false}},
+    {"Q4_0", 32, 18, {8, 32, false}},
+    {"Q4_1", 32, 20, {0, 32, true}},
+    {"Q5_0", 32, 22, {16, 32, false}},
+    {"Q5_1", 32, 24, {16, 32, true}},
+    {"Q8_0", 32, 34, {128, 32, false}},
+    {"Q4_K", 256, 144, {0, 32, true}},
+    {"Q5_K", 256, 176, {16, 32, true}},
+    {"Q6_K", 256, 210, {32, 16, false}},
+    {"IQ4_NL", 32, 18, {128, 32, false}},
+    {"IQ4_XS", 256, 136, {128, 32, false}},
+};
+
+PYUQFAST_INLINE constexpr BlockShape shape_of(Format format) {
+  return kBlockShapes[static_cast<int>(format)];
+}
+
+// Calls `body` with `format` as a constant. It may not be kPlain.
+template <int kNumber = 1, class Body>
+PYUQFAST_INLINE void with_quantised_format(Format format, Body body) {
+  if (format == Format(kNumber)) return body(std::integral_constant<Format, Format(kNumber)>{});
+  if constexpr (kNumber + 1 < std::size(kBlockShapes))
+    with_quantised_format<kNumber + 1>(format, body);
+}
 
 struct Matrix {
   Format format;
   const void* data;
   int64_t rows, columns;
-  int64_t row_bytes;        // from one row to the next
-  bool transposed = false;  // a plain one is stored as [columns, rows], as GPT-2's are
+  int64_t row_bytes;              // from one row to the next
+  DType dtype = DType::kFloat32;  // of a plain one
+  bool transposed = false;        // a plain one is stored as [columns, rows], as GPT-2's are
   // FP8 has a scale for each row and each `scale_width` columns.
   const float* scales = nullptr;
   int64_t scale_width = 1, scales_per_row = 0;

@@ -20,8 +20,6 @@ struct FloatWords {
     return load(from, count);
   }
 
-  static PYUQFAST_INLINE Vec from_floats(const Vec* values) { return *values; }
-
   static PYUQFAST_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
 };
 
@@ -35,14 +33,15 @@ struct PairWords {
     return words;
   }
 
-  // Two vectors, one after the other.
-  static PYUQFAST_INLINE Vec from_floats(const Vec* values) {
+  static PYUQFAST_INLINE Vec load_words(const float* from, int64_t count) {
+    const Vec first = load(from, count);
+    const Vec second = count > kLanes ? load(from + kLanes, count - kLanes) : Vec{};
 #ifdef __AVX512BF16__
-    return (Vec)_mm512_cvtne2ps_pbh(values[1], values[0]);
+    return (Vec)_mm512_cvtne2ps_pbh(second, first);
 #else
     BFloat16 halves[2 * kLanes];
-    store(halves, values[0]);
-    store(halves + kLanes, values[1]);
+    store(halves, first);
+    store(halves + kLanes, second);
     return read<Vec>(halves);
 #endif
   }
@@ -101,6 +100,33 @@ template <class T>
 PYUQFAST_INLINE void opaque(T& value) {
   asm("" : "+r"(value));
 }
+
+// Fetches consecutive bytes, `step` further on for each line that it hears of.
+struct NextWeights {
+  uintptr_t address;
+  int64_t step;
+
+  PYUQFAST_INLINE void on_tile() {}
+  PYUQFAST_INLINE void on_lines(int count) {
+    for (int i = 0; i < count; ++i, opaque(address += step)) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    }
+  }
+};
+
+// Fetches the outputs that a product will store, a few rows at a time. They lie a row apart, where
+// the processor's own prefetcher does not find them.
+struct NextOutputs {
+  uintptr_t address;
+  int64_t row_bytes, bytes, rows;
+
+  PYUQFAST_INLINE void fetch(int64_t count) {
+    for (; count > 0 && rows > 0; --count, --rows, address += row_bytes) {
+      for (uintptr_t line = address & ~uintptr_t{63}; line < address + bytes; line += 64)
+        __builtin_prefetch(reinterpret_cast<const void*>(line), 1, 2);
+    }
+  }
+};
 
 // `upcoming` fetches the memory that is needed next, bit by bit while the arithmetic runs: it hears
 // of every tile, and of the cache lines that each turn uses up. If `kAlongRows`, a row's words are

@@ -27,11 +27,14 @@
 #pragma GCC diagnostic pop
 #endif
 
+#define PYUQFAST_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace pyuqfast::cpu::PYUQFAST_ISA {
 
 constexpr int kLanes = PYUQFAST_LANES;
 using Vec = float __attribute__((vector_size(4 * kLanes), may_alias));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes), may_alias));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 template <class V>
@@ -41,7 +44,30 @@ PYUQFAST_INLINE V read(const void* from) {
   return value;
 }
 
+// Has the compiler hold a value in a register at this point. It can then neither load the value
+// again at each use, nor regroup a chain of sums into a tree, for which it lacks registers.
+PYUQFAST_INLINE Bits in_register(Bits value) {
+#ifdef PYUQFAST_X86
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
+// Calls `body` with the lesser of `count` and kMost as a constant.
+template <int kMost, class Body>
+PYUQFAST_INLINE void with_count(int64_t count, Body body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>{});
+}
+
 PYUQFAST_INLINE Vec splat(float x) { return x - Vec{}; }
+
+PYUQFAST_INLINE Ints lane_numbers() {
+  constexpr int32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(kNumbers);
+}
 
 // Gives `b` where either is NaN.
 PYUQFAST_INLINE Vec max(Vec a, Vec b) {
@@ -67,26 +93,51 @@ PYUQFAST_INLINE Vec zip(Vec a, Vec b) {
   return zip<kFrom>(a, b, std::make_integer_sequence<int, kLanes>{});
 }
 
-PYUQFAST_INLINE float sum_of(Vec v) {
-  for (int n = kLanes; n > 1; n /= 2) v = zip<0>(v, v) + zip<kLanes / 2>(v, v);
-  return v[0];
+// Lane i takes the value of lane i ^ kDistance.
+template <int kDistance, int... kLane>
+PYUQFAST_INLINE Vec swapped(Vec v, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
+#else
+  return __builtin_shuffle(v, Bits{(kLane ^ kDistance)...});
+#endif
 }
 
-// Lane i is the sum of the lanes of `some[i]`, which are used up.
-PYUQFAST_INLINE Vec sums_of(Vec* some) {
+template <int kDistance>
+PYUQFAST_INLINE Vec swapped(Vec v) {
+  return swapped<kDistance>(v, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Every lane gets all the lanes, combined.
+template <int kDistance = kLanes / 2, class Combine>
+PYUQFAST_INLINE Vec across_lanes(Vec v, Combine combine) {
+  v = combine(v, swapped<kDistance>(v));
+  if constexpr (kDistance > 1) return across_lanes<kDistance / 2>(v, combine);
+  return v;
+}
+
+// Lane i gets the lanes of `some[i]`, combined. Those vectors are used up.
+template <class Combine>
+PYUQFAST_INLINE Vec across_each(Vec* some, Combine combine) {
 #pragma GCC unroll 4
   for (int n = kLanes / 2; n > 0; n /= 2) {
 #pragma GCC unroll 8
-    for (int i = 0; i < n; ++i) {
-      some[i] = zip<0>(some[i], some[i + n]) + zip<kLanes / 2>(some[i], some[i + n]);
-    }
+    for (int i = 0; i < n; ++i)
+      some[i] = combine(zip<0>(some[i], some[i + n]), zip<kLanes / 2>(some[i], some[i + n]));
   }
   return some[0];
 }
 
+PYUQFAST_INLINE float sum_of(Vec v) {
+  return across_lanes(v, [](Vec a, Vec b) { return a + b; })[0];
+}
+
+PYUQFAST_INLINE Vec sums_of(Vec* some) {
+  return across_each(some, [](Vec a, Vec b) { return a + b; });
+}
+
 PYUQFAST_INLINE float max_of(Vec v) {
-  for (int n = kLanes; n > 1; n /= 2) v = max(zip<0>(v, v), zip<kLanes / 2>(v, v));
-  return v[0];
+  return across_lanes(v, [](Vec a, Vec b) { return max(a, b); })[0];
 }
 
 PYUQFAST_INLINE bool any_above(Vec a, Vec b) {

@@ -1,35 +1,35 @@
-// The product for few tokens, which would leave most lanes of product.h's idle. Here the depth lies
-// across the lanes, and they are summed at the end.
+// The product of plain weights and very few tokens, with the depth across the lanes. It reads
+// memory the fastest of all, since it transposes nothing. But its sums run in an order of their
+// own.
 #pragma once
 
-#include "cpu/quantised.h"
+#include "cpu/matrix.h"
+#include "cpu/product.h"
 
 namespace pyuqfast::cpu::PYUQFAST_ISA {
 
 constexpr int kMostThinTokens = kLanes * 3 / 4;
 constexpr int kThinRows = kLanes == 16 ? 8 : 4;  // of the weight, in a tile
-constexpr int kThinDepth = 512 / kLanes;         // vectors of a row that are expanded at once
+constexpr int kThinTokens = 3;                   // in a tile
 
-// sums[t * kLanes + r] += weights[r] * tokens[t], lane by lane. It also fetches as many bytes as it
-// reads of the weights from `ahead` on, unless that is 0.
-template <class Words, int kTokens>
-__attribute__((noinline)) void thin_tile(const uint8_t* weights, int64_t row_bytes, Columns tokens,
-                                         int64_t depth, Vec* sums, bool add, uintptr_t ahead) {
-  Vec own[kTokens][kThinRows];
-#pragma GCC unroll 24
-  for (int i = 0; i < kTokens * kThinRows; ++i) {
-    own[i / kThinRows][i % kThinRows] = add ? sums[i / kThinRows * kLanes + i % kThinRows] : Vec{};
-  }
-  for (int64_t k = 0; k < depth; ++k, weights += sizeof(Vec)) {
-    if (ahead) {
-#pragma GCC unroll 8
-      for (size_t at = 0; at < kThinRows * sizeof(Vec); at += 64, ahead += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      }
-    }
+template <class Words>
+bool fits_thin_product(const Matrix& weight) {
+  return weight.format == Format::kPlain && !weight.transposed && weight.rows % kLanes == 0 &&
+         weight.columns % (kLanes * Words::kElements) == 0;
+}
+
+// sums[t * kLanes + r] = weights[r] * tokens[t], lane by lane. Meanwhile it fetches as many bytes
+// as it reads, from `upcoming` on.
+template <class Words, int kTokens, class T>
+__attribute__((noinline)) void thin_tile(const T* weights, int64_t columns, Columns tokens,
+                                         Vec* sums, NextWeights upcoming) {
+  constexpr int kStep = kLanes * Words::kElements;
+  Vec own[kTokens][kThinRows] = {};
+  for (int64_t k = 0; k < columns / kStep; ++k, weights += kStep) {
+    upcoming.on_lines(ceil_div(kThinRows * kStep * sizeof(T), 64));
 #pragma GCC unroll 8
     for (int r = 0; r < kThinRows; ++r) {
-      const Vec weight = read<Vec>(weights + r * row_bytes);
+      const Vec weight = Words::load_words(weights + r * columns, kStep);
 #pragma GCC unroll 3
       for (int t = 0; t < kTokens; ++t)
         own[t][r] = Words::multiply_add(own[t][r], weight, tokens[t][k]);
@@ -40,42 +40,23 @@ __attribute__((noinline)) void thin_tile(const uint8_t* weights, int64_t row_byt
     sums[i / kThinRows * kLanes + i % kThinRows] = own[i / kThinRows][i % kThinRows];
 }
 
-// results[t][i] is a vector of token t's outputs, from output i * kLanes on. `tokens` are their
-// words, padded with zeros. The weights at `next` are fetched at the end.
-template <class T>
+// As `word_product`, for weights of type T.
+template <class Words, class T>
 void thin_product(const Matrix& weight, const void* next, Columns tokens, int64_t count,
-                  Columns results) {
-  using Words = WordsOf<T>;
-  constexpr int kStep = kLanes * Words::kElements;
-  const bool is_plain = weight.format == Format::kPlain;
-  const bool are_words =
-      is_plain && sizeof(T) * Words::kElements == 4 && weight.columns % kStep == 0;
-  Vec copy[kThinRows][kThinDepth], sums[kMostThinTokens][kLanes];
-  for (int64_t row = 0; row < round_up(weight.rows, kLanes); row += kThinRows) {
-    const int64_t rows = lesser<int64_t>(kThinRows, weight.rows - row);
-    const bool in_place = are_words && rows == kThinRows;
-    const int64_t chunk = in_place ? weight.columns : kThinDepth * kStep;
-    auto ahead = reinterpret_cast<uintptr_t>(
-        row + kThinRows < weight.rows ? weight.row(row + kThinRows) : next);
-    if (rows < kThinRows) std::memset(copy, 0, sizeof copy);
-    for (int64_t k = 0; k < weight.columns; k += chunk) {
-      const int64_t size = lesser(chunk, weight.columns - k);
-      if (!is_plain)
-        ahead = expand_piece<Words>(weight, {row, rows, k, size}, {copy[0], kThinDepth}, ahead);
-      for (int64_t r = 0; is_plain && !in_place && r < rows; ++r) {
-        copy_words<Words>(reinterpret_cast<const T*>(weight.row(row + r)) + k, size, copy[r]);
-      }
-      for (int64_t t = 0; t < count; t += 3) {
-        const auto tile = count - t == 1   ? thin_tile<Words, 1>
-                          : count - t == 2 ? thin_tile<Words, 2>
-                                           : thin_tile<Words, 3>;
-        tile(in_place ? weight.row(row) : reinterpret_cast<const uint8_t*>(copy),
-             in_place ? weight.row_bytes : sizeof *copy, tokens.from(t, k / kStep),
-             ceil_div(size, kStep), sums[t] + row % kLanes, k > 0, in_place && t == 0 ? ahead : 0);
-      }
+                  Columns totals) {
+  Vec sums[kMostThinTokens][kLanes];
+  for (int64_t row = 0; row < weight.rows; row += kThinRows) {
+    const T* weights = reinterpret_cast<const T*>(weight.row(row));
+    const void* ahead = row + kThinRows < weight.rows ? weight.row(row + kThinRows) : next;
+    for (int64_t t = 0; t < count; t += kThinTokens) {
+      const NextWeights upcoming = {reinterpret_cast<uintptr_t>(ahead), t == 0 ? 64 : 0};
+      with_count<kThinTokens>(count - t, [&](auto tile) {
+        thin_tile<Words, tile.value>(weights, weight.columns, tokens.from(t),
+                                     sums[t] + row % kLanes, upcoming);
+      });
     }
-    for (int64_t t = 0; (row + kThinRows) % kLanes == 0 && t < count; ++t)
-      results[t][row / kLanes] = sums_of(sums[t]);
+    if ((row + kThinRows) % kLanes != 0) continue;
+    for (int64_t t = 0; t < count; ++t) totals[row / kLanes][t] = sums_of(sums[t]);
   }
 }
 

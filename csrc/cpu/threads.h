@@ -26,6 +26,9 @@ void parallel_for(int64_t count, const Body& body) {
 enum class Slot {
   kTask,
   kCall,
+  kStripe,
+  kByteInputs,
+  kByteTokens,
   kNormed,
   kProjected,
   kReordered,

@@ -17,6 +17,7 @@ def info(
         str | None, Option(help="Also say how this model would be run, and why.")
     ] = None,
     dtype: Annotated[str | None, Option(help="For --model. Default: the fastest.")] = None,
+    quantize: Annotated[str | None, Option(help="For --model: q8_0.")] = None,
     device: Annotated[
         str | None, Option(help="For --model. Default: a GPU if there is one.")
     ] = None,
@@ -49,10 +50,11 @@ def info(
         from pyuqfast.engine.models import loading
 
         more = flags.parsed("model_kwargs", model_kwargs)
-        executor = LocalExecutor(loading.adopt(loading.load(model, device, dtype, None, more)[0]))
+        loaded, _ = loading.load(model, device, dtype, None, more, quantize)
+        executor = LocalExecutor(loading.adopt(loaded))
         facts |= {**executor.describe(), **executor.explain()}
-    elif dtype or device or model_kwargs:
-        raise ValueError("--dtype, --device and --model-kwargs need --model.")
+    elif dtype or quantize or device or model_kwargs:
+        raise ValueError("--dtype, --quantize, --device and --model-kwargs need --model.")
     if as_json:
         print(json.dumps(facts))
     else:

@@ -22,6 +22,8 @@ class Device:
     # Whether our kernels read these formats as they are stored. Otherwise weights are expanded.
     reads_gguf = False
     reads_fp8 = False
+    # Whether a product in float32 reads 16-bit weights, so that they need no wider copy.
+    widens_weights = False
 
     # More paths than this make a decoding step no more efficient, and only delay the results.
     paths_per_step = 1024
@@ -33,15 +35,20 @@ class Device:
     # The rows of logits that are copied and masked at once, to sum a set of tokens.
     masked_rows = 128
     most_batch_tokens = 1 << 18
-    # A less likely draft token does not pay for its row, with plain and with quantised weights.
-    least_draft_probability = 0.01
-    least_quantised_draft_probability = 0.01
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def fastest_dtype(self) -> torch.dtype:
         return torch.float32
+
+    def fastest_quantised_dtype(self) -> torch.dtype:
+        """Return the default dtype of a model whose weights are quantised."""
+        return self.fastest_dtype()
+
+    def row_cost(self, *, is_quantised: bool, is_widened: bool) -> float:
+        """Return the time that a further row adds to a step, as a share of a step of one row."""
+        return _NEARLY_FREE
 
     def cache_bytes(self, held_bytes: int, shares: int) -> int:
         """Return the budget of one of `shares` caches. The KV pool already has `held_bytes`."""
@@ -62,16 +69,26 @@ class Cpu(Device):
     multiplies_weights_apart = True
     reads_gguf = True
     reads_fp8 = True
+    widens_weights = True
 
     paths_per_step = 128
     pass_tokens = 1024
     recurrent_pass_tokens = 384  # A recurrent layer has three times the activations.
     logits_bytes = 256 << 20
     masked_rows = 16
-    least_quantised_draft_probability = 0.35  # Quantised products leave no row free.
 
     def fastest_dtype(self) -> torch.dtype:
         return torch.bfloat16 if _C.build_info()["cpu_bf16_dot"] else torch.float32
+
+    def fastest_quantised_dtype(self) -> torch.dtype:
+        """Eight-bit products need no bfloat16 instructions, and float32 would turn them off."""
+        return torch.bfloat16
+
+    def row_cost(self, *, is_quantised: bool, is_widened: bool) -> float:
+        """Plain weights give each row a lane that would be idle. The others pay for each row."""
+        if is_quantised:
+            return _QUANTISED_ROW_COSTS[_C.build_info()["cpu_isa"]]
+        return _WIDENED_ROW_COST if is_widened else _NEARLY_FREE
 
 
 class Cuda(Device):
@@ -96,6 +113,9 @@ class Cuda(Device):
         torch.cuda.empty_cache()
 
 
+_NEARLY_FREE = 0.01
+_WIDENED_ROW_COST = 0.2
+_QUANTISED_ROW_COSTS = {"avx512": 0.2, "avx2": 0.35, "baseline": 0.5}
 _FIXED_CACHE_BYTES = 4 << 30
 # Caches get this share of a GPU's free memory. The rest is for hidden rows, activations and logits.
 _CACHE_SHARE = 0.7

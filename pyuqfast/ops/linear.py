@@ -54,9 +54,10 @@ class _Inputs(NamedTuple):
             products.linear(hidden, weight, bias, tile)
             yield rows, tile.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else tile
 
-    def buffer(self) -> Tensor:
+    def buffer(self, dtype: torch.dtype) -> Tensor:
         rows, columns = _tile_shape(self.hidden)
-        return self.hidden.new_empty(min(rows, len(self.hidden)) * min(columns, len(self.weight)))
+        size = min(rows, len(self.hidden)) * min(columns, len(self.weight))
+        return self.hidden.new_empty(size, dtype=dtype)
 
 
 def _slices(count: int, size: int) -> list[slice]:
@@ -81,7 +82,8 @@ def _part_stats(
     logprob, entropy, logsumexp, _ = (x.zero_() for x in _empty_stats(*inputs))
     places = torch.empty_like(entropy, dtype=torch.int64)
     tops = torch.empty_like(entropy)
-    buffer = inputs.buffer()
+    # The native product can keep its sums unrounded, at no cost.
+    buffer = inputs.buffer(torch.float32 if hidden.is_cpu else hidden.dtype)
     for i, part in enumerate(inputs.parts()):
         own = inputs.targets_in(part)
         for rows, tile in inputs.tiles(part, buffer):
@@ -124,7 +126,7 @@ def _part_grads(
     inputs = _Inputs(hidden, weight, bias, targets, softcap, temperature)
     of_hidden, of_weight, of_bias = _empty_grads(*inputs, grads, wanted)
     hidden_sums = torch.zeros_like(of_hidden, dtype=torch.float32)
-    buffer = inputs.buffer()
+    buffer = inputs.buffer(hidden.dtype)
     for i, part in enumerate(inputs.parts()):
         own = inputs.targets_in(part)
         sums = [torch.zeros_like(x[part], dtype=torch.float32) for x in (of_weight, of_bias)]

@@ -27,16 +27,20 @@ def most_native_rows(dtype: torch.dtype) -> float:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    """``out = x @ weight.T + bias``, for matrices."""
+    """``out = x @ weight.T + bias``, for matrices.
+
+    `out` may be in float32 whatever `x` is in. If `x` is in float32, `weight` may have 16 bits.
+    """
     is_dense = weight.numel() and (weight.is_contiguous() or weight.T.is_contiguous())
     if x.is_cpu and is_dense and len(x) <= most_native_rows(x.dtype):
-        _C.linear(
-            x.contiguous(), [weight], [None if bias is None else bias.contiguous()], [out], ""
-        )
+        dense_bias = None if bias is None else bias.contiguous()
+        _C.linear(x.contiguous(), [weight], [dense_bias], [out], "")
+    elif out.dtype != x.dtype:
+        out.copy_(torch.nn.functional.linear(x, weight, bias))
     elif bias is None:
-        torch.mm(x, weight.T, out=out)
+        torch.mm(x, weight.to(x.dtype).T, out=out)
     else:
-        torch.addmm(bias, x, weight.T, out=out)
+        torch.addmm(bias, x, weight.to(x.dtype).T, out=out)
 
 
 def add_product(sums: Tensor, a: Tensor, b: Tensor) -> None:

@@ -14,6 +14,7 @@ class ModelIdentity(TypedDict, total=False):
     model: Any  # its name, which is never compared
     source: Any  # None for a local model, "server", or "completions" for a log
     dtype: Any
+    quantize: Any  # if it was quantised as it was loaded; its weights then have another digest
     weights: Any  # a digest of all its weights, or its name on a server or in a log
     tokenizer_digest: Any
     former_weights: Any  # the other digests that release 0.3 gave it, with spaces between them
@@ -22,7 +23,7 @@ class ModelIdentity(TypedDict, total=False):
 
 NAMES = tuple(ModelIdentity.__annotations__)
 # These say which network it is, wherever and in whatever precision it runs.
-OF_THE_NETWORK = ("model", "weights", "weights_sample", "tokenizer_digest")
+OF_THE_NETWORK = ("model", "quantize", "weights", "weights_sample", "tokenizer_digest")
 
 
 class Difference(NamedTuple):
@@ -110,7 +111,8 @@ def _in_words(name: str, settings: Mapping[str, Any]) -> str:
     if name == "source" and not isinstance(value, list):
         return _SOURCES.get(value, str(value))
     if name.startswith("weights"):
-        return f"the model {settings.get('model')} (weights {value})"
+        how = f" with quantize={settings['quantize']!r}" if settings.get("quantize") else ""
+        return f"the model {settings.get('model')}{how} (weights {value})"
     if name == "tokenizer_digest":
         return f"the tokenizer and chat template {value}"
     return f"{name}={value!r}"

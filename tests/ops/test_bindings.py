@@ -66,9 +66,9 @@ def recurrent(taps, rates, *memory):
     )
 
 
-def quantised(x, data, scales, y, rows, expanded):
+def quantised(x, data, scales, y, expanded):
     _C.linear(x, [weight := Quantised(data, "FP8", scales, 32)], [None], [y], "")
-    _C.expand(weight, rows, expanded)
+    _C.expand(weight, expanded)
 
 
 def ragged(logits, targets, logprobs, rows, offsets, paths):
@@ -99,7 +99,7 @@ CALLS = {
     ),
     "quantised": (
         quantised,
-        [(F, 3, 64), (torch.uint8, 5, 64), (F, 5, 2), (F, 3, 5), (I, 2), (F, 2, 64)],
+        [(F, 3, 64), (torch.uint8, 5, 64), (F, 5, 2), (F, 3, 5), (F, 5, 64)],
     ),
     "ragged": (ragged, [(F, 3, 37), (I, 4), (F, 4), (I, 4), (I, 3), (F, 2)]),
     "draw": (lambda *t: _C.draw(*t, 0.7, 0.9, 5, None, 0), [(F, 3, 37), (I, 4), (D, 4), (I, 4)]),

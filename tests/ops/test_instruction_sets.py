@@ -22,14 +22,31 @@ def python(*arguments, isa):
     )
 
 
+OTHER_BUILDS = [name for name in INFO["cpu_builds"] if name != INFO["cpu_build"]]
+
+
+@pytest.mark.parametrize("build", OTHER_BUILDS)
+def test_the_eight_bit_products_pass_in_every_other_build(build):
+    run = python("-m", "pytest", "-q", "tests/engine/models/test_byte_products.py", isa=build)
+    assert run.returncode == 0, run.stdout[-4000:]
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("isa", [isa for isa in INFO["cpu_isas"] if isa != INFO["cpu_isa"]])
-def test_the_kernels_pass_under_every_other_instruction_set(isa):
+@pytest.mark.parametrize("build", OTHER_BUILDS)
+def test_the_kernels_pass_in_every_other_build(build):
+    chosen = python("-c", "import pyuqfast; print(pyuqfast.build_info()['cpu_build'])", isa=build)
+    assert chosen.stdout.strip() == build
+    folders = ["tests/ops", "tests/engine/local", "tests/engine/models/test_kernels.py"]
+    run = python(
+        "-m", "pytest", "-q", *folders, "-m", "isa and not cuda", "-k", "not torch-", isa=build
+    )
+    assert run.returncode == 0, run.stdout[-4000:]
+
+
+@pytest.mark.parametrize("isa", INFO["cpu_isas"])
+def test_the_name_of_an_instruction_set_chooses_a_build_of_it(isa):
     chosen = python("-c", "import pyuqfast; print(pyuqfast.build_info()['cpu_isa'])", isa=isa)
     assert chosen.stdout.strip() == isa
-    selection = ["tests/ops", "tests/engine/local", "-m", "isa and not cuda", "-k", "not torch-"]
-    run = python("-m", "pytest", "-q", *selection, isa=isa)
-    assert run.returncode == 0, run.stdout[-4000:]
 
 
 def test_an_unknown_instruction_set_is_refused():

@@ -9,6 +9,7 @@ def build_info() -> dict[str, Any]:
     """Describe the native module.
 
     ``cpu_isa`` is the instruction set in use, ``cpu_isas`` are those that this processor offers,
+    ``cpu_build`` and ``cpu_builds`` also tell apart the extensions for integer products,
     and ``cpu_bf16_dot`` says whether bfloat16 dot products are in use. ``cuda_architectures`` is
     empty for a build without CUDA.
     """

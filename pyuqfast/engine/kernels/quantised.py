@@ -1,5 +1,6 @@
 """A weight that stays in the format of its file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -31,21 +32,23 @@ class Quantised:
     def chunk(self, count: int, index: int) -> Self:
         """Return one of `count` equal runs of rows."""
         rows = slice(index * len(self) // count, (index + 1) * len(self) // count)
-        return replace(
-            self, data=self.data[rows], scales=None if self.scales is None else self.scales[rows]
-        )
+        return self._taken(lambda tensor: tensor[rows])
 
     def to(self, device: torch.device) -> Self:
-        moved = {n: x.to(device) for n, x in vars(self).items() if isinstance(x, Tensor)}
-        return replace(self, **moved)  # type: ignore[arg-type]
+        return self._taken(lambda tensor: tensor.to(device))
 
     def expanded(self, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
         """The matrix, or some of its rows."""
+        if rows is not None:
+            some = self._taken(lambda tensor: tensor.index_select(0, rows.flatten()))
+            return some.expanded(dtype).view(*rows.shape, -1)
         if self.scales is not None and not self.data.is_cpu:
             scales = self.scales.repeat_interleave(self.scale_width, -1)[:, : self.shape[1]]
-            values = (self.data.view(torch.float8_e4m3fn).float() * scales).to(dtype)
-            return values if rows is None else values[rows]
-        rows = torch.arange(len(self), device="cpu") if rows is None else rows.contiguous()
-        values = self.data.new_empty((*rows.shape, self.shape[1]), dtype=dtype)
-        _C.expand(self, rows, values)
+            return (self.data.view(torch.float8_e4m3fn).float() * scales).to(dtype)
+        values = self.data.new_empty(self.shape, dtype=dtype)
+        _C.expand(self, values)
         return values
+
+    def _taken(self, take: Callable[[Tensor], Tensor]) -> Self:
+        scales = None if self.scales is None else take(self.scales)
+        return replace(self, data=take(self.data), scales=scales)

@@ -32,11 +32,13 @@ def default_rows(model: ModelInfo, route: str) -> int:
     return _TRITON_FLOAT32_ROWS if model.dtype == torch.float32 else _TRITON_ROWS
 
 
-def least_probability(model: ModelInfo) -> float:
-    """Return the least probability at which a draft token pays for its row."""
-    if model.is_quantised:
-        return model.hardware.least_quantised_draft_probability
-    return model.hardware.least_draft_probability
+def least_probability(row_cost: float, paths: int) -> float:
+    """Return the least probability at which a draft token pays for its row.
+
+    A draft that is kept saves what a token costs without drafts, which is its share of a step.
+    """
+    step_cost = 1 + row_cost * (paths - 1)
+    return row_cost * paths / step_cost
 
 
 class Drafts(NamedTuple):

@@ -167,7 +167,9 @@ class LocalExecutor(Executor):
         sample = functools.partial(identity.sample_digest, model.module)
         weights = model_identity.of_weights(self._digests, sample, stored)
         dtype = str(model.dtype).removeprefix("torch.")
-        return {"model": model.origin, "source": None, "dtype": dtype, **weights}
+        described = {"model": model.origin, "source": None, "dtype": dtype, **weights}
+        origin = vars(model.module).get(ORIGIN)
+        return described | ({"quantize": origin.quantize} if origin and origin.quantize else {})
 
     def explain(self) -> dict[str, str]:
         """Say which backend and which kernels the model gets, and why."""

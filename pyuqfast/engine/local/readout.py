@@ -18,7 +18,7 @@ from pyuqfast.engine.kernels import sampler
 from pyuqfast.engine.kernels.checks import draws_natively
 from pyuqfast.engine.kernels.transfer import start_download, to_device
 from pyuqfast.engine.local.backend import Arrays, Backend
-from pyuqfast.engine.models.head import Head
+from pyuqfast.engine.models.head import IGNORED, Head
 from pyuqfast.engine.requests import TokenSet
 
 Values = NDArray[np.float64]  # [reads, 4], with these columns:
@@ -77,7 +77,7 @@ class _PickFromHidden:
         order = np.argsort(rows, kind="stable")
         columns = np.empty_like(rows)
         columns[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
-        targets = np.full((self.row_count, columns.max() + 1), -100)
+        targets = np.full((self.row_count, columns.max() + 1), IGNORED)
         targets[rows, columns] = tokens
         return [targets, rows, columns]
 

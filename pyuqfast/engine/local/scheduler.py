@@ -69,7 +69,7 @@ class Scheduler:
         self._store = store
         self._in_order = in_order
         self._draft_rows = draft_rows
-        self._least_draft = drafts.least_probability(model)
+        self._row_cost = model.row_cost
         self._max_tokens = max_tokens
         self._full_size = (max_tokens, backend.pass_tokens)  # `_shrink` lowers both.
         self._width = model.hardware.paths_per_step
@@ -185,7 +185,8 @@ class Scheduler:
         # A job's share follows from the numbers of paths alone, and never from another job's text.
         # A suspect drafts nothing, in case its NaN came from a draft.
         spare = 0 if batch and batch[0].suspect else max(self._draft_rows - paths, 0)
-        room = tasks.Room(self._width, spare / max(paths, 1), self._least_draft)
+        least_draft = drafts.least_probability(self._row_cost, paths)
+        room = tasks.Room(self._width, spare / max(paths, 1), least_draft)
         for entry in batch:
             start = len(readout)
             entry.task.request(readout, room)

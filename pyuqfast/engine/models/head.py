@@ -16,6 +16,9 @@ from pyuqfast.engine.models import linear
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.engine.models.stored import StoredLinear
 from pyuqfast.engine.models.view import is_hooked, view_of
+from pyuqfast.ops.linear import token_stats
+
+IGNORED = -100  # a target that is not scored
 
 
 class Tap:
@@ -42,22 +45,23 @@ class Head:
     native: bool
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        if self.native or isinstance(self.weight, Quantised):
-            return self.finish(linear.native(hidden, self.weight, self.bias))
+        if self.native or isinstance(self.weight, Quantised) or self.weight.dtype != hidden.dtype:
+            return self.finish(linear.native(hidden, self.weight, self.bias, torch.float32))
         return self.finish(nn.functional.linear(hidden, self.weight, self.bias))
 
     @property
     def has_fused_op(self) -> bool:
         """On a GPU its many launches would cost more than writing the logits does."""
         is_on_cpu = isinstance(self.weight, Tensor) and self.weight.is_cpu
-        return linear.is_plain_weight(self.weight) and is_on_cpu and self.scale > 0
+        return self.native and is_on_cpu and self.scale > 0
 
     def token_stats(self, hidden: Tensor, targets: Tensor) -> ops.TokenStats:
         """Score targets without the logits. The scale moves outside the cap, as a temperature."""
         assert isinstance(self.weight, Tensor)
         cap = self.cap / self.scale or None
         temperature = 1 / self.scale
-        return ops.linear_token_stats(hidden, self.weight, targets, self.bias, cap, temperature)
+        # The public op would refuse a 16-bit weight beside rows in float32.
+        return token_stats(hidden, self.weight, targets, self.bias, cap, temperature, IGNORED)
 
     def finish(self, logits: Tensor) -> Tensor:
         logits = logits if self.scale == 1 else logits.mul_(self.scale)
@@ -81,8 +85,9 @@ def describe(model: Any, native: bool) -> Head | None:
     config = model.config.get_text_config()
     scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", 0) or 1)
     cap = getattr(config, "final_logit_softcapping", None) or 0.0
-    weight = layer.weight.parts[0] if isinstance(layer, StoredLinear) else layer.weight
-    return Head(weight, layer.bias, scale, cap, native and linear.is_plain(layer))
+    if isinstance(layer, StoredLinear):
+        return Head(layer.weight.parts[0], layer.bias, scale, cap, native)
+    return Head(layer.weight, layer.bias, scale, cap, native and linear.is_plain(layer))
 
 
 def detach(view: Any) -> Tap:
@@ -99,7 +104,7 @@ def is_data(model: ModelInfo) -> bool:
     if not device_of(model.device).has_numbers:
         return True
     ramp = torch.linspace(-300, 300, len(head.weight))[None, None]
-    ramp = ramp.to(head.weight if isinstance(head.weight, Tensor) else model.dtype)
+    ramp = ramp.to(head.weight if isinstance(head.weight, nn.Parameter) else model.dtype)
     detach(view).stand_in = ramp.clone()
     with model.inference():
         logits = view(input_ids=to_device([[0]], model.device), use_cache=False).logits

@@ -49,6 +49,11 @@ def digests(model: nn.Module, config: Any) -> list[str]:
     return [*dict.fromkeys([of(weights, _independent(settings, config)), *former])]
 
 
+def tensors_of(model: nn.Module) -> list[Tensor]:
+    """Return the tensors that the model's digest covers, in its order."""
+    return list(_tensors(model, bnb.lasting_parts))
+
+
 def _tensors(model: nn.Module, parts_of: Callable[[Any], list[Tensor] | None]) -> Iterator[Tensor]:
     """Yield the tensors of the model's state dict, with tied weights once.
 
@@ -116,7 +121,8 @@ def sample_digest(model: nn.Module) -> str:
     """Digest 64 numbers of each plain weight. Versions 0.1 and 0.2 knew a model by this."""
     weights = [w for w in model.parameters() if type(w) is nn.Parameter and not w.is_meta]
     if origin := vars(model).get(ORIGIN):
-        weights = origin.tensors
+        # A checkpoint's own tensors include buffers, and a quantised file has no parameters.
+        weights = [w for w in origin.tensors if type(w) is nn.Parameter] or origin.tensors
     tuned = (vars(m) for m in model.modules() if "_active_adapter" in vars(m))
     adapters = next(((m["_active_adapter"], m.get("_disable_adapters")) for m in tuned), None)
     variant = str((adapters, vars(model).get("dropout_seed")))

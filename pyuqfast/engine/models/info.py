@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from pyuqfast.engine.device import Device, device_of
+from pyuqfast.engine.kernels.quantised import Quantised
 from pyuqfast.engine.models.stored import StoredLinear
 from pyuqfast.engine.models.watch import Watch
 
@@ -39,7 +40,10 @@ class ModelInfo:
         self.config = self._core.config.get_text_config()
         self.keywords = frozenset(inspect.signature(self._core.forward).parameters)
         self.keeps_logits = "logits_to_keep" in self.keywords
-        self.is_quantised = any(isinstance(m, StoredLinear) for m in self.module.modules())
+        linears = (module for module in self.module.modules() if isinstance(module, StoredLinear))
+        stored = [part for linear in linears for part in linear.weight.parts]
+        self._is_quantised = any(isinstance(part, Quantised) for part in stored)
+        self._is_widened = any(getattr(part, "dtype", self.dtype) != self.dtype for part in stored)
         self.watch = Watch(self.module)
 
     @property
@@ -57,6 +61,11 @@ class ModelInfo:
     @property
     def dtype(self) -> torch.dtype:
         return self._core.dtype
+
+    @property
+    def row_cost(self) -> float:
+        """The time that a further row adds to a step, as a share of a step of one row."""
+        return self.hardware.row_cost(is_quantised=self._is_quantised, is_widened=self._is_widened)
 
     @property
     def vocab_size(self) -> int:

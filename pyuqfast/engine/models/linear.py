@@ -29,9 +29,11 @@ def is_plain(layer: Any) -> bool:
     return is_plain_weight(layer.weight) and (layer.bias is None or is_plain_weight(layer.bias))
 
 
-def native(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    """Equal to ``torch.nn.functional.linear``."""
-    output = x.new_empty((*x.shape[:-1], len(weight)))
+def native(
+    x: Tensor, weight: Weight, bias: Tensor | None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Equal to ``torch.nn.functional.linear``. A `dtype` of float32 keeps the sums unrounded."""
+    output = x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
     if isinstance(weight, Tensor):
         products.linear(x.reshape(-1, x.shape[-1]), weight, bias, output.view(-1, len(weight)))
     else:

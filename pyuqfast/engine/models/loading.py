@@ -3,9 +3,10 @@
 import contextlib
 import json
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -24,11 +25,12 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from pyuqfast import _checks
 from pyuqfast.engine.device import device_of
-from pyuqfast.engine.models import fp8, safetensors_files, unused_weights
+from pyuqfast.engine.models import compact, fp8, safetensors_files, unused_weights
 from pyuqfast.engine.models.decoder.adapter import read_spec
 from pyuqfast.engine.models.decoder.merging import merge_in_place
 from pyuqfast.engine.models.gguf.finding import is_gguf
 from pyuqfast.engine.models.info import ModelInfo
+from pyuqfast.engine.models.stored import is_widened
 from pyuqfast.engine.models.view import OURS
 from pyuqfast.errors import UnsupportedModelError, first_sentence
 
@@ -55,8 +57,14 @@ def load(
     dtype: str | torch.dtype | None,
     revision: str | None,
     model_kwargs: Mapping[str, Any] | None = None,
+    quantize: str | None = None,
+    *,
+    keeps_16_bits: bool = True,
 ) -> tuple[Any, Any]:
+    """Without `keeps_16_bits`, a checkpoint in float32 is a plain transformers model."""
     _checks.optional("model_kwargs", model_kwargs, Mapping)
+    if quantize is not None:
+        _checks.one_of("quantize", quantize, ["q8_0"])
     name = os.fspath(name)
     options = {"trust_remote_code": False, **(model_kwargs or {})}
     for ours, value, theirs in [
@@ -70,9 +78,8 @@ def load(
     device = checked_device(device)
     if dtype is not None and dtype not in _DTYPES.values():
         _checks.one_of("dtype", dtype, _DTYPES)
-    options.setdefault(
-        "dtype", options.pop("torch_dtype", dtype or device_of(device).fastest_dtype())
-    )
+    asked_dtype = options.setdefault("dtype", options.pop("torch_dtype", dtype))
+    options["dtype"] = asked_dtype or device_of(device).fastest_dtype()
     options.setdefault("revision", revision)
     source = {key: options[key] for key in _OF_THE_SOURCE if key in options}
     others = options.keys() - {"dtype", *_OF_THE_SOURCE}
@@ -83,38 +90,98 @@ def load(
             raise ValueError(
                 f"`{min(others)}` in model_kwargs has no effect on a GGUF file: leave it out."
             )
-        return loading.load(name, device, _as_dtype(options["dtype"], device), _of_the_hub(source))
+        if quantize:
+            raise ValueError(f"`quantize` is for checkpoints, and {name} is a GGUF file.")
+        return loading.load(name, device, _as_dtype(asked_dtype), _of_the_hub(source))
     config, base = _config(name, source)
     if not base and (commit := _cached_commit(name, source)):  # so the Hub is asked only once
         options["revision"] = source["revision"] = commit
     kind: Any = _model_class(name, config)
     if "quantization_config" in options or getattr(config, "quantization_config", None):
         options.setdefault("device_map", device)  # quantised weights may refuse to be moved
-    try:
+    hub = _of_the_hub(source)
+    is_plain = not (base or options.get("device_map"))
+    with _load_errors(name):
         tokenizer = _tokenizer(name, base, source)
-        hub = _of_the_hub(source)
-        tensors = {} if base or others else safetensors_files.slices(name, hub, "pread")
-        if fp8.is_ours(config, tensors):
-            model = fp8.load(name, config, tensors, device, _as_dtype(options["dtype"], device))
-            return _named(model, name, hub), tokenizer
-        is_plain = not (base or others or options.get("device_map"))
-        if is_plain and tensors and _has_experts(config) and type(config) in _MAPPINGS[kind]:
-            model, report = _read(name, kind, config, tensors, options)
-        else:
-            model, report = kind.from_pretrained(name, **options | {"output_loading_info": True})
+        is_readable = not base and (not others or bool(quantize))
+        tensors = safetensors_files.slices(name, hub, "pread") if is_readable else {}
+    is_fp8 = fp8.is_ours(config, tensors)
+    if quantize and (is_fp8 or not is_plain):
+        raise ValueError(
+            f"`quantize` needs a plain checkpoint, and {name} is already quantised, is an adapter, "
+            "or has a device_map."
+        )
+    if is_fp8 or quantize:
+        computed_in = _as_dtype(asked_dtype) or device_of(device).fastest_quantised_dtype()
+    if is_fp8:
+        with _load_errors(name):
+            return _named(
+                fp8.load(name, config, tensors, device, computed_in), name, hub
+            ), tokenizer
+
+    checkpoint = _Checkpoint(name, kind, config, tensors, options, is_plain and not others)
+    if quantize:
+        try:
+            model = compact.quantised(checkpoint.in_own_dtype(), kind, computed_in, device)
+        except UnsupportedModelError as cause:
+            raise ValueError(f"{name} cannot be quantised, because {cause}.") from cause
+        return model, tokenizer
+    is_float32 = options["dtype"] in ("float32", torch.float32)
+    may_widen = keeps_16_bits and is_plain and is_float32
+    if may_widen and is_widened(compact.own_dtype(tensors), torch.float32, device):
+        try:
+            return compact.widened(checkpoint.in_own_dtype(), kind), tokenizer
+        except UnsupportedModelError as cause:
+            message = f"pyuqfast copies the 16-bit weights of {name} to float32, because {cause}."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    model, _ = checkpoint.read(options["dtype"])
+    return model if options.get("device_map") else model.to(device), tokenizer
+
+
+@contextlib.contextmanager
+def _load_errors(name: str) -> Iterator[None]:
+    try:
+        yield
     except (ImportError, OSError, SafetensorError, ValueError) as error:
         raise ValueError(f"Could not load the model {name!r}: {first_sentence(error)}.") from error
-    if kind is AutoModelForImageTextToText:
-        _drop_towers(model)
-    names = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
-    if missing := sorted(names & report["missing_keys"]):  # they are random now
-        raise ValueError(
-            f"{name} lacks {len(missing):,} of the weights of {type(model).__name__}, such as "
-            f"{missing[0]}: give a whole checkpoint of a model that writes text."
-        )
-    if "num_hidden_layers" not in options:  # or else the user has chosen to leave some out
-        unused_weights.refuse(name, report["unexpected_keys"], config)
-    return model if options.get("device_map") else model.to(device), tokenizer
+
+
+class _Checkpoint(NamedTuple):
+    """A checkpoint that transformers loads. `tensors` are slices of its files, if we read those."""
+
+    name: str
+    auto: Any  # the class that chooses the model's own
+    config: Any
+    tensors: dict[str, Any]
+    options: dict[str, Any]
+    has_no_other_options: bool
+
+    def in_own_dtype(self) -> Any:
+        """Load every weight exactly as the files have it."""
+        model, unused = self.read(compact.own_dtype(self.tensors))
+        compact.restore_other_dtypes(model, self.tensors, unused)
+        return model
+
+    def read(self, dtype: Any) -> tuple[Any, set[str]]:
+        """Return the model, and the names of the tensors that it has no place for."""
+        options = self.options | {"dtype": dtype, "output_loading_info": True}
+        stacks_experts = _has_experts(self.config) and type(self.config) in _MAPPINGS[self.auto]
+        with _load_errors(self.name):
+            if self.has_no_other_options and self.tensors and stacks_experts:
+                model, report = _read(self.name, self.auto, self.config, self.tensors, options)
+            else:
+                model, report = self.auto.from_pretrained(self.name, **options)
+        if self.auto is AutoModelForImageTextToText:
+            _drop_towers(model)
+        names = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+        if missing := sorted(names & report["missing_keys"]):  # they are random now
+            raise ValueError(
+                f"{self.name} lacks {len(missing):,} of the weights of {type(model).__name__}, "
+                f"such as {missing[0]}: give a whole checkpoint of a model that writes text."
+            )
+        if "num_hidden_layers" not in options:  # or else the user has chosen to leave some out
+            unused_weights.refuse(self.name, report["unexpected_keys"], self.config)
+        return model, set(report["unexpected_keys"])
 
 
 def _cached_commit(name: str, source: dict[str, Any]) -> str | None:
@@ -237,10 +304,10 @@ def checked_device(device: str | torch.device | None) -> torch.device:
     return torch.device(device)
 
 
-def _as_dtype(dtype: Any, device: torch.device) -> torch.dtype:
-    """A quantised file has no dtype of its own to compute in."""
-    if dtype == "auto":
-        return device_of(device).fastest_dtype()
+def _as_dtype(dtype: Any) -> torch.dtype | None:
+    """Return None for the default. A quantised file has no dtype of its own to compute in."""
+    if dtype in (None, "auto"):
+        return None
     if dtype not in _DTYPES.values():
         _checks.one_of("dtype", dtype, _DTYPES)
     return _DTYPES.get(dtype, dtype)

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
+from pyuqfast.engine.device import device_of
 from pyuqfast.engine.kernels.quantised import Quantised
 from pyuqfast.engine.kernels.spec import Stored, Weight
 from pyuqfast.engine.models import linear
+from pyuqfast.engine.models.decoder.families import FAMILIES
 from pyuqfast.errors import ModelFileError
 
 ORIGIN = "pyuqfast_origin"  # a model's attribute
@@ -25,6 +28,7 @@ class Origin(NamedTuple):
 
     tensors: list[Tensor]
     formats: str  # in words
+    quantize: str | None = None  # the option that it was loaded with
 
 
 def _product(x: Tensor, weight: Weight) -> Tensor:
@@ -48,14 +52,17 @@ class StoredLinear(nn.Module):
 
 
 class StoredEmbedding(nn.Module):
-    def __init__(self, weight: Quantised, dtype: torch.dtype, scale: Tensor | None) -> None:
+    def __init__(self, weight: Weight, dtype: torch.dtype, scale: Tensor | None) -> None:
         super().__init__()
         self.weight = weight
         self._dtype = dtype
         self._scale = scale  # Gemma scales its embeddings.
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = self.weight.expanded(self._dtype, tokens)
+        if isinstance(self.weight, Quantised):
+            rows = self.weight.expanded(self._dtype, tokens)
+        else:
+            rows = nn.functional.embedding(tokens, self.weight).to(self._dtype)
         return rows if self._scale is None else rows * self._scale.to(self._dtype)
 
 
@@ -86,18 +93,40 @@ class StoredExperts(nn.Module):
         return torch.cat([_product(x, part) for part in own], -1)
 
 
-def empty_model(config: Any, dtype: torch.dtype) -> Any:
+def empty_model(
+    config: Any, dtype: torch.dtype, auto: Any = AutoModelForCausalLM, attention: str | None = None
+) -> Any:
     """Build a model that has its buffers, and parameters that hold nothing yet."""
-    # The default attention would drop Gemma 2's soft cap.
-    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    if attention is None and getattr(config, "attn_logit_softcapping", None):
+        attention = "eager"  # The default would drop Gemma 2's soft cap.
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
-    for module in model.modules():
-        if buffers := dict(module.named_buffers(recurse=False)):
-            for name, buffer in buffers.items():
-                setattr(module, name, torch.empty_like(buffer, device="cpu"))
-            model._init_weights(module)  # noqa: SLF001 (as from_pretrained does)
+        model = auto.from_config(config, dtype=dtype, attn_implementation=attention)
+    _compute_buffers(model, model)
     return model.eval()
+
+
+def _compute_buffers(module: nn.Module, owner: Any) -> None:
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    if buffers := dict(module.named_buffers(recurse=False)):
+        for name, buffer in buffers.items():
+            setattr(module, name, torch.empty_like(buffer, device="cpu"))
+        owner._init_weights(module)  # noqa: SLF001 (as from_pretrained does)
+    for child in module.children():
+        _compute_buffers(child, owner)
+
+
+def is_of_a_known_family(config: Any) -> bool:
+    return config.get_text_config().model_type in FAMILIES
+
+
+def has_stored_form(module: nn.Module, config: Any) -> bool:
+    """Whether one of the modules above can take this one's place."""
+    if isinstance(module, nn.Embedding):
+        is_scaled = isinstance(getattr(module, "embed_scale", None), Tensor)
+        return type(module) is nn.Embedding or is_scaled
+    if isinstance(getattr(module, "down_proj", None), Tensor):
+        return is_of_a_known_family(config)  # Other families lay out their experts in other ways.
+    return type(module) is nn.Linear
 
 
 def fill(
@@ -110,47 +139,63 @@ def fill(
 ) -> None:
     """Give each parameter its weight, which `read` finds by that parameter's name."""
     dtype = model.dtype
-    is_tied = model.lm_head.weight is model.model.embed_tokens.weight
+    head = model.get_output_embeddings()
+    is_tied = head.weight is model.get_input_embeddings().weight and head.bias is None
     for path, module in list(model.named_modules()):
         empty = dict(module.named_parameters(recurse=False))
-        if not empty or (is_tied and module is model.lm_head):
+        if not empty or (is_tied and module is head):
             continue
         found = {
-            own: _checked(read(f"{path}.{own}"), x, f"{path}.{own}", name)
+            own: _checked(read(f"{path}.{own}".lstrip(".")), x, f"{path}.{own}", name)
             for own, x in empty.items()
         }
-        is_experts = "down_proj" in found
-        is_embedding = isinstance(module, nn.Embedding)
+        if isinstance(module, Conv1D) and isinstance(found["weight"].parts[0], Quantised):
+            module = nn.Linear(module.nx, module.nf, device="meta")  # as it was quantised
+            empty = dict(module.named_parameters())
+            model.set_submodule(path, module)
         kept = [x for x in ("weight", "gate_up_proj", "down_proj") if x in found]
-        has_module = is_experts or is_embedding or type(module) is nn.Linear
-        if not (keeps_formats and has_module) or all(found[x].is_plain for x in kept):
+        may_keep = keeps_formats and has_stored_form(module, model.config)
+        if not may_keep or all(_fits_a_parameter(found[x], dtype, device) for x in kept):
             kept = []
         for own in found.keys() - kept:
             values = _expanded(found[own], empty[own].shape, dtype).to(device)
             setattr(module, own, nn.Parameter(values, requires_grad=False))
-        if not kept:
-            continue
-        weights = [_moved(found[x], dtype, device) for x in kept]
-        new = nn.Module()
-        if is_experts:
-            new = StoredExperts(weights[0], weights[1], module)
-        elif is_embedding:
-            (table,) = weights[0].parts
-            assert isinstance(table, Quantised)
-            new = StoredEmbedding(table, dtype, getattr(module, "embed_scale", None))
-        else:
-            new = StoredLinear(weights[0], module.bias)
-        model.set_submodule(path, new)
-    if is_tied and isinstance(table := model.model.embed_tokens.weight, Quantised):
-        model.lm_head = StoredLinear(Stored([table]), None)
+        if kept:
+            weights = [_moved(found[x], dtype, device) for x in kept]
+            model.set_submodule(path, _stored_form(module, weights, dtype))
+    embedding = model.get_input_embeddings()
+    if is_tied and isinstance(embedding, StoredEmbedding):
+        model.set_output_embeddings(StoredLinear(Stored([embedding.weight]), None))
     elif is_tied:
-        model.lm_head.weight = table
+        head.weight = embedding.weight
     model.to(device)
 
 
-def note_origin(model: Any, name: str, tensors: list[Tensor], formats: str) -> None:
+def _stored_form(module: Any, weights: list[Stored], dtype: torch.dtype) -> nn.Module:
+    if isinstance(module, nn.Linear):
+        return StoredLinear(weights[0], module.bias)
+    if isinstance(module, nn.Embedding):
+        (table,) = weights[0].parts
+        return StoredEmbedding(table, dtype, getattr(module, "embed_scale", None))
+    return StoredExperts(weights[0], weights[1], module)
+
+
+def is_widened(own: torch.dtype, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether weights of their `own` dtype stay so, and the products widen them to `dtype`."""
+    return own.itemsize == 2 and dtype == torch.float32 and device_of(device).widens_weights
+
+
+def _fits_a_parameter(weight: Stored, dtype: torch.dtype, device: torch.device) -> bool:
+    first = weight.parts[0]
+    is_narrow = isinstance(first, Tensor) and is_widened(first.dtype, dtype, device)
+    return weight.is_plain and not is_narrow
+
+
+def note_origin(
+    model: Any, name: str, tensors: list[Tensor], formats: str, quantize: str | None = None
+) -> None:
     model.name_or_path = name
-    vars(model)[ORIGIN] = Origin(tensors, formats)
+    vars(model)[ORIGIN] = Origin(tensors, formats, quantize)
 
 
 def _checked(weight: Stored | None, empty: Tensor, own_name: str, name: str) -> Stored:
@@ -174,7 +219,11 @@ def _expanded(weight: Stored, shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 
 def _moved(weight: Stored, dtype: torch.dtype, device: torch.device) -> Stored:
-    parts = [
-        x.to(device) if isinstance(x, Quantised) else x.to(device, dtype) for x in weight.parts
-    ]
-    return weight._replace(parts=parts)
+    def moved(part: Weight) -> Weight:
+        if isinstance(part, Quantised):
+            return part.to(device)
+        if is_widened(part.dtype, dtype, device):
+            return part.detach()
+        return part.detach().to(device, dtype)
+
+    return weight._replace(parts=[moved(part) for part in weight.parts])

@@ -94,7 +94,9 @@ def test_experts_match_plain_passes_with_many_rows_and_with_few(name):
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["granite-4.0-350m", "granite-3.1-1b-a400m-instruct"])
 def test_real_granites_run_on_it(name):
-    model, tokenizer = loading.load(f"ibm-granite/{name}", "cpu", "float32", None)
+    model, tokenizer = loading.load(
+        f"ibm-granite/{name}", "cpu", "float32", None, keeps_16_bits=False
+    )
     text = "The capital of France is Paris. The capital of Spain is Madrid. " * 5
     request = (
         tokenizer.encode(text),

@@ -130,7 +130,7 @@ def dense_attention(query, key, value, visible, scale, softcap, sinks):
     tokens=st.integers(1, 200),
     forking=st.sampled_from([0, 0.05, 0.5]),
     heads=st.sampled_from([(1, 1), (6, 2), (7, 1)]),
-    sizes=st.sampled_from([(64, 64), (5, 9), (24, 16)]),
+    sizes=st.sampled_from([(64, 64), (5, 9), (24, 16), (16, 48)]),
     window=st.sampled_from([0, 1, 50]),
     softcap=st.sampled_from([0.0, 2.0, 50.0]),
     sinks=st.booleans(),
@@ -191,7 +191,7 @@ X, LONGS = torch.zeros(2, 4), torch.zeros(2).long()
     [
         lambda: _C.linear(X, [torch.zeros(3, 5)], [None], [torch.zeros(2, 3)], ""),
         lambda: _C.linear(X, [torch.zeros(3, 4)], [None], [torch.zeros(1, 3)], ""),
-        lambda: _C.linear(X, [torch.zeros(3, 4).half()], [None], [torch.zeros(2, 3)], ""),
+        lambda: _C.linear(X.half(), [torch.zeros(3, 4)], [None], [torch.zeros(2, 3)], ""),
         lambda: _C.linear(X, [X, torch.zeros(1, 4)], [None, None], [torch.zeros(2, 2)], ""),
         lambda: _C.norm(X.T, torch.zeros(2), X, 0.1, 0),
         lambda: _C.norm(X.to("meta"), X[0], X, 0.1, 0),

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from pyuqfast import _C
 from pyuqfast.engine.kernels.quantised import FORMATS, Quantised
 from tests.engine.local.test_native_layers import ACTIVATIONS, assert_rounded
-from tests.ops.contract import DTYPES
 
 pytestmark = pytest.mark.isa
 
@@ -52,10 +51,10 @@ def test_rows_are_expanded_as_the_reference_expands_them(kind):
     tokens=st.integers(1, 20) | st.sampled_from([50, 210]),
     outputs=st.integers(1, 110),
     blocks=st.sampled_from([1, 2, 9, 37]),
-    dtype=st.sampled_from(DTYPES),
     gated=st.booleans(),
 )
-def test_products_match_float64(kind, tokens, outputs, blocks, dtype, gated):
+def test_products_in_float32_match_float64(kind, tokens, outputs, blocks, gated):
+    dtype = torch.float32
     torch.manual_seed(0)
     weight, values = random_weight(kind, outputs, blocks)
     x, bias = (

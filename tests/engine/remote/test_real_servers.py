@@ -51,7 +51,7 @@ def server(request):
 
 @functools.cache
 def local_model():
-    return loading.load(SMOL, "cpu", "float32", None)
+    return loading.load(SMOL, "cpu", "float32", None, keeps_16_bits=False)
 
 
 def on_server(server, **options):

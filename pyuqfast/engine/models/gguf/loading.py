@@ -20,9 +20,10 @@ _FOR_CHAT = re.compile(r"\b(?:instruct|chat|it)\b", re.I)
 
 
 def load(
-    name: str, device: torch.device, dtype: torch.dtype, hub: dict[str, Any]
+    name: str, device: torch.device, dtype: torch.dtype | None, hub: dict[str, Any]
 ) -> tuple[Any, Any]:
     file = GgufFile(finding.files_of(name, hub))
+    dtype = dtype or _default_dtype(file, device)
     with header_faults(name):
         config = config_of(file, name)
         tokenizer = tokenizer_of(file, name)
@@ -36,6 +37,12 @@ def load(
     tensors = [weights.raw_bytes(file.tensors[x]) for x in sorted(file.tensors)]
     stored.note_origin(model, name, tensors, _in_words(file, device, dtype))
     return model, tokenizer
+
+
+def _default_dtype(file: GgufFile, device: torch.device) -> torch.dtype:
+    hardware = device_of(device)
+    is_quantised = any(entry.type.name in FORMATS for entry in file.tensors.values())
+    return hardware.fastest_quantised_dtype() if is_quantised else hardware.fastest_dtype()
 
 
 def _check_tokenizer(file: GgufFile, tokenizer: Any, config: Any, name: str) -> None:
@@ -58,9 +65,12 @@ def _in_words(file: GgufFile, device: torch.device, dtype: torch.dtype) -> str:
     counts = Counter(
         x.type.name for name, x in file.tensors.items() if len(x.shape) > 1 and x.type.name != "F32"
     )
-    kept: set[str | None] = set()
+    kept: set[str] = set()
     if device_of(device).reads_gguf:
-        kept = {*FORMATS, {torch.bfloat16: "BF16", torch.float16: "F16"}.get(dtype)}
+        kept = set(FORMATS)
+        for kind, own in weights.PLAIN_DTYPES.items():
+            if own == dtype or stored.is_widened(own, dtype, device):
+                kept.add(kind)
     wide = str(dtype).removeprefix("torch.")
     fates = (
         f"{n} in {kind}, {'mapped' if kind in kept else f'expanded to {wide}'}"

@@ -18,7 +18,7 @@ from pyuqfast.engine.models.gguf.file import Entry, GgufFile, damaged
 from pyuqfast.engine.models.gguf.rotation import PAIRS_NEIGHBOURS
 from pyuqfast.errors import ModelFileError
 
-_PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+PLAIN_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _NORMAL_TOKEN = 1
 _ZEROS = 64  # bytes
 _MIXERS = "linear_attn", "mamba"
@@ -95,8 +95,8 @@ def check_written(file: GgufFile, name: str) -> None:
 
 def weight_of(entry: Entry) -> Weight:
     """Return a tensor where it lies in the file, or expanded if its type has no kernel."""
-    if (kind := entry.type.name) in _PLAIN:
-        return raw_bytes(entry).view(_PLAIN[kind]).view(entry.shape)
+    if (kind := entry.type.name) in PLAIN_DTYPES:
+        return raw_bytes(entry).view(PLAIN_DTYPES[kind]).view(entry.shape)
     rows = raw_bytes(entry).view(int(np.prod(entry.shape[:-1])), -1)
     if kind in FORMATS:
         return Quantised(rows, kind)

@@ -1,0 +1,191 @@
+// Unpacks each quantised format into one form, which all the products read: a byte for each weight,
+// and float scales. docs/models.md lists the formats, and the gguf package defines their layouts.
+#pragma once
+
+#include "cpu/panel.h"
+
+namespace pyuqfast::cpu::PYUQFAST_ISA {
+
+constexpr int kChunk = 256;  // columns that are unpacked at once: whole blocks of every format
+constexpr int kGroup = 32;   // columns that share an offset, and in most formats a scale
+
+// A chunk of one stripe. A weight is scale * (code - centre) + offset, as its format's `Coding`
+// says.
+struct Codes {
+  Bits words[kChunk / 4];  // of four codes
+  Vec scales[kChunk / 16];
+  Vec offsets[kChunk / kGroup];
+
+  PYUQFAST_INLINE Vec weight(Coding coding, uint32_t column) const {
+    // A read that starts within a word puts the column's code in the low byte of each lane.
+    const Bits codes = read<Bits>(reinterpret_cast<const char*>(words + column / 4) + column % 4);
+    const Vec scaled = floats((codes & 255) - coding.centre) * scales[column / coding.scale_width];
+    return coding.has_offsets ? scaled + offsets[column / kGroup] : scaled;
+  }
+};
+
+constexpr uint32_t kEachByte = 0x01010101;
+
+// `kCount` bits of every byte, from bit `first` on.
+template <int kCount>
+PYUQFAST_INLINE Bits field(Bits bytes, int first) {
+  return bytes >> first & ((1 << kCount) - 1) * kEachByte;
+}
+
+PYUQFAST_INLINE Bits byte_of(Bits words, int number) { return words >> 8 * number & 255; }
+
+PYUQFAST_INLINE Ints signed_byte_of(Bits words, int number) {
+  return (Ints)(words << (24 - 8 * number)) >> 24;
+}
+
+// Reads 32 codes from 16 bytes, whose low four bits are the first half of them.
+PYUQFAST_INLINE void read_nibbles(Stripe& stripe, int64_t at, Bits* to) {
+  Bits packed[4];
+  stripe.read_words(at, packed);
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    to[i] = field<4>(packed[i], 0);
+    to[4 + i] = field<4>(packed[i], 4);
+  }
+}
+
+// Gives each of 32 codes its bit of `fifths` as a fifth bit.
+PYUQFAST_INLINE void add_fifth_bits(Bits fifths, Bits* words) {
+  constexpr uint32_t kSpread = 0x00204081 << 4;  // moves bit i to bit 4 of byte i
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; ++i) words[i] |= (fifths >> 4 * i & 15) * kSpread & 0x10 * kEachByte;
+}
+
+// Replaces each of 32 codes by the level that it stands for, about a centre of 128.
+PYUQFAST_INLINE void look_up_levels(const int8_t (&levels)[16], Bits* words) {
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; ++i) words[i] = (Bits)look_up(levels, (Bytes)words[i]) ^ 0x80 * kEachByte;
+}
+
+constexpr int8_t kIq4Levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                   1,    13,   25,  38,  53,  69,  89,  113};
+
+// A block of 32 weights, which becomes group `group` of the chunk.
+template <Format kFormat>
+PYUQFAST_INLINE void unpack_small_block(Stripe& stripe, int64_t at, int group, Codes& to) {
+  Bits header[4], words[8];
+  stripe.read_words(at, header);
+  const Vec scale = low_float16(header[0]);
+  to.scales[group] = scale;
+  if constexpr (kFormat == Format::kQ8_0) {
+    stripe.read_words(at + 2, words);
+#pragma GCC unroll 8
+    for (Bits& word : words) word ^= 0x80 * kEachByte;
+  } else {
+    read_nibbles(stripe, at + shape_of(kFormat).bytes - 16, words);
+  }
+  if constexpr (kFormat == Format::kQ4_1) to.offsets[group] = low_float16(header[0] >> 16);
+  if constexpr (kFormat == Format::kQ5_0) add_fifth_bits(header[0] >> 16 | header[1] << 16, words);
+  if constexpr (kFormat == Format::kQ5_1) {
+    add_fifth_bits(header[1], words);
+    to.offsets[group] = low_float16(header[0] >> 16) + 16 * scale;
+  }
+  if constexpr (kFormat == Format::kIq4Nl) look_up_levels(kIq4Levels, words);
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; ++i) to.words[8 * group + i] = words[i];
+}
+
+// Q4_K and Q5_K begin with two factors, and then eight scales and eight minima of six bits each.
+template <Format kFormat>
+PYUQFAST_INLINE void unpack_q4_k_or_q5_k(Stripe& stripe, int64_t at, Codes& to) {
+  constexpr bool kHasFifths = kFormat == Format::kQ5_K;
+  Bits header[4];
+  stripe.read_words(at, header);
+  const Vec scale_factor = low_float16(header[0]);
+  const Vec minimum_factor = -low_float16(header[0] >> 16);
+  const Bits scales[2] = {field<6>(header[1], 0), field<4>(header[3], 0) | field<2>(header[1], 6)
+                                                                               << 4};
+  const Bits minima[2] = {field<6>(header[2], 0), field<4>(header[3], 4) | field<2>(header[2], 6)
+                                                                               << 4};
+#pragma GCC unroll 8
+  for (int group = 0; group < 8; ++group) {
+    const Vec scale = floats(byte_of(scales[group / 4], group % 4)) * scale_factor;
+    const Vec offset = floats(byte_of(minima[group / 4], group % 4)) * minimum_factor;
+    to.scales[group] = scale;
+    to.offsets[group] = kHasFifths ? offset + 16 * scale : offset;
+  }
+#pragma GCC unroll 2
+  for (int half = 0; half < 2; ++half) {  // of every group
+    Bits fifths[4] = {};
+    if constexpr (kHasFifths) stripe.read_words(at + 16 + 16 * half, fifths);
+#pragma GCC unroll 4
+    for (int group = 0; group < 8; group += 2) {
+      Bits packed[4];
+      stripe.read_words(at + (kHasFifths ? 48 : 16) + 16 * (group + half), packed);
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        Bits* word = to.words + 8 * group + 4 * half + i;
+        word[0] = field<4>(packed[i], 0) | field<1>(fifths[i], group) << 4;
+        word[8] = field<4>(packed[i], 4) | field<1>(fifths[i], group + 1) << 4;
+      }
+    }
+  }
+}
+
+// Q6_K has 128 bytes of low bits, 64 of high bits, a signed scale for each 16 weights, and a
+// factor.
+PYUQFAST_INLINE void unpack_q6_k(Stripe& stripe, int64_t at, Codes& to) {
+  Bits scales[4], last[4];
+  stripe.read_words(at + 192, scales);
+  stripe.read_words(at + 194, last);
+  const Vec factor = low_float16(last[3] >> 16);
+#pragma GCC unroll 16
+  for (int i = 0; i < 16; ++i) to.scales[i] = floats(signed_byte_of(scales[i / 4], i % 4)) * factor;
+#pragma GCC unroll 4
+  for (int quarter = 0; quarter < 4; ++quarter) {  // one half of each of four groups
+    const int first_group = quarter / 2 * 4;
+    const int half = quarter % 2;
+    Bits highs[4];
+    stripe.read_words(at + 128 + 16 * quarter, highs);
+#pragma GCC unroll 2
+    for (int odd = 0; odd < 2; ++odd) {
+      Bits lows[4];
+      stripe.read_words(at + 16 * first_group + 32 * odd + 16 * half, lows);
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        Bits* word = to.words + 8 * (first_group + odd) + 4 * half + i;
+        word[0] = field<4>(lows[i], 0) | (highs[i] << (4 - 2 * odd) & 0x30 * kEachByte);
+        word[16] = field<4>(lows[i], 4) | (highs[i] >> 2 * odd & 0x30 * kEachByte);
+      }
+    }
+  }
+}
+
+// IQ4_XS begins with a factor, and then the high and the low bits of eight scales.
+PYUQFAST_INLINE void unpack_iq4_xs(Stripe& stripe, int64_t at, Codes& to) {
+  Bits header[4];
+  stripe.read_words(at, header);
+  const Vec factor = low_float16(header[0]);
+  for (int group = 0; group < 8; ++group) {
+    const Bits scale = (header[1] >> 4 * group & 15) | (header[0] >> (16 + 2 * group) & 3) << 4;
+    to.scales[group] = floats(scale - 32) * factor;
+    read_nibbles(stripe, at + 8 + 16 * group, to.words + 8 * group);
+    look_up_levels(kIq4Levels, to.words + 8 * group);
+  }
+}
+
+// Unpacks `size` columns of a stripe, from column `first` on. Both are multiples of the block.
+template <Format kFormat>
+void unpack_as(Panel& panel, int number, int64_t first, int64_t size, Codes& to) {
+  constexpr BlockShape kBlock = shape_of(kFormat);
+  const int64_t at = first / kBlock.size * kBlock.bytes;
+  panel.read_stripe(number, [&](Stripe& stripe) PYUQFAST_INLINE_LAMBDA {
+    if constexpr (kBlock.size == kGroup) {
+      for (int group = 0; group < size / kGroup; ++group)
+        unpack_small_block<kFormat>(stripe, at + group * kBlock.bytes, group, to);
+    } else if constexpr (kFormat == Format::kQ6_K) {
+      unpack_q6_k(stripe, at, to);
+    } else if constexpr (kFormat == Format::kIq4Xs) {
+      unpack_iq4_xs(stripe, at, to);
+    } else {
+      unpack_q4_k_or_q5_k<kFormat>(stripe, at, to);
+    }
+  });
+}
+
+}  // namespace pyuqfast::cpu::PYUQFAST_ISA
