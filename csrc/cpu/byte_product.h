@@ -51,12 +51,10 @@ struct ByteKernels {
     constexpr int kSums = kTokens * kStripes;
     constexpr int kWords = kScaleWidth / 4;
     const TokenChunk* tokens[kTokens];
-    Vec own[kSums];
+    Vec own[kSums] = {};
     NextWeights upcoming = panel.upcoming;
 #pragma GCC unroll 4
     for (int t = 0; t < kTokens; ++t) tokens[t] = token_chunks[t];
-#pragma GCC unroll 12
-    for (int i = 0; i < kSums; ++i) own[i] = totals[i % kStripes][i / kStripes];
 
     for (uint64_t run = 0; run < static_cast<uint64_t>(size) / kScaleWidth; ++run) {
       const uint64_t entry = run * (kScaleWidth / 16);
@@ -83,10 +81,13 @@ struct ByteKernels {
       for (int i = 0; i < kSums; ++i) {
         const TokenChunk& token = *tokens[i / kStripes];
         const Codes& stripe = weights[i % kStripes];
-        own[i] += floats(Dot::finish(sums[i])) * token.scales[entry] * stripe.scales[run];
+        own[i] += Dot::finish(sums[i], token.scales[entry]) * stripe.scales[run];
         if (kHasOffsets) own[i] += stripe.offsets[entry / 2] * token.sums[entry];
       }
     }
+#pragma GCC unroll 12
+    for (int i = 0; i < kSums; ++i)
+      own[i] = own[i] * tokens[i / kStripes]->unit + totals[i % kStripes][i / kStripes];
     // The outliers' share of the offsets was in their groups' sums.
 #pragma GCC unroll 4
     for (int number = 0; number < kOutliers; ++number) {

@@ -23,10 +23,11 @@ constexpr int place_of_centre(int centre) {
 }
 
 // A chunk of one token. A value is its code times its group's scale, or else it is an outlier.
+// The scales are whole multiples of one unit.
 struct alignas(64) TokenChunk {
   int8_t codes[kChunk];
   // Each of these has an entry for each run of 16 codes. Both runs of a group have the group's own.
-  float scales[kRuns];
+  Multiple scales[kRuns];
   float sums[kRuns];  // A group's values, which multiply the offsets. Outliers go to its first run.
   uint32_t starts[std::size(kCentres)][kRuns];  // what a `ByteDot` starts from, for each centre
 
@@ -36,6 +37,7 @@ struct alignas(64) TokenChunk {
     uint32_t column, mask;
     float factor;
   } outliers[kOutliers];
+  float unit;  // of the scales and of the sums
 };
 
 // A matrix of activations.
@@ -79,10 +81,9 @@ PYUQFAST_INLINE Ints find_outliers(const float* values, int size, TokenChunk& ch
   return top;
 }
 
-// Sets the values whose keys reach `least_outlier` to zero, and finds the scales of the rest. Gives
-// the factors that turn those into codes. A value that is not finite leaves no result finite.
-PYUQFAST_INLINE void find_scales(float* values, Ints least_outlier, TokenChunk& chunk,
-                                 float (&inverses)[kRuns]) {
+// Sets the values whose keys reach `least_outlier` to zero. Gives each run the largest size that is
+// left in its group.
+PYUQFAST_INLINE void find_sizes(float* values, Ints least_outlier, Vec (&of_groups)[kRuns / kLanes]) {
   for (int first = 0; first < kRuns; first += kLanes) {
     Vec sizes[kLanes] = {};
 #pragma GCC unroll 16
@@ -95,15 +96,36 @@ PYUQFAST_INLINE void find_scales(float* values, Ints least_outlier, TokenChunk& 
       size = LargerBits{}(size, (Vec)((Ints)rest & INT32_MAX));
     }
     const Vec of_runs = across_each(sizes, LargerBits{});
-    const Vec of_groups = LargerBits{}(of_runs, swapped<1>(of_runs));
-    const Vec bounds = LargerBits{}(of_groups, splat(0x1p-100f));  // whose inverses are finite
-    store(chunk.scales + first, bounds * (1.0f / 127));
-    store(inverses + first, 127 / bounds);
+    of_groups[first / kLanes] = LargerBits{}(of_runs, swapped<1>(of_runs));
+  }
+}
+
+// Chooses the chunk's unit and scales. It gives them as floats too, with the factors that turn
+// values into codes. A size that is not finite leaves no result finite.
+PYUQFAST_INLINE void find_scales(const Vec (&sizes)[kRuns / kLanes], float largest_outlier,
+                                 TokenChunk& chunk, float* scales, float* inverses) {
+  constexpr float kMostUnits = 1 << 14;
+  // These floors keep the inverses finite, and the outliers too when they are counted in units.
+  Vec largest = LargerBits{}(splat(0x1p-90f), splat(__builtin_fabsf(largest_outlier) * 0x1p-60f));
+  for (const Vec some : sizes) largest = LargerBits{}(largest, some);
+  largest = across_lanes(largest, LargerBits{});
+  chunk.unit = largest[0] * (1 / (127 * kMostUnits));
+  for (int first = 0; first < kRuns; first += kLanes) {
+    const Vec share = sizes[first / kLanes] / largest * kMostUnits;
+    const Bits nearest = (Bits)(share + 0x1.8p23f) & 0x7fff;
+    const Bits units = floats(nearest) < share || nearest == 0 ? nearest + 1 : nearest;
+    const Vec numbers = floats(units);
+    const Vec halves = (Vec)(units | units << 16);
+    float* pairs = &chunk.scales[first].number;
+    store(pairs, zip<0>(numbers, halves));
+    store(pairs + kLanes, zip<kLanes / 2>(numbers, halves));
+    store(scales + first, numbers);
+    store(inverses + first, 127 * kMostUnits / (numbers * largest));
   }
 }
 
 // Fills in a chunk's sums, with each 16 of its codes in a lane.
-PYUQFAST_INLINE void add_up_codes(TokenChunk& chunk) {
+PYUQFAST_INLINE void add_up_codes(TokenChunk& chunk, const float* scales) {
   using Dot = ByteDot<0>;
 #pragma GCC unroll 4
   for (int first = 0; first < kRuns; first += kLanes) {
@@ -117,7 +139,7 @@ PYUQFAST_INLINE void add_up_codes(TokenChunk& chunk) {
 #pragma GCC unroll 4
     for (const Bits word : words)
       of_32 = Dot::add(of_32, Bits{} + kEachByte, (Bits)swapped<1>((Vec)word));
-    const Vec sums = floats(Dot::finish(of_32)) * load(chunk.scales + first);
+    const Vec sums = Dot::finish(of_32, kOnce) * load(scales + first);
     store(chunk.sums + first, sums);
     const auto put = [&](int centre, Bits starts) PYUQFAST_INLINE_LAMBDA {
       std::memcpy(chunk.starts[place_of_centre(centre)] + first, &starts, sizeof starts);
@@ -132,18 +154,20 @@ PYUQFAST_INLINE void add_up_codes(TokenChunk& chunk) {
 // `size` is a multiple of kGroup, and at most kChunk.
 template <class T>
 void quantise_chunk(const T* input, int size, TokenChunk& chunk) {
-  alignas(64) float values[kChunk], inverses[kRuns];
+  alignas(64) float values[kChunk], scales[kRuns], inverses[kRuns];
   for (int i = 0; i < kChunk; i += kLanes) store(values + i, i < size ? load(input + i) : Vec{});
-  find_scales(values, find_outliers(values, size, chunk), chunk, inverses);
+  Vec sizes[kRuns / kLanes];
+  find_sizes(values, find_outliers(values, size, chunk), sizes);
+  find_scales(sizes, scalar(input + chunk.outliers[0].column), chunk, scales, inverses);
 #pragma GCC unroll 4
   for (int i = 0; i < kChunk; i += kLanes) {
     // Adding this rounds to an integer, and leaves that in the low bits.
     const Vec rounded = load(values + i) * inverses[i / 16] + 0x1.8p23f;
     store_low_bytes(chunk.codes + i, (Bits)rounded);
   }
-  add_up_codes(chunk);
+  add_up_codes(chunk, scales);
   for (const TokenChunk::Outlier& outlier : chunk.outliers)
-    chunk.sums[outlier.column / kGroup * 2] += scalar(input + outlier.column);
+    chunk.sums[outlier.column / kGroup * 2] += scalar(input + outlier.column) / chunk.unit;
 }
 
 template <class T>

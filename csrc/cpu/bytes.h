@@ -48,8 +48,17 @@ PYUQFAST_INLINE Bytes look_up(const int8_t (&table)[16], Bytes places) {
 #endif
 }
 
+// A whole number below 2^15, in two forms. x86 can multiply by the second as it widens a sum.
+struct Multiple {
+  float number;
+  uint32_t in_each_half;
+};
+
+constexpr Multiple kOnce = {1, 0x10001};
+
 // A `ByteDot<kCentre>` sums (code - kCentre) * value, over unsigned codes and signed values of at
-// most 127 in size. A sum goes through `start`, `add` for each four codes, and `finish`.
+// most 127 in size. A sum goes through `start`, `add` for each four codes, and `finish`,
+// which multiplies it.
 //
 // The centre is taken off in advance: `start` is given the sum of the values that will follow, as
 // `ByteDot<0>` adds them up with codes of 1.
@@ -80,7 +89,7 @@ struct ByteDot {
 #endif
   }
 
-  static PYUQFAST_INLINE Ints finish(Bits sum) { return (Ints)sum; }
+  static PYUQFAST_INLINE Vec finish(Bits sum, const Multiple& by) { return floats(sum) * by.number; }
 };
 
 #else
@@ -96,12 +105,13 @@ PYUQFAST_INLINE Shorts pair_products(Bits codes, Bits values) {
 #endif
 }
 
-// Adds the two signed halves of each lane.
-PYUQFAST_INLINE Ints sum_of_halves(Shorts halves) {
+// Adds the two signed halves of each lane, and multiplies that.
+PYUQFAST_INLINE Bits sum_of_halves(Shorts halves, const Multiple& by) {
 #ifdef PYUQFAST_X86
-  return (Ints)PYUQFAST_X86(madd_epi16)((Register)halves, (Register)(Shorts{} + 1));
+  return (Bits)PYUQFAST_X86(madd_epi16)((Register)halves, (Register)(Bits{} + by.in_each_half));
 #else
-  return ((Ints)((Bits)halves << 16) >> 16) + ((Ints)halves >> 16);
+  const Ints sums = ((Ints)((Bits)halves << 16) >> 16) + ((Ints)halves >> 16);
+  return (Bits)sums * (by.in_each_half >> 16);
 #endif
 }
 
@@ -118,7 +128,7 @@ struct ByteDot {
     return in_register((Bits)((Shorts)sum + pair_products(codes, values)));
   }
 
-  static PYUQFAST_INLINE Ints finish(Bits sum) { return sum_of_halves((Shorts)sum); }
+  static PYUQFAST_INLINE Vec finish(Bits sum, const Multiple& by) { return floats(sum_of_halves((Shorts)sum, by)); }
 };
 
 // Codes of eight bits would saturate. So they are centred, and give their signs to the values.
@@ -135,10 +145,10 @@ struct ByteDot<128> {
     const Bits sizes = (Bits)(centred < 0 ? -(Bytes)centred : (Bytes)centred);
     const Bits turned = (Bits)(centred < 0 ? -(Bytes)values : (Bytes)values);
 #endif
-    return in_register(sum + (Bits)sum_of_halves(pair_products(sizes, turned)));
+    return in_register(sum + sum_of_halves(pair_products(sizes, turned), kOnce));
   }
 
-  static PYUQFAST_INLINE Ints finish(Bits sum) { return (Ints)sum; }
+  static PYUQFAST_INLINE Vec finish(Bits sum, const Multiple& by) { return floats(sum) * by.number; }
 };
 
 #endif

@@ -93,7 +93,7 @@ def _gains_from_quantising(model: Any, module: nn.Module, name: str, matrix: Ten
 
 
 def to_q8_0(matrix: Tensor) -> Quantised:
-    """Quantise a matrix to the bytes that llama.cpp gives it: 32 integers for each float16 scale."""
+    """Quantise a matrix to the bytes that llama.cpp gives it."""
     block_size, block_bytes = FORMATS["Q8_0"]
     blocks = matrix.reshape(-1, block_size)
     data = torch.empty((len(blocks), block_bytes), dtype=torch.uint8)

@@ -53,7 +53,8 @@ def half_steps(x):
     least_outlier = chunks.topk(OUTLIERS).values[..., -1:]
     # Of equal values, any may be the outlier.
     rest = torch.where(chunks > least_outlier, 0, chunks).flatten(1)[:, : x.shape[1]]
-    steps = groups(rest).amax(-1).repeat_interleave(GROUP, 1) / 127
+    units = least_outlier.expand_as(chunks).flatten(1)[:, : x.shape[1]] / 2**14
+    steps = (groups(rest).amax(-1).repeat_interleave(GROUP, 1) + units) / 127
     return torch.where(rest > 0, steps / 2, 0)
 
 

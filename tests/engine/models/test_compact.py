@@ -1,4 +1,4 @@
-"""Checkpoints that stay in 16 bits under float32, and checkpoints that are quantised as they load."""
+"""Checkpoints that stay in 16 bits under float32, and those that are quantised as they load."""
 
 import gguf
 import numpy as np
