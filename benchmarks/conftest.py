@@ -14,6 +14,7 @@ from benchmarks.workloads import FULL
 from pyuqfast.engine.device import device_of
 from pyuqfast.engine.models import loading
 from pyuqfast.engine.models.loading import adopt
+from pyuqfast.engine.models.stored import ORIGIN
 
 ROWS = pytest.StashKey[list[report.Row]]()
 
@@ -30,6 +31,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--shrink", type=int, default=1, help="divide the lengths in SCORE and SAMPLE by this")
     add("--long", action="store_true", help="also the long suites, the ablations and more sizes")
     add("--llama-cpp", type=Path, help="the folder that `.ci/llama_cpp build` has filled")
+    add(
+        "--rival",
+        action="append",
+        help="NAME=PROGRAM: a llama-batched-bench to time, such as ik_llama.cpp's; default: that one's",
+    )
     add("--vllm-python", help="the Python of an environment that has vLLM")
     add("--release-python", help="the Python of an environment that has an earlier pyuqfast")
     add("--server", help="the URL of a vLLM, without /v1")
@@ -69,6 +75,24 @@ def loaded(pytestconfig, device):
         return adopt(shapes.random_model(name, device, getattr(torch, dtype or "bfloat16"))), None
     model, tokenizer = loading.load(name, device, dtype, None)
     return adopt(model), tokenizer
+
+
+@pytest.fixture(scope="session")
+def plain(pytestconfig, device, loaded):
+    """The model for transformers to run. Ours may hold layers that run our kernels."""
+    if ORIGIN not in vars(loaded[0]):
+        return loaded[0]
+    name, dtype = pytestconfig.option.model, pytestconfig.option.dtype
+    return loading.load(name, device, dtype, None, keeps_16_bits=False)[0]
+
+
+@pytest.fixture(scope="session")
+def gguf_rivals(pytestconfig):
+    """The programs that are timed on GGUF files, by name."""
+    options = pytestconfig.option
+    if options.rival:
+        return {name: Path(path) for name, path in (pair.split("=") for pair in options.rival)}
+    return {"llama.cpp": options.llama_cpp / "bin/llama-batched-bench"} if options.llama_cpp else {}
 
 
 @pytest.fixture(scope="session")

@@ -1,39 +1,40 @@
 """How far a token's log-probability in bfloat16 lies from float32's, on the same weights.
 
-python -m benchmarks.precision_study MODEL [MODEL ...]
+python -m benchmarks.precision_study GSM8K.jsonl MODEL [MODEL ...]
+
+A quantised model has 8-bit products in bfloat16, and exact ones in float32.
 """
+
+import json
+from pathlib import Path
 
 import torch
 import typer
 
-from benchmarks.workloads import problems
 from pyuqfast import Engine
 from pyuqfast.engine.models import loading
 
-FIRST = 8
+FIRST, TOKENS = 8, 600
 
 
-def logprobs(name, dtype):
-    """Of one text's tokens: from one long pass, and from a pass for each token."""
+def logprobs(name, dtype, texts):
     model, tokenizer = loading.load(name, "cpu", dtype, None)
-    tokens = tokenizer.encode(" ".join(f"{q} {paths[0]}" for q, paths in problems(4)))
-    places, model = range(FIRST, len(tokens)), loading.adopt(model)
-    paths, answers = [tokens[FIRST:i] for i in places], [[tokens[i]] for i in places]
-    together, engine = Engine(model).score(tokens[:FIRST], paths, answers).diagonal(), Engine(model)
-    if dtype == "float32":
-        return together
-    return torch.stack(
-        [together, torch.cat([engine.score(tokens[:i], [[]], [[tokens[i]]])[0] for i in places])]
-    )
+    engine, tables = Engine(loading.adopt(model)), []
+    for text in texts:
+        tokens = tokenizer.encode(text)[:TOKENS]
+        requests = [(tokens[:i], [[]], [[tokens[i]]]) for i in range(FIRST, TOKENS)]
+        tables += engine.score_many(requests)
+    return torch.cat(tables)
 
 
-def main(names: list[str]) -> None:
+def main(problems: Path, names: list[str]) -> None:
+    rows = [json.loads(line) for line in problems.read_text().splitlines()]
+    solved = [f"{row['question']}\n{row['answer']}" for row in rows]
+    texts = ["\n\n".join(solved[first : first + 12]) for first in (0, 20, 40)]
     for name in names:
-        errors = logprobs(name, "bfloat16") - logprobs(name, "float32")
-        together, alone = errors.square().mean(1).sqrt().tolist()
-        print(
-            f"{name}: RMS error {together:.4f} in one pass, {alone:.4f} token by token", flush=True
-        )
+        errors = logprobs(name, "bfloat16", texts) - logprobs(name, "float32", texts)
+        mean, rms = errors.abs().mean(), errors.square().mean().sqrt()
+        print(f"{name}: mean error {mean:.4f}, RMS error {rms:.4f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """Contenders that run in processes of their own."""
 
+import itertools
 import json
+import re
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +22,14 @@ class Timing(NamedTuple):
     result: Any
 
 
+class Passes(NamedTuple):
+    """Seconds."""
+
+    prompt: float
+    paths: float
+    whole: float
+
+
 @contextmanager
 def _worker(*command: object) -> Iterator[Callable[..., Any]]:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -32,9 +43,9 @@ def _worker(*command: object) -> Iterator[Callable[..., Any]]:
 
 
 @contextmanager
-def pyuqfast(python: str, model: object, dtype: str) -> Iterator[Callable[..., Timing]]:
-    """Gives a function that times a method of `benchmarks.worker.Work`."""
-    with _worker(python, "-P", ROOT / "benchmarks" / "worker.py", model, dtype) as call:
+def pyuqfast(python: str, model: object, *how: str) -> Iterator[Callable[..., Timing]]:
+    """Gives a function that times a method of `benchmarks.worker.Work`, built with `how`."""
+    with _worker(python, "-P", ROOT / "benchmarks" / "worker.py", model, *how) as call:
         yield lambda *work: Timing(*call(*work))
 
 
@@ -51,16 +62,26 @@ def gguf(llama_cpp: Path, python: str, model: object, kind: str) -> Path:
     return file
 
 
-def llama_cpp(folder: Path, file: Path, prompt: int, paths: int, tokens: int) -> dict[str, float]:
-    """Its own benchmark, with flash attention on and off. It times the passes, and not the draws.
+def batched_bench(
+    program: Path, file: Path, prompt: int, paths: list[int], tokens: int
+) -> list[Passes]:
+    """Run the benchmark of llama.cpp or of ik_llama.cpp, which times passes and not draws.
 
-    Returns the best seconds of the whole, `t`, and of the paths alone, `t_tg`.
+    For each number of paths, return the best times over flash attention and repacking, on and off.
     """
-    command = [folder / "bin" / "llama-batched-bench", "--output-format", "jsonl", "-kvu", "-pps"]
-    command += ["-m", file, "-t", torch.get_num_threads(), "-c", 4096]
-    command += ["-npp", prompt, "-ntg", tokens, "-npl", paths]
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False)
+    is_ik = "--run-time-repack" in usage.stdout + usage.stderr
+    command = [program.absolute(), "-m", file.absolute(), "-t", torch.get_num_threads(), "-c", 4096]
+    command += ["-pps", "-npp", prompt, "-ntg", tokens, "-npl", ",".join(map(str, paths))]
+    command += [] if is_ik else ["-kvu"]
     runs = []
-    for flash in "on", "off":
-        lines = subprocess.check_output([*map(str, command), "-fa", flash], text=True)
-        runs += [json.loads(line) for line in lines.splitlines() if line[:1] == "{"]
-    return {name: min(run[name] for run in runs) for name in ("t", "t_tg")}
+    for flash, repacking in itertools.product(["on", "off"], [[], ["-rtr" if is_ik else "-nr"]]):
+        with tempfile.TemporaryDirectory() as folder:  # for the log that it leaves
+            arguments = [*map(str, command), "-fa", flash, *repacking]
+            table = subprocess.check_output(arguments, stderr=subprocess.STDOUT, cwd=folder)
+        rows = [line.split(b"|") for line in table.splitlines() if re.match(rb"\| +\d", line)]
+        runs.append([Passes(float(row[5]), float(row[7]), float(row[9])) for row in rows])
+    best = []
+    for of_one_size in zip(*runs, strict=True):
+        best.append(Passes(*map(min, zip(*of_one_size, strict=True))))
+    return best

@@ -45,15 +45,15 @@ def vllm_worker(options, model, mode):
 
 
 @pytest.fixture(scope="module")
-def contender(request, loaded, pytestconfig):
-    name, model, options = request.param, loaded[0], pytestconfig.option
+def contender(request, loaded, plain, pytestconfig):
+    name, model, options = request.param, plain, pytestconfig.option
     if name == "transformers":
         score, sample = partial(rivals.full_passes, model), partial(rivals.generate, model)
         yield name, SimpleNamespace(score=score, sample=sample, rounds=1)
     elif name == "transformers, expanded cache":
         yield name, SimpleNamespace(score=partial(rivals.expanded_cache, model), rounds=ROUNDS)
     elif name not in VLLM:
-        yield name, ours(model, name)
+        yield name, ours(loaded[0], name)
     else:
         with vllm_worker(options, model, name.split()[1]) as call:
             score, sample = lambda request: call("score", *request), partial(call, "sample")
@@ -122,8 +122,8 @@ def enter(timed, work, model, size, contender, run):
 
 
 @every_contender
-def test_score(timed, loaded, size, contender):
-    model, score = loaded[0], contender[1].score
+def test_score(timed, plain, size, contender):
+    model, score = plain, contender[1].score
     fresh = partial(request, vocab=model.config.vocab_size, rng=RNG)
     prompt, paths, answer = small = fresh(SMALL)
     rows = [plain_logprobs(model, prompt + path, answer) for path in paths]
@@ -133,8 +133,8 @@ def test_score(timed, loaded, size, contender):
 
 
 @every_contender
-def test_sample(timed, loaded, size, contender):
-    model, sample = loaded[0], getattr(contender[1], "sample", None)
+def test_sample(timed, plain, size, contender):
+    model, sample = plain, getattr(contender[1], "sample", None)
     if sample is None:
         pytest.skip("it only scores")
     prompt = request(SMALL, model.config.vocab_size, RNG)[0]
@@ -150,11 +150,13 @@ def test_sample(timed, loaded, size, contender):
     enter(timed, "SAMPLE", model, size, contender, run)
 
 
-def test_sample_on_llama_cpp(rows, loaded, size, pytestconfig):
+def test_sample_on_llama_cpp(rows, loaded, size, pytestconfig, gguf_rivals):
     model, options = loaded[0], pytestconfig.option
     if not options.llama_cpp:
         pytest.skip("give --llama-cpp")
     kind = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}[model.dtype]
     file = processes.gguf(options.llama_cpp, sys.executable, options.model, kind)
-    times = processes.llama_cpp(options.llama_cpp, file, size.prompt, size.paths, size.path_tokens)
-    rows.append(Row(title("SAMPLE", model, size), "llama.cpp, model passes only", times["t"]))
+    for rival, program in gguf_rivals.items():
+        sizes = size.prompt, [size.paths], size.path_tokens
+        (passes,) = processes.batched_bench(program, file, *sizes)
+        rows.append(Row(title("SAMPLE", model, size), f"{rival}, model passes only", passes.whole))

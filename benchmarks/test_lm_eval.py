@@ -30,7 +30,7 @@ def results():
 
 @pytest.mark.parametrize("name", [OURS, "hf"])
 @pytest.mark.parametrize("choices", CHOICES)
-def test_multiple_choice(timed, pytestconfig, loaded, results, choices, name):
+def test_multiple_choice(timed, pytestconfig, loaded, plain, results, choices, name):
     if not pytestconfig.option.aqua:
         pytest.skip("give --aqua")
     import lm_eval
@@ -50,7 +50,7 @@ def test_multiple_choice(timed, pytestconfig, loaded, results, choices, name):
     tasks = {"aqua": ConfigurableTask(config=task | {"metric_list": [{"metric": "acc"}]})}
     # One sequence at a time is the stock backend's fastest on a CPU.
     size = 1 if loaded[0].device.type == "cpu" else 16
-    lm = get_model(name)(pretrained=loaded[0], tokenizer=loaded[1], batch_size=size)
+    lm = get_model(name)(pretrained=plain, tokenizer=loaded[1], batch_size=size)
 
     def run():
         # The first five are the examples.

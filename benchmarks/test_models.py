@@ -16,7 +16,7 @@ from benchmarks.workloads import FULL, SMALL, TEMPERATURE, problems, request, wi
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 SAMPLE = FULL.prompt, FULL.paths, FULL.path_tokens
-ROUNDS, TOKENS = 2, 48
+ROUNDS, TOKENS = 2, FULL.path_tokens
 
 
 def saved(name):
@@ -32,27 +32,26 @@ def best(worker, *work):
     return timings[0]._replace(seconds=min(timings).seconds)
 
 
-def seconds_of_a_token(worker):
-    whole, prompt = (best(worker, "sample", FULL.prompt, 1, n).seconds for n in (TOKENS + 1, 1))
-    return (whole - prompt) / TOKENS
-
-
-def enter_ours(rows, title, name, python, model, dtype):
+def enter_ours(rows, title, model, dtype):
     """The memory of one path is the whole process's peak, and of the others what they add."""
-    with processes.pyuqfast(python, model, dtype) as worker:
-        seconds = seconds_of_a_token(worker)
+    with processes.pyuqfast(sys.executable, model, dtype) as worker:
+        whole, prompt = (best(worker, "sample", FULL.prompt, 1, n) for n in (TOKENS + 1, 1))
+        token = (whole.seconds - prompt.seconds) / TOKENS
         peak = worker("sample", 8, 1, 1).peak_bytes
-        rows.append(Row(f"{title}: a token of one path", name, seconds, peak_bytes=peak))
+        rows.append(Row(f"{title}: a token of one path", OURS, token, peak_bytes=peak))
+        rows.append(Row(f"{title}: the prompt", OURS, prompt.seconds))
         for work, arguments in ("sample", SAMPLE), ("score", ()):
             seconds, added, *_ = best(worker, work, *arguments)
-            rows.append(Row(f"{title}: {work.upper()}", name, seconds, peak_bytes=added))
+            rows.append(Row(f"{title}: {work.upper()}", OURS, seconds, peak_bytes=added))
 
 
-def enter_llama_cpp(rows, title, folder, file):
-    seconds = processes.llama_cpp(folder, file, FULL.prompt, 1, TOKENS)["t_tg"] / TOKENS
-    rows.append(Row(f"{title}: a token of one path", "llama.cpp, model passes only", seconds))
-    seconds = processes.llama_cpp(folder, file, *SAMPLE)["t"]
-    rows.append(Row(f"{title}: SAMPLE", "llama.cpp, model passes only", seconds))
+def enter_rivals(rows, title, gguf_rivals, file):
+    for rival, program in gguf_rivals.items():
+        name = f"{rival}, model passes only"
+        many, one = processes.batched_bench(program, file, FULL.prompt, [FULL.paths, 1], TOKENS)
+        rows.append(Row(f"{title}: a token of one path", name, one.paths / TOKENS))
+        rows.append(Row(f"{title}: the prompt", name, min(one.prompt, many.prompt)))
+        rows.append(Row(f"{title}: SAMPLE", name, many.whole))
 
 
 def seconds_in_vllm(call, *work):
@@ -62,13 +61,13 @@ def seconds_in_vllm(call, *work):
 
 
 @pytest.mark.parametrize("name", ["random-hybrid", "random-small-experts"])
-def test_a_shape(rows, pytestconfig, dtype, name):
+def test_a_shape(rows, pytestconfig, gguf_rivals, dtype, name):
     options, folder = pytestconfig.option, saved(name)
-    enter_ours(rows, name, OURS, sys.executable, folder, dtype)
+    enter_ours(rows, name, folder, dtype)
     if options.llama_cpp:
         kind = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}[dtype]
         file = processes.gguf(options.llama_cpp, sys.executable, folder, kind)
-        enter_llama_cpp(rows, name, options.llama_cpp, file)
+        enter_rivals(rows, name, gguf_rivals, file)
     if options.vllm_python and "hybrid" in name:
         with processes.vllm(options.vllm_python, folder, dtype, "eager") as call:
             rng = random.Random(0)
@@ -103,30 +102,42 @@ def test_long_paths_on_a_hybrid(rows, dtype):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0"])
-def test_a_gguf_file(rows, pytestconfig, dtype, kind):
-    if not (folder := pytestconfig.option.llama_cpp):
-        pytest.skip("give --llama-cpp")
-    model, title = SMOL.format("1.7B"), f"SmolLM2-1.7B at {kind}"
-    file = processes.gguf(folder, sys.executable, model, kind)
-    enter_ours(rows, title, OURS, sys.executable, file, dtype)
-    with processes.pyuqfast(sys.executable, model, dtype) as worker:
-        rows.append(
-            Row(f"{title}: SCORE", "pyuqfast, not quantised", best(worker, "score").seconds)
-        )
-    enter_llama_cpp(rows, title, folder, file)
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [
+        ("1.7B", "Q4_K_M"),
+        ("1.7B", "Q8_0"),
+        ("random-hybrid", "Q4_K_M"),
+        ("random-small-experts", "Q4_K_M"),
+    ],
+)
+def test_a_gguf_file(rows, pytestconfig, gguf_rivals, model, kind):
+    file = converted(pytestconfig, model, kind)
+    enter_ours(rows, file.stem, file, pytestconfig.option.dtype or "default")
+    enter_rivals(rows, file.stem, gguf_rivals, file)
 
-    with processes.pyuqfast(sys.executable, file, dtype) as worker:
-        timings = [
-            worker("ask", [question], 1, 256)
-            for question in questions(pytestconfig, "--hard-questions", 9)
-        ][1:]
-    tokens, work = sum(x.result for x in timings), f"{title}: one path of a question, with drafts"
+
+@pytest.mark.long
+def test_a_question_on_a_gguf_file(rows, pytestconfig, gguf_rivals):
+    file = converted(pytestconfig, "1.7B", "Q4_K_M")
+    some = questions(pytestconfig, "--hard-questions", 9)
+    with processes.pyuqfast(sys.executable, file, pytestconfig.option.dtype or "default") as worker:
+        timings = [worker("ask", [question], 1, 256) for question in some][1:]
+    tokens = sum(x.result for x in timings) // len(timings)
     seconds = sum(x.seconds for x in timings) / len(timings)
+    work = f"{file.stem}: one path of a question, with drafts"
     rows.append(Row(work, OURS, seconds, peak_bytes=timings[-1].peak_bytes))
-    # Each has the examples in its cache, and gets a question of about 64 tokens.
-    seconds = processes.llama_cpp(folder, file, 64, 1, tokens // len(timings))["t"]
-    rows.append(Row(work, "llama.cpp, model passes only", seconds))
+    for rival, program in gguf_rivals.items():
+        # Each has the examples in its cache, and gets a question of about 64 tokens.
+        (passes,) = processes.batched_bench(program, file, 64, [1], tokens)
+        rows.append(Row(work, f"{rival}, model passes only", passes.whole))
+
+
+def converted(config, model, kind):
+    if not (folder := config.option.llama_cpp):
+        pytest.skip("give --llama-cpp")
+    source = saved(model) if model in shapes.SHAPES else SMOL.format(model)
+    return processes.gguf(folder, sys.executable, source, kind)
 
 
 def questions(config, option, count):
@@ -139,10 +150,11 @@ def test_a_real_batch(rows, pytestconfig, dtype):
     """Our whole method, against vLLM's sampling alone."""
     model, every = SMOL.format("360M"), questions(pytestconfig, "--questions", 68)
     enter = functools.partial(Row, "SmolLM2-360M: 64 questions of 4 paths")
-    with processes.pyuqfast(sys.executable, model, dtype) as worker:
-        worker("ask", every[64:], 4, 128)
-        seconds, added, *_ = worker("ask", every[:64], 4, 128)
-    rows.append(enter(OURS, seconds, peak_bytes=added))
+    for name, how in (f"{OURS}, quantised", ["default", "q8_0"]), (OURS, [dtype]):
+        with processes.pyuqfast(sys.executable, model, *how) as worker:
+            worker("ask", every[64:], 4, 128)
+            seconds, added, *_ = worker("ask", every[:64], 4, 128)
+        rows.append(enter(name, seconds, peak_bytes=added))
     if python := pytestconfig.option.vllm_python:
         with processes.vllm(python, model, dtype, "batch") as call:
             works = (

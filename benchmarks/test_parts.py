@@ -56,8 +56,8 @@ def test_ten_times_the_fields(in_turns, loaded, paths):
     in_turns(f"More fields, in 8 {paths} paths", contenders, range(3))
 
 
-def test_six_replies_against_plain_passes(in_turns, loaded, pytestconfig):
-    (model, tokenizer), records = loaded, records_in(pytestconfig.option.replies)
+def test_six_replies_against_plain_passes(in_turns, loaded, plain, pytestconfig):
+    model, tokenizer, records = plain, loaded[1], records_in(pytestconfig.option.replies)
     groups = ([*some] for _, some in itertools.groupby(records, lambda record: record["context"]))
     groups = [some for some in groups if len(some) == 6][: (pytestconfig.option.count or 3) + 1]
     scorer = Scorer(*loaded)

@@ -83,7 +83,8 @@ PYUQFAST_INLINE Ints find_outliers(const float* values, int size, TokenChunk& ch
 
 // Sets the values whose keys reach `least_outlier` to zero. Gives each run the largest size that is
 // left in its group.
-PYUQFAST_INLINE void find_sizes(float* values, Ints least_outlier, Vec (&of_groups)[kRuns / kLanes]) {
+PYUQFAST_INLINE void find_sizes(float* values, Ints least_outlier,
+                                Vec (&of_groups)[kRuns / kLanes]) {
   for (int first = 0; first < kRuns; first += kLanes) {
     Vec sizes[kLanes] = {};
 #pragma GCC unroll 16

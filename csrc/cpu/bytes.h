@@ -89,7 +89,9 @@ struct ByteDot {
 #endif
   }
 
-  static PYUQFAST_INLINE Vec finish(Bits sum, const Multiple& by) { return floats(sum) * by.number; }
+  static PYUQFAST_INLINE Vec finish(Bits sum, const Multiple& by) {
+    return floats(sum) * by.number;
+  }
 };
 
 #else
@@ -128,7 +130,9 @@ struct ByteDot {
     return in_register((Bits)((Shorts)sum + pair_products(codes, values)));
   }
 
-  static PYUQFAST_INLINE Vec finish(Bits sum, const Multiple& by) { return floats(sum_of_halves((Shorts)sum, by)); }
+  static PYUQFAST_INLINE Vec finish(Bits sum, const Multiple& by) {
+    return floats(sum_of_halves((Shorts)sum, by));
+  }
 };
 
 // Codes of eight bits would saturate. So they are centred, and give their signs to the values.
@@ -148,7 +152,9 @@ struct ByteDot<128> {
     return in_register(sum + sum_of_halves(pair_products(sizes, turned), kOnce));
   }
 
-  static PYUQFAST_INLINE Vec finish(Bits sum, const Multiple& by) { return floats(sum) * by.number; }
+  static PYUQFAST_INLINE Vec finish(Bits sum, const Multiple& by) {
+    return floats(sum) * by.number;
+  }
 };
 
 #endif
