@@ -122,11 +122,14 @@ test-templates: $(VENV)/.dev | $(LLAMA_CPP)
 	PYUQFAST_TEMPLATES=$(LLAMA_CPP)/models/templates $(BIN)/pytest tests/kinds/fields/test_calls.py $(ARGS)
 
 # Our GGUF tokenizers against llama.cpp's vocabulary files and their expected tokens.
-test-vocabularies: $(VENV)/.dev | $(LLAMA_CPP)
+test-vocabularies: $(VENV)/.dev build/servers/llama.cpp/bin/llama-tokenize
 	PYUQFAST_LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/engine/models/test_vocabularies.py $(ARGS)
 
 $(LLAMA_CPP): | $(VENV)/.dev
 	.ci/llama_cpp fetch build/servers/llama.cpp $(BIN)/python
+
+build/servers/llama.cpp/bin/llama-tokenize: | $(VENV)/.dev
+	.ci/llama_cpp build build/servers/llama.cpp $(BIN)/python
 
 build/servers/model.gguf: | $(VENV)/.dev
 	.ci/servers install build/servers $(BIN)/python

@@ -42,7 +42,8 @@ struct ByteBand {
 template <int kCentre, int kScaleWidth, bool kHasOffsets>
 struct ByteKernels {
   using Dot = ByteDot<kCentre>;
-  static_assert(kScaleWidth == (kCentre == 32 ? 16 : kGroup), "see `TokenChunk::starts`");
+  static_assert(kCentre == 0 || kScaleWidth == (kCentre == 32 ? 16 : kGroup),
+                "see `TokenChunk::starts`");
 
   // Adds the first `size` columns of a chunk to the totals of kTokens tokens.
   template <int kTokens>
@@ -82,7 +83,8 @@ struct ByteKernels {
         const TokenChunk& token = *tokens[i / kStripes];
         const Codes& stripe = weights[i % kStripes];
         own[i] += Dot::finish(sums[i], token.scales[entry]) * stripe.scales[run];
-        if (kHasOffsets) own[i] += stripe.offsets[entry / 2] * token.sums[entry];
+        const float* value_sums = kScaleWidth == 16 ? token.run_sums : token.group_sums;
+        if (kHasOffsets) own[i] += stripe.offsets[run] * value_sums[entry];
       }
     }
 #pragma GCC unroll 12

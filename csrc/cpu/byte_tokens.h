@@ -28,7 +28,8 @@ struct alignas(64) TokenChunk {
   int8_t codes[kChunk];
   // Each of these has an entry for each run of 16 codes. Both runs of a group have the group's own.
   Multiple scales[kRuns];
-  float sums[kRuns];  // A group's values, which multiply the offsets. Outliers go to its first run.
+  // These sums of the values multiply the offsets. A group's outliers count in its first entry.
+  float group_sums[kRuns], run_sums[kRuns];
   uint32_t starts[std::size(kCentres)][kRuns];  // what a `ByteDot` starts from, for each centre
 
   // A product masks the column's byte in its word of codes, and leaves it in its place. So the
@@ -140,8 +141,8 @@ PYUQFAST_INLINE void add_up_codes(TokenChunk& chunk, const float* scales) {
 #pragma GCC unroll 4
     for (const Bits word : words)
       of_32 = Dot::add(of_32, Bits{} + kEachByte, (Bits)swapped<1>((Vec)word));
-    const Vec sums = Dot::finish(of_32, kOnce) * load(scales + first);
-    store(chunk.sums + first, sums);
+    store(chunk.group_sums + first, Dot::finish(of_32, kOnce) * load(scales + first));
+    store(chunk.run_sums + first, Dot::finish(of_16, kOnce) * load(scales + first));
     const auto put = [&](int centre, Bits starts) PYUQFAST_INLINE_LAMBDA {
       std::memcpy(chunk.starts[place_of_centre(centre)] + first, &starts, sizeof starts);
     };
@@ -167,8 +168,11 @@ void quantise_chunk(const T* input, int size, TokenChunk& chunk) {
     store_low_bytes(chunk.codes + i, (Bits)rounded);
   }
   add_up_codes(chunk, scales);
-  for (const TokenChunk::Outlier& outlier : chunk.outliers)
-    chunk.sums[outlier.column / kGroup * 2] += scalar(input + outlier.column) / chunk.unit;
+  for (const TokenChunk::Outlier& outlier : chunk.outliers) {
+    const float in_units = scalar(input + outlier.column) / chunk.unit;
+    chunk.group_sums[outlier.column / kGroup * 2] += in_units;
+    chunk.run_sums[outlier.column / 16] += in_units;
+  }
 }
 
 template <class T>

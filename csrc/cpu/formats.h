@@ -7,20 +7,20 @@
 namespace pyuqfast::cpu::PYUQFAST_ISA {
 
 constexpr int kChunk = 256;  // columns that are unpacked at once: whole blocks of every format
-constexpr int kGroup = 32;   // columns that share an offset, and in most formats a scale
+constexpr int kGroup = 32;   // columns that share a token's scale, and in most formats a weight's
 
 // A chunk of one stripe. A weight is scale * (code - centre) + offset, as its format's `Coding`
 // says.
 struct Codes {
   Bits words[kChunk / 4];  // of four codes
   Vec scales[kChunk / 16];
-  Vec offsets[kChunk / kGroup];
+  Vec offsets[kChunk / 16];
 
   PYUQFAST_INLINE Vec weight(Coding coding, uint32_t column) const {
     // A read that starts within a word puts the column's code in the low byte of each lane.
     const Bits codes = read<Bits>(reinterpret_cast<const char*>(words + column / 4) + column % 4);
     const Vec scaled = floats((codes & 255) - coding.centre) * scales[column / coding.scale_width];
-    return coding.has_offsets ? scaled + offsets[column / kGroup] : scaled;
+    return coding.has_offsets ? scaled + offsets[column / coding.scale_width] : scaled;
   }
 };
 
@@ -56,21 +56,31 @@ PYUQFAST_INLINE void add_fifth_bits(Bits fifths, Bits* words) {
   for (int i = 0; i < 8; ++i) words[i] |= (fifths >> 4 * i & 15) * kSpread & 0x10 * kEachByte;
 }
 
-// Replaces each of 32 codes by the level that it stands for, about a centre of 128.
+// Replaces each of 32 codes by the level that it stands for, about the format's centre.
+template <Format kFormat>
 PYUQFAST_INLINE void look_up_levels(const int8_t (&levels)[16], Bits* words) {
+  constexpr uint8_t kCentre = shape_of(kFormat).coding.centre;
 #pragma GCC unroll 8
-  for (int i = 0; i < 8; ++i) words[i] = (Bits)look_up(levels, (Bytes)words[i]) ^ 0x80 * kEachByte;
+  for (int i = 0; i < 8; ++i) words[i] = (Bits)(look_up(levels, (Bytes)words[i]) + kCentre);
 }
 
 constexpr int8_t kIq4Levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                    1,    13,   25,  38,  53,  69,  89,  113};
+
+constexpr int8_t kDoubledFp4Levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+// MXFP4's scale is a power of two. This is half of it, to go with the doubled levels.
+PYUQFAST_INLINE Vec halved_power(Bits exponent) {
+  return (Vec)(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+}
 
 // A block of 32 weights, which becomes group `group` of the chunk.
 template <Format kFormat>
 PYUQFAST_INLINE void unpack_small_block(Stripe& stripe, int64_t at, int group, Codes& to) {
   Bits header[4], words[8];
   stripe.read_words(at, header);
-  const Vec scale = low_float16(header[0]);
+  const Vec scale =
+      kFormat == Format::kMxfp4 ? halved_power(header[0] & 255) : low_float16(header[0]);
   to.scales[group] = scale;
   if constexpr (kFormat == Format::kQ8_0) {
     stripe.read_words(at + 2, words);
@@ -85,7 +95,8 @@ PYUQFAST_INLINE void unpack_small_block(Stripe& stripe, int64_t at, int group, C
     add_fifth_bits(header[1], words);
     to.offsets[group] = low_float16(header[0] >> 16) + 16 * scale;
   }
-  if constexpr (kFormat == Format::kIq4Nl) look_up_levels(kIq4Levels, words);
+  if constexpr (kFormat == Format::kIq4Nl) look_up_levels<kFormat>(kIq4Levels, words);
+  if constexpr (kFormat == Format::kMxfp4) look_up_levels<kFormat>(kDoubledFp4Levels, words);
 #pragma GCC unroll 8
   for (int i = 0; i < 8; ++i) to.words[8 * group + i] = words[i];
 }
@@ -156,6 +167,67 @@ PYUQFAST_INLINE void unpack_q6_k(Stripe& stripe, int64_t at, Codes& to) {
   }
 }
 
+// Q2_K and Q3_K keep two bits of each code in 64 bytes, of which each 32 serve four groups.
+// `finish(group, half, i, codes)` completes word `i` of that half of a group.
+template <class Finish>
+PYUQFAST_INLINE void unpack_two_bits(Stripe& stripe, int64_t at, Codes& to, Finish finish) {
+#pragma GCC unroll 4
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    const int half = quarter % 2;
+    Bits packed[4];
+    stripe.read_words(at + 16 * quarter, packed);
+#pragma GCC unroll 4
+    for (int place = 0; place < 4; ++place) {
+      const int group = quarter / 2 * 4 + place;
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i)
+        to.words[8 * group + 4 * half + i] = finish(group, half, i, field<2>(packed[i], 2 * place));
+    }
+  }
+}
+
+// Q2_K has a scale and a minimum of four bits for each 16 weights, the codes, and two factors.
+PYUQFAST_INLINE void unpack_q2_k(Stripe& stripe, int64_t at, Codes& to) {
+  Bits header[4], last[4];
+  stripe.read_words(at, header);
+  stripe.read_words(at + 68, last);
+  const Vec scale_factor = low_float16(last[3]);
+  const Vec minimum_factor = -low_float16(last[3] >> 16);
+#pragma GCC unroll 16
+  for (int i = 0; i < 16; ++i) {
+    const Bits both = byte_of(header[i / 4], i % 4);
+    to.scales[i] = floats(both & 15) * scale_factor;
+    to.offsets[i] = floats(both >> 4) * minimum_factor;
+  }
+  unpack_two_bits(stripe, at + 16, to,
+                  [](int, int, int, Bits codes) PYUQFAST_INLINE_LAMBDA { return codes; });
+}
+
+// Q3_K has 32 bytes of third bits, the low bits, a scale of six bits for each 16 weights, and a
+// factor.
+PYUQFAST_INLINE void unpack_q3_k(Stripe& stripe, int64_t at, Codes& to) {
+  Bits last[4], header[3];
+  stripe.read_words(at + 94, last);
+#pragma GCC unroll 3
+  for (int i = 0; i < 3; ++i) header[i] = last[i] >> 16 | last[i + 1] << 16;
+  const Vec factor = low_float16(last[3] >> 16);
+#pragma GCC unroll 4
+  for (int word = 0; word < 4; ++word) {
+    const Bits scales = field<4>(header[word % 2], word / 2 * 4) | field<2>(header[2], 2 * word)
+                                                                       << 4;
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) to.scales[4 * word + i] = floats(byte_of(scales, i) - 32) * factor;
+  }
+  Bits thirds[2][4];
+  stripe.read_words(at, thirds[0]);
+  stripe.read_words(at + 16, thirds[1]);
+  // Its own centre is 4. Moved to Q6_K's, it shares that format's kernels.
+  unpack_two_bits(stripe, at + 32, to,
+                  [&](int group, int half, int i, Bits codes) PYUQFAST_INLINE_LAMBDA {
+                    return (codes | field<1>(thirds[half][i], group) << 2) + (32 - 4) * kEachByte;
+                  });
+}
+
 // IQ4_XS begins with a factor, and then the high and the low bits of eight scales.
 PYUQFAST_INLINE void unpack_iq4_xs(Stripe& stripe, int64_t at, Codes& to) {
   Bits header[4];
@@ -165,7 +237,7 @@ PYUQFAST_INLINE void unpack_iq4_xs(Stripe& stripe, int64_t at, Codes& to) {
     const Bits scale = (header[1] >> 4 * group & 15) | (header[0] >> (16 + 2 * group) & 3) << 4;
     to.scales[group] = floats(scale - 32) * factor;
     read_nibbles(stripe, at + 8 + 16 * group, to.words + 8 * group);
-    look_up_levels(kIq4Levels, to.words + 8 * group);
+    look_up_levels<Format::kIq4Xs>(kIq4Levels, to.words + 8 * group);
   }
 }
 
@@ -178,6 +250,10 @@ void unpack_as(Panel& panel, int number, int64_t first, int64_t size, Codes& to)
     if constexpr (kBlock.size == kGroup) {
       for (int group = 0; group < size / kGroup; ++group)
         unpack_small_block<kFormat>(stripe, at + group * kBlock.bytes, group, to);
+    } else if constexpr (kFormat == Format::kQ2_K) {
+      unpack_q2_k(stripe, at, to);
+    } else if constexpr (kFormat == Format::kQ3_K) {
+      unpack_q3_k(stripe, at, to);
     } else if constexpr (kFormat == Format::kQ6_K) {
       unpack_q6_k(stripe, at, to);
     } else if constexpr (kFormat == Format::kIq4Xs) {

@@ -21,14 +21,17 @@ enum class Format {
   kQ5_K,
   kQ6_K,
   kIq4Nl,
-  kIq4Xs
+  kIq4Xs,
+  kQ2_K,
+  kQ3_K,
+  kMxfp4
 };
 
 // Once a format is unpacked, a weight is scale * (code - centre) + offset. Each code is below twice
 // the centre, or below 16 if the centre is 0.
 struct Coding {
   int centre;
-  int scale_width;  // the weights that share a scale
+  int scale_width;  // the weights that share a scale, and any offset
   bool has_offsets;
 };
 
@@ -52,6 +55,9 @@ constexpr BlockShape kBlockShapes[] = {
     {"Q6_K", 256, 210, {32, 16, false}},
     {"IQ4_NL", 32, 18, {128, 32, false}},
     {"IQ4_XS", 256, 136, {128, 32, false}},
+    {"Q2_K", 256, 84, {0, 16, true}},
+    {"Q3_K", 256, 110, {32, 16, false}},
+    {"MXFP4", 32, 17, {16, 32, false}},
 };
 
 PYUQFAST_INLINE constexpr BlockShape shape_of(Format format) {

@@ -210,7 +210,8 @@ def flag_of(name: str) -> str:
 
 
 def resolved(model: str) -> str:
-    return str(Path(model).resolve()) if Path(model).exists() else model
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (a Path would refuse an unknown user)
+    return str(path.resolve()) if path.exists() else model
 
 
 def quieten_transformers() -> None:

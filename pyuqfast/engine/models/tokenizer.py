@@ -18,7 +18,7 @@ def load_for_a_server(name: str | os.PathLike[str]) -> Any:
     """Load a tokenizer from a checkpoint's files. `AutoTokenizer` would import torch."""
     from transformers import TokenizersBackend
 
-    if finding.is_gguf(name := os.fspath(name)):
+    if finding.is_gguf(name := os.path.expanduser(name)):  # noqa: PTH111 (a Path would rewrite a URL)
         from pyuqfast.engine.models.gguf.file import GgufFile, header_faults
         from pyuqfast.engine.models.gguf.tokenizer import tokenizer_of
 

@@ -110,7 +110,7 @@ def test_other_values_are_off_by_no_more_than_their_rounding(kind, tokens):
 
 
 @every_format
-@pytest.mark.parametrize("byte", [0x00, 0x7E, 0x80, 0xFE, 0xFF])
+@pytest.mark.parametrize("byte", [0x00, 0x77, 0x7E, 0x80, 0xFE, 0xFF])
 def test_the_largest_codes_times_the_largest_values_do_not_saturate(kind, byte):
     size, size_in_bytes = FORMATS[kind]
     data = np.full((3, 512 // size, size_in_bytes), byte, np.uint8)
@@ -121,6 +121,8 @@ def test_the_largest_codes_times_the_largest_values_do_not_saturate(kind, byte):
     else:
         for at, factor in zip(SCALES_AT.get(kind, [0]), [0.5, 0.125], strict=False):
             data[..., at : at + 2] = np.array([factor], "<f2").view(np.uint8)
+        if kind == "MXFP4":
+            data[..., 0] = 127
         data = data.reshape(3, -1)
         weight = Quantised(torch.from_numpy(data), kind)
         values = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import socket
 import tarfile
 from pathlib import Path
 
@@ -94,9 +95,9 @@ def test_expanded_as_for_a_gpu_it_is_that_checkpoint(files, name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "granite_4"])
 @pytest.mark.parametrize(
-    ("kind", "fate"), [("BF16", "mapped"), ("F16", "expanded to"), ("MXFP4", "expanded to")]
+    ("kind", "fate"), [("BF16", "mapped"), ("F16", "expanded to"), ("MXFP4", "mapped")]
 )
-def test_a_type_with_no_kernel_is_expanded_and_info_says_so(files, tmp_path, name, kind, fate):
+def test_each_type_is_mapped_or_expanded_and_info_says_which(files, tmp_path, name, kind, fate):
     def as_type(kind, then=None):
         def convert(_, data, old):
             if old.name != "Q8_0":
@@ -208,6 +209,9 @@ def test_a_name_on_the_hub_finds_the_file_of_its_type(files, tmp_path):
         "m-q4_k_m": "llama",
         "m-IQ4_K_M": "qwen2",
         "mmproj-Q4_K_M": "phi3",
+        "mtp-m-Q4_K_M": "phi3",
+        "eagle3-m-Q4_K_M": "phi3",
+        "dflash-m-Q4_K_M": "phi3",
         "m-Q6_K": "gemma",
         "m-UD-Q6_K": "granite",
     }
@@ -225,6 +229,33 @@ def test_a_name_on_the_hub_finds_the_file_of_its_type(files, tmp_path):
     for kind, cause in ("Q4_K", "has no GGUF file"), ("Q6_K", "more of one's name"):
         with pytest.raises(ValueError, match=cause):
             model_type(kind)
+
+
+@pytest.mark.parametrize("name", ["hf.co/o/r:Q4_K_M", "https://huggingface.co/o/r", "o/r:q4_k_m"])
+def test_a_file_that_is_on_the_disk_is_found_without_asking_the_hub(
+    files, tmp_path, monkeypatch, name
+):
+    (snapshot := tmp_path / "models--o--r" / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs" / "main").write_text("0" * 40)
+    shutil.copy(files / "llama.gguf", snapshot / "m-Q4_K_M.gguf")
+    shutil.copy(files / "gemma.gguf", snapshot / "m-Q8_0.gguf")
+    offline = {"cache_dir": tmp_path, "local_files_only": True}
+    assert loading.load("o/r", "cpu", None, None, offline)[0].config.model_type == "llama"
+
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("It asked the Hub."))
+    model, _ = loading.load(name, "cpu", None, None, {"cache_dir": tmp_path})
+    assert model.config.model_type == "llama"
+
+
+def test_a_folder_with_one_model_is_that_model_and_a_tilde_is_home(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copy(files / "llama.gguf", tmp_path / "m.gguf")
+    shutil.copy(files / "phi3.gguf", tmp_path / "imatrix_unsloth.gguf")
+    assert {load(name).config.model_type for name in (tmp_path, "~/m.gguf")} == {"llama"}
+    shutil.copy(files / "phi3.gguf", tmp_path / "n.gguf")
+    with pytest.raises(ValueError, match=r"holds m\.gguf and n\.gguf"):
+        load(tmp_path)
 
 
 def test_a_policy_knows_the_file_by_its_weights_and_a_scorer_can_be_pickled(files, tmp_path):

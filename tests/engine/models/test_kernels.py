@@ -15,6 +15,7 @@ from tests.engine.local.test_native_layers import ACTIVATIONS, assert_rounded
 pytestmark = pytest.mark.isa
 
 SCALES_AT = {"Q6_K": [208], "Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2]}
+SCALES_AT |= {"Q2_K": [80, 82], "Q3_K": [108], "MXFP4": []}
 
 
 def random_weight(kind, rows, blocks):
@@ -31,6 +32,8 @@ def random_weight(kind, rows, blocks):
         return Quantised(codes, kind, scales, 96), values
     for at in SCALES_AT.get(kind, [0]):  # some are subnormal
         data[..., at : at + 2] = rng.normal(0, 3e-4, (rows, blocks, 1)).astype("<f2").view(np.uint8)
+    if kind == "MXFP4":  # whose scale is an exponent
+        data[..., 0] = rng.integers(116, 122, (rows, blocks))
     data = data.reshape(rows, -1)
     return Quantised(torch.from_numpy(data), kind), torch.from_numpy(
         gguf.dequantize(data, gguf.GGMLQuantizationType[kind])

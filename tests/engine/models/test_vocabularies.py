@@ -1,12 +1,15 @@
 """Our GGUF tokenizers against llama.cpp's own vocabulary files and their expected tokens.
 
-`make test-vocabularies` fetches llama.cpp's source, and sets $PYUQFAST_LLAMA_CPP to its folder.
+`make test-vocabularies` builds llama.cpp, and sets $PYUQFAST_LLAMA_CPP to its source's folder.
 """
 
+import json
 import os
+import subprocess
 import unicodedata
 from pathlib import Path
 
+import gguf
 import pytest
 from transformers import Qwen3_5Tokenizer
 
@@ -16,12 +19,10 @@ from pyuqfast.engine.models.gguf.file import GgufFile
 pytestmark = pytest.mark.skipif("PYUQFAST_LLAMA_CPP" not in os.environ, reason="needs llama.cpp")
 SEPARATOR = "\n__ggml_vocab_test__\n"
 READ = "command-r gemma-4 gpt-2 llama-bpe llama-spm mpt phi-3 qwen2 refact starcoder"
+READ += " deepseek-coder deepseek-llm falcon"
 REFUSED = {
     "aquila": "does not say how",
     "gpt-neox": "does not say how",
-    "deepseek-coder": "which we do not know",
-    "deepseek-llm": "which we do not know",
-    "falcon": "which we do not know",
 }
 
 
@@ -45,6 +46,27 @@ def tokens_of(tokenizer, texts):
 def test_every_text_gets_the_expected_tokens(name):
     cases = cases_of(name)
     assert tokens_of(tokenizers.load_for_a_server(file_of(name)), cases) == cases
+
+
+@pytest.mark.parametrize("rule", ["deepseek-v3", "glm4", "kimi-k2"])
+def test_a_rule_with_no_vocabulary_file_splits_as_llama_cpp_does(rule, tmp_path):
+    """Llama 3's vocabulary is given that rule, and both read it."""
+    program = Path(os.environ["PYUQFAST_LLAMA_CPP"]).parents[2] / "bin" / "llama-tokenize"
+    reader, file = gguf.GGUFReader(file_of("llama-bpe")), tmp_path / "vocabulary.gguf"
+    writer = gguf.GGUFWriter(file, "llama")
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            value = rule if key == "tokenizer.ggml.pre" else field.contents()
+            writer.add_key_value(key, value, *field.types)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    text = "|".join(cases_of("llama-bpe"))
+    command = [program, "-m", file, "--stdin", "--ids", "--no-bos", "--no-escape"]
+    expected = json.loads(
+        subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
+    )
+    assert tokenizers.load_for_a_server(file).encode(text, add_special_tokens=False) == expected
 
 
 def test_qwen35_joins_accents_to_their_letters_as_the_models_own_tokenizer_does():

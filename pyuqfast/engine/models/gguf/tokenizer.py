@@ -5,16 +5,15 @@ from typing import Any
 
 from tokenizers import (
     AddedToken,
-    Regex,
     Tokenizer,
     decoders,
     models,
     normalizers,
-    pre_tokenizers,
     processors,
 )
 from transformers import TokenizersBackend
 
+from pyuqfast.engine.models.gguf import splitting
 from pyuqfast.engine.models.gguf.file import GgufFile
 from pyuqfast.errors import ModelFileError
 
@@ -23,9 +22,6 @@ _UNKNOWN = 2
 _CONTROL = 3
 _USER_DEFINED = 4
 _SPACE = "▁"
-# By the name of a way to split a text, beside those that transformers has patterns for.
-_LIKE_GPT2 = "gpt-2", "granite-docling", "mpt", "olmo", "phi-2"
-_WITH_LONE_DIGITS = "command-r", "refact", "smollm", "starcoder"
 # These begin a text with BOS unless the file says otherwise, and take a word whole if they can.
 _LIKE_LLAMA_3 = "llama3 llama-v3 llama-bpe falcon3 falcon-h1 pixtral midm-2.0 lfm2 tekken".split()  # noqa: SIM905
 # A file names one end of a reply, and most models have several.
@@ -133,25 +129,13 @@ def _drop_space_after_marks(core: Tokenizer, own: dict[str, Any]) -> None:
 
 def _byte_level(own: dict[str, Any], splits: dict[str, str], name: str) -> Tokenizer:
     """transformers' own would not split SmolLM's digits, and would break up DeepSeek's marks."""
-    kind = own.get("pre") or "default"
-    steps: list[Any] = []
-    if kind == "default":
-        raise ModelFileError(
-            f"{name} does not say how its tokenizer splits a text, so any guess would give the "
-            "model other tokens than it was trained on: convert it again with a current llama.cpp."
-        )
-    if kind in splits:
-        steps.append(pre_tokenizers.Split(Regex(splits[kind]), "isolated"))
-    elif kind in _WITH_LONE_DIGITS:
-        steps.append(pre_tokenizers.Digits(individual_digits=True))
-    elif kind not in _LIKE_GPT2:
-        raise ModelFileError(f"{name} splits a text in the way of {kind!r}, which we do not know.")
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind not in splits))
+    kind = own.get("pre", "")
+    pre_tokenizer = splitting.pre_tokenizer(kind, splits, name)
 
     vocabulary = {token: number for number, token in enumerate(own["tokens"])}
     merges = [merge.partition(" ")[::2] for merge in own.get("merges", ())]
-    core = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=kind in _LIKE_LLAMA_3))
-    core.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    core = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=kind in (*_LIKE_LLAMA_3, "glm4")))
+    core.pre_tokenizer = pre_tokenizer
     core.decoder = decoders.ByteLevel()
     if "qwen" in kind:
         core.normalizer = normalizers.NFC()
