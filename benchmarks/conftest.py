@@ -34,7 +34,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--rival",
         action="append",
-        help="NAME=PROGRAM: a llama-batched-bench to time, such as ik_llama.cpp's; default: that one's",
+        help="NAME=PROGRAM: a llama-batched-bench to time in its place, such as ik_llama.cpp's",
     )
     add("--vllm-python", help="the Python of an environment that has vLLM")
     add("--release-python", help="the Python of an environment that has an earlier pyuqfast")

@@ -53,7 +53,7 @@ def load(
     *,
     keeps_16_bits: bool,
 ) -> tuple[Any, Any]:
-    """`options` go to transformers. Quantised weights compute in `asked_dtype`, or their default."""
+    """`options` go to transformers. Quantised weights compute in `asked_dtype`, if given."""
     options = dict(options)
     source = {key: options[key] for key in _OF_THE_SOURCE if key in options}
     others = other_options(options)
