@@ -31,7 +31,13 @@ PYUQFAST_INLINE void convert(const From* from, int64_t size, To* to) {
   if constexpr (std::is_same_v<From, To>) {
     std::memcpy(to, from, size * sizeof(To));
   } else {
-    for (int64_t i = 0; i < size; i += kLanes) store(to + i, load(from + i, size - i), size - i);
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Vec values = load(from + i, size - i);
+      // An infinite key could get a score of -inf, and so be ignored in silence. NaN is an error.
+      if constexpr (std::is_same_v<To, Float16>)
+        values = values > 65504.0f || values < -65504.0f ? splat(NAN) : values;
+      store(to + i, values, size - i);
+    }
   }
 }
 

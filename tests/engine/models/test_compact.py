@@ -119,6 +119,16 @@ def test_a_quantised_checkpoint_is_another_model_with_the_rounded_weights(tmp_pa
     assert not set(digests) & set(before)
 
 
+def test_a_model_whose_keys_overflow_float16_leaves_our_decoder_with_a_warning(tmp_path):
+    file = saved(tmp_path, "llama") / "model.safetensors"
+    tensors = load_file(file)
+    tensors["model.layers.0.self_attn.k_proj.weight"][0] *= 2.0**20
+    save_file(tensors, file)
+    with pytest.warns(RuntimeWarning, match="not using its own decoder"):
+        found = logprobs(ours(tmp_path, None, "q8_0"))
+    assert_close(found, plain_logprobs(ours(tmp_path, "float32", "q8_0")), rtol=0.05, atol=0)
+
+
 def test_a_policy_remembers_that_its_model_was_quantised(folder):
     estimate = Scorer.from_pretrained(folder, quantize="q8_0").ask("a", n_paths=2, seed=0)
     assert estimate.settings["quantize"] == "q8_0"
