@@ -29,7 +29,8 @@ endif()
 
 pybind11_add_module(_C csrc/bindings/decoder.cpp csrc/bindings/module.cpp csrc/bindings/tree.cpp
                     csrc/cpu/decoder.cpp csrc/cpu/dispatch.cpp csrc/cpu/drafter.cpp
-                    csrc/cpu/gpu_plan.cpp csrc/cpu/history.cpp csrc/cpu/threads.cpp
+                    csrc/cpu/feed_forward.cpp csrc/cpu/gpu_plan.cpp csrc/cpu/history.cpp
+                    csrc/cpu/levels.cpp csrc/cpu/mixers.cpp csrc/cpu/threads.cpp
                     csrc/cpu/tile_plan.cpp csrc/cpu/token_tree.cpp)
 target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS})
 

@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 ARM_CXX := aarch64-linux-gnu-g++ -std=c++17 -O2 -Wall -Wextra -Werror -Wno-psabi -Icsrc -DPYUQFAST_LANES=4
 FLOOR_TESTS := $(addprefix tests/,calibration cli kinds method prompts records serving test_ensemble.py engine/models/test_checkpoints.py engine/models/test_identity.py)
 
-.PHONY: demo test test-manual test-other-dtype test-long test-guarantee lint pins format bench wheels gpu-packages gpu-check gpu-proofs test-arm test-emulated test-sanitized test-floors test-peers test-servers test-templates test-vocabularies test-families clean
+.PHONY: demo test test-manual test-other-dtype test-long test-guarantee lint pins format bench wheels gpu-packages gpu-check gpu-proofs test-arm test-emulated test-sanitized test-floors test-peers test-servers test-templates test-vocabularies test-llama-cpp test-families clean
 
 demo: $(VENV)/.built  ## Answer an easy question and a hard one
 	$(BIN)/pyuqfast ask --model $(DEMO_MODEL) --n-paths 8 --seed 0 \
@@ -124,6 +124,10 @@ test-templates: $(VENV)/.dev | $(LLAMA_CPP)
 # Our GGUF tokenizers against llama.cpp's vocabulary files and their expected tokens.
 test-vocabularies: $(VENV)/.dev build/servers/llama.cpp/bin/llama-tokenize
 	PYUQFAST_LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/engine/models/test_vocabularies.py $(ARGS)
+
+# Every family's tokens and log-probabilities, against llama.cpp's on the same file.
+test-llama-cpp: $(VENV)/.dev build/servers/llama.cpp/bin/llama-tokenize
+	PYUQFAST_SERVERS=build/servers $(BIN)/pytest tests/engine/models/test_llama_cpp.py $(ARGS)
 
 $(LLAMA_CPP): | $(VENV)/.dev
 	.ci/llama_cpp fetch build/servers/llama.cpp $(BIN)/python

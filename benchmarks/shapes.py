@@ -16,6 +16,8 @@ SHAPES = {
     "random-experts": ("qwen3_moe", 151936, 2048, 6144, 12, 32, 4),  # Qwen3-30B-A3B, a quarter deep
     "random-small-experts": ("qwen3_moe", 49152, 1024, 6144, 24, 16, 8),  # Granite 3's 1B-A400M
     "random-hybrid": ("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2),  # Qwen3.5-0.8B
+    "random-gemma-4": ("gemma4_text", 262144, 1536, 6144, 35, 8, 1),  # Gemma 4 E2B
+    "random-gpt-oss": ("gpt_oss", 201088, 2880, 2880, 4, 64, 8),  # gpt-oss-20b, a sixth deep
 }
 _MORE = {
     "random-experts": {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768},
@@ -27,6 +29,13 @@ _MORE = {
         "tie_word_embeddings": True,
     },
     "random-hybrid": {"linear_num_value_heads": 16, "tie_word_embeddings": True},
+    "random-gemma-4": {
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 30.0,
+    },
+    "random-gpt-oss": {"num_local_experts": 32},
 }
 
 

@@ -13,17 +13,18 @@ from transformers import AutoTokenizer
 from benchmarks import processes, shapes
 from benchmarks.report import OURS, Row
 from benchmarks.workloads import FULL, SMALL, TEMPERATURE, problems, request, with_examples
+from pyuqfast.engine.models.tokenizer import load_for_a_server
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 SAMPLE = FULL.prompt, FULL.paths, FULL.path_tokens
 ROUNDS, TOKENS = 2, FULL.path_tokens
 
 
-def saved(name):
+def saved(name, tokenizer=None):
     """Random weights of a real shape, in a folder that every contender loads."""
     if not (folder := processes.ROOT / "build" / "models" / name).exists():
         shapes.random_model(name, torch.device("cpu"), torch.bfloat16).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(SMOL.format("135M")).save_pretrained(folder)
+        (tokenizer or AutoTokenizer.from_pretrained(SMOL.format("135M"))).save_pretrained(folder)
     return folder
 
 
@@ -109,6 +110,8 @@ def test_long_paths_on_a_hybrid(rows, dtype):
         ("1.7B", "Q8_0"),
         ("random-hybrid", "Q4_K_M"),
         ("random-small-experts", "Q4_K_M"),
+        ("random-gemma-4", "Q4_K_M"),
+        ("random-gpt-oss", "MXFP4_MOE"),
     ],
 )
 def test_a_gguf_file(rows, pytestconfig, gguf_rivals, model, kind):
@@ -136,7 +139,12 @@ def test_a_question_on_a_gguf_file(rows, pytestconfig, gguf_rivals):
 def converted(config, model, kind):
     if not (folder := config.option.llama_cpp):
         pytest.skip("give --llama-cpp")
-    source = saved(model) if model in shapes.SHAPES else SMOL.format(model)
+    tokenizer = None
+    if "gemma" in model:  # whose converter takes no other family's tokenizer
+        tokenizer = load_for_a_server(
+            folder / "source/vendor/llama.cpp/models/ggml-vocab-gemma-4.gguf"
+        )
+    source = saved(model, tokenizer) if model in shapes.SHAPES else SMOL.format(model)
     return processes.gguf(folder, sys.executable, source, kind)
 
 

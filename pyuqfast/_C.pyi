@@ -154,14 +154,10 @@ def attention(
 class DecoderLayer:
     def __init__(self, layer: Any, /) -> None: ...  # a `Layer` of kernels/spec.py
 
-# A layer, its memory and its plan: see csrc/bindings/decoder.cpp.
-_LayerCall = tuple[DecoderLayer, Sequence[Tensor], TilePlan | History]
+# A layer, its memory, its plan and its own embedding: see csrc/bindings/decoder.cpp.
+_LayerCall = tuple[DecoderLayer, Sequence[Tensor], TilePlan | History | None, Tensor | None]
 
 def run_layers(
-    calls: Sequence[_LayerCall],
-    slots: _Indices,
-    input: Tensor,
-    output: Tensor,
-    wanted: _Indices | None,
-    /,
+    calls: Sequence[_LayerCall], slots: _Indices, stream: Tensor, wanted: _Indices | None, /
 ) -> None: ...
+def pack_levels(values: Tensor, levels: Tensor, packed: Tensor, /) -> bool: ...

@@ -27,6 +27,24 @@ HYBRIDS = {
         THREE | {"layer_types": ["conv", "full_attention", "conv"], "conv_bias": True},
     ),
 }
+SCALED = {"routed_scaling_factor": 2.5, "moe_intermediate_size": 32}
+NEMOTRON = {"model_type": "nemotron_h", "head_dim": 8, "mamba_num_heads": 8, "mamba_head_dim": 8}
+NEMOTRON |= {"n_groups": 2, "ssm_state_size": 16, "num_hidden_layers": 5, "chunk_size": 16}
+NEMOTRON |= {"max_position_embeddings": 2048, "initializer_range": 0.15}
+NEMOTRONS_EXPERTS = SCALED | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 64}
+LFM2_MOE = {"model_type": "lfm2_moe", "num_dense_layers": 1}
+# Our GPU kernels do not run these.
+CPU_HYBRIDS = {
+    "lfm2_moe": (
+        "lfm2",
+        THREE | EXPERTS | SCALED | LFM2_MOE | {"layer_types": ["conv", "full_attention", "conv"]},
+    ),
+    "nemotron_h": ("llama", NEMOTRON | {"hybrid_override_pattern": "M-M*-"}),
+    "nemotron_h_moe": (
+        "llama",
+        NEMOTRON | NEMOTRONS_EXPERTS | {"hybrid_override_pattern": "ME*ME"},
+    ),
+}
 
 
 def make_states_last(model):
@@ -48,5 +66,5 @@ def make_states_last(model):
 
 
 def hybrid(name, **changes):
-    base, own = HYBRIDS[name]
+    base, own = (HYBRIDS | CPU_HYBRIDS)[name]
     return make_states_last(tiny(base, "eager", **own | changes))

@@ -30,6 +30,9 @@ def tiny(name="llama", attention=None, seed=0, **changes):
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
+        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+            if name.endswith(("proj_bias", "layer_scalar", "expert_bias", "correction_bias")):
+                tensor.add_(0.2 * torch.randn_like(tensor))
     return model
 
 

@@ -4,6 +4,7 @@
 
 #include "bindings/layer_reader.h"
 #include "cpu/history.h"
+#include "cpu/levels.h"
 #include "cpu/tile_plan.h"
 
 namespace pyuqfast {
@@ -27,7 +28,8 @@ void linear(const Argument& input, const std::vector<py::object>& weights,
     return py::hasattr(weight, "format");
   });
   for (size_t i = 0; i < count; ++i) {
-    const cpu::Matrix weight = as_matrix(weights[i], input, !is_quantised);
+    const cpu::Matrix weight = as_matrix(weights[i], input.dtype(),
+                                         !is_quantised && weights[i].cast<Argument>().dims == 2);
     const Argument& output = outputs[gated ? 0 : i];
     const bool is_float = output.dtype() == DType::kFloat32;
     void* to = is_float ? output.array<float>(rows * weight.rows, input, "an output")
@@ -51,6 +53,18 @@ void expand(const py::object& weight, const Argument& output) {
                                 output.array_like(matrix.rows * matrix.columns, output, "output")};
   py::gil_scoped_release unlocked;
   kernels().expand(call);
+}
+
+// Says whether the values are multiples of the levels, whose bytes are signed: see cpu/levels.h.
+bool pack_levels(const Argument& values, const Argument& levels, const Argument& packed) {
+  const cpu::BlockShape block = cpu::shape_of(cpu::Format::kLevels);
+  const int64_t blocks = values.count() / block.size;
+  require(values.on_cpu(), "values must be on the CPU");
+  const float* from = values.array<float>(blocks * block.size, values, "values");
+  const auto* table = reinterpret_cast<int8_t*>(levels.array<uint8_t>(16, values, "levels"));
+  uint8_t* to = packed.array<uint8_t>(blocks * block.bytes, values, "packed");
+  py::gil_scoped_release unlocked;
+  return cpu::pack_levels(from, blocks, table, to);
 }
 
 // The weight and the output are of one dtype. The input is of that dtype, or of float32.
@@ -126,30 +140,42 @@ void attention(const Argument& query, const Argument& key, const Argument& value
 class DecoderLayer {
  public:
   explicit DecoderLayer(const py::object& spec) : spec_(spec), layer_(LayerReader(spec).read()) {
-    if (!std::holds_alternative<cpu::Attention>(layer_.mixer)) return;
-    scale_ = spec.attr("mixer").attr("scale").cast<float>();
-    softcap_ = spec.attr("mixer").attr("shape").attr("softcap").cast<float>();
+    if (!layer_.mixing || !std::holds_alternative<cpu::Attention>(layer_.mixing->mixer)) return;
+    const py::object mixer = spec.attr("mixing").attr("mixer");
+    scale_ = mixer.attr("scale").cast<float>();
+    softcap_ = mixer.attr("shape").attr("softcap").cast<float>();
   }
 
-  // Checks the arguments, and returns what runs the layer from `input` to `output`. Attention's
-  // `memory` is its cache, and then its cosines and sines if it has any. Another mixer's is its
-  // windows, and then its records, decays and states if it has any.
-  auto bind(const Argument& input, const Argument& output, const Indices& slots,
-            const Indices* wanted, const std::vector<Argument>& memory, py::handle plan) const {
+  // Checks the arguments, and returns the pass. Attention's `memory` is its cache, and then its
+  // angles if it has any. Another mixer's is its windows, and then its records, decays and states
+  // if it has any.
+  cpu::LayerPass bind(const Argument& stream, const Indices& slots, const Indices* wanted,
+                      const std::vector<Argument>& memory, py::handle plan,
+                      Optional embedded) const {
     cpu::LayerPass pass = {};
     pass.tokens = slots.size();
     pass.wanted = wanted ? wanted->size() : pass.tokens;
     pass.rows = wanted ? wanted->data() : nullptr;
-    require(input.on_cpu() && !memory.empty() && pass.wanted > 0, "the input is not this layer's");
-    if (const auto* attention = std::get_if<cpu::Attention>(&layer_.mixer)) {
+    require(stream.on_cpu() && memory.empty() == !layer_.mixing && pass.wanted > 0 &&
+                !embedded == !layer_.embedding,
+            "the input is not this layer's");
+    stream.array<float>(pass.tokens * layer_.hidden_size, stream, "the stream");
+    if (embedded) {
+      require(embedded->on_cpu() && embedded->dtype() == layer_.dtype,
+              "the embedding is not this layer's");
+      const int64_t size = pass.wanted * layer_.embedding->gate.weight.rows;
+      pass.embedded = embedded->array_like(size, *embedded, "the embedding");
+    }
+    if (!layer_.mixing) return pass;
+    if (const auto* attention = std::get_if<cpu::Attention>(&layer_.mixing->mixer)) {
       bind_attention(*attention, slots, memory, plan.cast<const cpu::TilePlan&>(), pass);
     } else {
       bind_history(memory, plan.cast<const cpu::History&>(), pass);
     }
-    const float* from = input.array<float>(pass.tokens * layer_.hidden_size, input, "input");
-    float* to = output.array<float>(pass.tokens * layer_.hidden_size, input, "output");
-    return [=, &layer = layer_] { cpu::run_layer(kernels(), layer, pass, from, to); };
+    return pass;
   }
+
+  const cpu::DecoderLayer& layer() const { return layer_; }
 
  private:
   void bind_attention(const cpu::Attention& mixer, const Indices& slots,
@@ -162,23 +188,30 @@ class DecoderLayer {
     require(size_of(call.dtype) == size_of(layer_.dtype), "the cache is not this layer's");
     pass.attention.output_dtype = layer_.dtype;
     require(call.queries == pass.wanted, "the plan is for other rows");
-    cpu::RotateCall& rotation =
-        pass.rotation = {layer_.dtype, pass.tokens, 0, {}, {}, nullptr, nullptr};
+    pass.query_rotation =
+        pass.key_rotation = {layer_.dtype, pass.tokens, 0, {}, {}, nullptr, nullptr};
     if (memory.size() == 1) return;
-    rotation.pairs = memory[1].last_size();
-    require(2 * rotation.pairs <= mixer.head_size, "the rotation does not fit a head");
-    rotation.cos =
-        memory[1].array<float>(2 * pass.tokens * rotation.pairs, memory[0], "the rotation");
-    rotation.sin = rotation.cos + pass.tokens * rotation.pairs;
+    // The keys' cosines and sines come first. Any that the queries have of their own follow.
+    const Argument& angles = memory[1];
+    const int64_t pairs = angles.last_size(), each = pass.tokens * pairs;
+    const int64_t tables = angles.shape[0] == 4 ? 4 : 2;
+    require(2 * pairs <= mixer.head_size, "the rotation does not fit a head");
+    const float* first = angles.array<float>(tables * each, memory[0], "the rotation");
+    const auto rotation = [&](const float* cos) {
+      return cpu::RotateCall{layer_.dtype, pass.tokens, pairs, {}, {}, cos, cos + each};
+    };
+    pass.key_rotation = rotation(first);
+    pass.query_rotation = rotation(first + (tables - 2) * each);
   }
 
   void bind_history(const std::vector<Argument>& memory, const cpu::History& plan,
                     cpu::LayerPass& pass) const {
     const Argument& like = memory[0];
     require(like.on_cpu() && like.dtype() == layer_.dtype, "the memory is not this layer's");
-    const auto* recurrent = std::get_if<cpu::Recurrent>(&layer_.mixer);
-    const cpu::Filter& filter =
-        recurrent ? recurrent->filter : std::get<cpu::ShortConvolution>(layer_.mixer).filter;
+    const auto* recurrent = std::get_if<cpu::Recurrent>(&layer_.mixing->mixer);
+    const cpu::Filter& filter = recurrent
+                                    ? recurrent->filter
+                                    : std::get<cpu::ShortConvolution>(layer_.mixing->mixer).filter;
     pass.history = {plan.words.data(), plan.window};
     require(pass.history.rows() == pass.tokens && plan.window + 1 == filter.width &&
                 memory.size() == (recurrent ? 4u : 1u) && (!recurrent || pass.history.groups() > 0),
@@ -205,12 +238,13 @@ class DecoderLayer {
   float scale_ = 0, softcap_ = 0;
 };
 
-using LayerCall = std::tuple<const DecoderLayer*, std::vector<Argument>, py::object>;
+using LayerCall =
+    std::tuple<const DecoderLayer*, std::vector<Argument>, py::object, std::optional<Argument>>;
 
-// The first layer reads `input`, and the others work on `output` in place. If only some rows are
-// `wanted`, the last layer leaves those as the first rows of `output`.
-void run_layers(const std::vector<LayerCall>& calls, const Indices& slots, const Argument& input,
-                const Argument& output, const std::optional<Indices>& wanted) {
+// The layers work on `stream` in place. If only some rows are `wanted`, the last layer leaves those
+// as its first rows.
+void run_layers(const std::vector<LayerCall>& calls, const Indices& slots, const Argument& stream,
+                const std::optional<Indices>& wanted) {
   require(!calls.empty(), "give at least one layer");
   if (wanted) {
     const int64_t *first = wanted->data(), *end = first + wanted->size();
@@ -218,14 +252,17 @@ void run_layers(const std::vector<LayerCall>& calls, const Indices& slots, const
     require(std::adjacent_find(first, end, std::greater_equal()) == end,
             "the rows must be in rising order");
   }
-  std::vector<std::function<void()>> runs;
-  for (const auto& [layer, memory, plan] : calls) {
+  std::vector<cpu::LayerPass> passes;
+  for (const auto& [layer, memory, plan, embedded] : calls) {
     require(layer, "a layer is missing");
-    const Indices* rows = wanted && runs.size() + 1 == calls.size() ? &*wanted : nullptr;
-    runs.push_back(layer->bind(runs.empty() ? input : output, output, slots, rows, memory, plan));
+    const Indices* rows = wanted && passes.size() + 1 == calls.size() ? &*wanted : nullptr;
+    passes.push_back(layer->bind(stream, slots, rows, memory, plan, embedded));
   }
   py::gil_scoped_release unlocked;
-  for (const auto& run : runs) run();
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const cpu::DecoderLayer& layer = std::get<0>(calls[i])->layer();
+    cpu::run_layer(kernels(), layer, passes[i], static_cast<float*>(stream.data));
+  }
 }
 
 }  // namespace
@@ -238,6 +275,7 @@ void bind_decoder(py::module_& m) {
   m.attr("FORMATS") = formats;
   m.def("linear", &linear);
   m.def("expand", &expand);
+  m.def("pack_levels", &pack_levels);
   m.def("norm", &norm);
   m.def("attention", &attention);
   py::class_<DecoderLayer>(m, "DecoderLayer").def(py::init<const py::object&>());

@@ -1,79 +1,25 @@
 // Reads a layer of pyuqfast/engine/kernels/spec.py, and checks that its parts fit together.
 #pragma once
 
-#include "bindings/argument.h"
+#include "bindings/matrix_reader.h"
 #include "cpu/decoder.h"
 
 namespace pyuqfast {
 
 inline cpu::Activation activation_named(const std::string& name) {
-  require(name.empty() || name == "silu" || name == "gelu_tanh", "the activation is unknown");
-  return name.empty()     ? cpu::Activation::kNone
-         : name == "silu" ? cpu::Activation::kSilu
-                          : cpu::Activation::kGeluTanh;
-}
-
-inline int64_t size_in(py::handle owner, const char* name) {
-  const auto size = owner.attr(name).cast<int64_t>();
-  require(size >= 0 && size <= 1 << 24, "a size is out of range");
-  return size;
-}
-
-// From a `Quantised`.
-inline cpu::Matrix quantised_matrix(py::handle weight) {
-  const auto name = weight.attr("format").cast<std::string>();
-  const auto *first = cpu::kBlockShapes, *end = std::end(cpu::kBlockShapes);
-  const auto* block =
-      std::find_if(first + 1, end, [&](const auto& one) { return one.name == name; });
-  require(block != end, "the format is unknown");
-  const auto data = weight.attr("data").cast<Argument>();
-  require(data.on_cpu() && data.dims == 2 && data.count() > 0 && data.shape[1] % block->bytes == 0,
-          "a quantised weight must be rows of whole blocks, on the CPU");
-  const int64_t rows = data.shape[0], columns = data.shape[1] / block->bytes * block->size;
-  require(columns <= 1 << 24, "a weight is too wide");
-  cpu::Matrix matrix = {cpu::Format(block - first),
-                        data.array<uint8_t>(data.count(), data, "a weight"), rows, columns,
-                        data.shape[1]};
-  if (matrix.format == cpu::Format::kFp8) {
-    matrix.scale_width = size_in(weight, "scale_width");
-    require(matrix.scale_width > 0 && matrix.scale_width % block->size == 0,
-            "a scale must cover whole blocks");
-    matrix.scales_per_row = ceil_div(columns, matrix.scale_width);
-    matrix.scales = weight.attr("scales").cast<Argument>().array<float>(
-        rows * matrix.scales_per_row, data, "scales");
-  }
-  return matrix;
-}
-
-// From a `Quantised`, or from a tensor. That has `like`'s dtype, or any if `like` is in float32.
-inline cpu::Matrix as_matrix(py::handle weight, const Tensor& like,
-                             bool may_be_transposed = false) {
-  if (py::hasattr(weight, "format")) return quantised_matrix(weight);
-  Tensor stored = weight.cast<Argument>();
-  require(stored.dims >= 2 && stored.count() > 0, "a weight must be [outputs, inputs]");
-  const int64_t rows = stored.count(1), columns = stored.last_size();  // experts are stacked
-  const int64_t element = size_of(stored.dtype());
-  const bool transposed = may_be_transposed && stored.dims == 2 && !stored.contiguous();
-  if (transposed) {
-    std::swap(stored.shape[0], stored.shape[1]);
-    std::swap(stored.strides[0], stored.strides[1]);
-  }
-  require(stored.on_cpu(), "a weight must be on the CPU");
-  const bool is_widened = like.dtype() == DType::kFloat32;
-  return {cpu::Format::kPlain,
-          stored.array_like(rows * columns, is_widened ? stored : like, "a weight"),
-          rows,
-          columns,
-          element * (transposed ? 1 : columns),
-          stored.dtype(),
-          transposed};
+  if (name == "silu") return cpu::Activation::kSilu;
+  if (name == "gelu_tanh") return cpu::Activation::kGeluTanh;
+  if (name == "squared_relu") return cpu::Activation::kSquaredRelu;
+  if (name == "clamped_silu") return cpu::Activation::kClampedSilu;
+  require(name.empty(), "the activation is unknown");
+  return cpu::Activation::kNone;
 }
 
 class LayerReader {
  public:
   explicit LayerReader(py::handle layer)
       : spec_(layer),
-        like_(layer.attr("before_mixer").attr("weight").cast<Argument>()),
+        like_(layer.attr("first_norm").attr("weight").cast<Argument>()),
         hidden_(like_.count()) {
     require(like_.on_cpu() && hidden_ > 0, "a layer must be on the CPU");
   }
@@ -82,28 +28,15 @@ class LayerReader {
     cpu::DecoderLayer layer = {};
     layer.dtype = like_.dtype();
     layer.hidden_size = hidden_;
-    layer.before_mixer = norm(spec_.attr("before_mixer"), hidden_);
-    layer.after_mixer = norm(spec_.attr("after_mixer"), hidden_);
-    layer.before_mlp = norm(spec_.attr("before_mlp"), hidden_);
-    layer.after_mlp = norm(spec_.attr("after_mlp"), hidden_);
     layer.activation = activation_named(spec_.attr("activation").cast<std::string>());
     layer.residual_scale = spec_.attr("residual_scale").cast<float>();
-
-    const py::object mixer = spec_.attr("mixer"), dense = spec_.attr("dense"),
-                     experts = spec_.attr("experts");
-    const auto kind = py::type::of(mixer).attr("__name__").cast<std::string>();
-    const Widths widths = kind == "Attention"   ? attention(mixer, layer)
-                          : kind == "Recurrent" ? recurrent(mixer, layer)
-                                                : convolution(mixer, layer);
-    layer.input = projection(spec_.attr("input"), hidden_, widths.projected);
-    layer.output = projection(spec_.attr("output"), widths.mixed, hidden_);
-    require(layer.input.input_order.empty() && layer.output.output_order.empty() &&
-                layer.output.parts.size() == 1,
-            "only the mixer's own columns may be reordered");
-    if (!dense.is_none()) layer.dense = mlp(dense, 0, 1);
-    if (!experts.is_none()) layer.experts = mixture(experts);
-    require(layer.before_mlp.weight && (layer.experts ? !layer.after_mlp.weight : !!layer.dense),
-            "the feed-forward part lacks something, or has a norm after its experts");
+    layer.output_scale = numbers(spec_.attr("output_scale"), 1);
+    if (const py::object given = spec_.attr("mixing"); !given.is_none())
+      layer.mixing = mixing(given);
+    if (const py::object given = spec_.attr("feed_forward"); !given.is_none())
+      layer.feed_forward = feed_forward(given);
+    if (const py::object given = spec_.attr("embedding"); !given.is_none())
+      layer.embedding = embedding(given);
     return layer;
   }
 
@@ -116,21 +49,30 @@ class LayerReader {
     return tensor.is_none() ? nullptr : tensor.cast<Argument>().array_like(size, like_, "a weight");
   }
 
+  cpu::Numbers numbers(py::handle tensor, int64_t size) const {
+    if (tensor.is_none()) return {};
+    const auto given = tensor.cast<Argument>();
+    require(given.on_cpu(), "a weight must be on the CPU");
+    return {given.array_like(size, given, "a weight"), given.dtype()};
+  }
+
   cpu::Norm norm(py::handle norm, int64_t size) const {
     if (norm.is_none()) return {};
     return {vector(norm.attr("weight"), size), norm.attr("epsilon").cast<float>(),
             norm.attr("offset").cast<float>()};
   }
 
-  cpu::Linear linear(py::handle linear, int64_t inputs) const {
-    const cpu::Matrix weight = as_matrix(linear.attr("weight"), like_);
+  cpu::Linear linear(py::handle linear, int64_t inputs, bool may_be_transposed = false) const {
+    const cpu::Matrix weight = as_matrix(linear.attr("weight"), like_.dtype(), may_be_transposed);
     require(weight.columns == inputs, "the linear layers do not fit together");
     return {weight, vector(linear.attr("bias"), weight.rows)};
   }
 
   cpu::Linear slice(const cpu::Linear& whole, int64_t first, int64_t rows) const {
     const int64_t element = size_of(like_.dtype());
-    return {whole.weight.slice(first, rows),
+    // A transposed matrix is only ever cut between experts, each of which lies in one piece.
+    const int64_t start = whole.weight.transposed ? first * whole.weight.columns : first;
+    return {whole.weight.slice(start, rows),
             whole.bias ? static_cast<const char*>(whole.bias) + first * element : nullptr};
   }
 
@@ -154,51 +96,137 @@ class LayerReader {
     return found;
   }
 
-  // Number `index` of the `count` whose weights are stacked.
-  cpu::Mlp mlp(py::handle given, int64_t index, int64_t count) const {
+  cpu::Mixing mixing(py::handle given) const {
+    cpu::Mixing found = {};
+    found.before = norm(given.attr("before"), hidden_);
+    found.after = norm(given.attr("after"), hidden_);
+    const py::object mixer = given.attr("mixer");
+    const auto kind = py::type::of(mixer).attr("__name__").cast<std::string>();
+    const Widths widths = kind == "Attention"   ? attention(mixer, found)
+                          : kind == "Recurrent" ? recurrent(mixer, found)
+                                                : convolution(mixer, found);
+    found.input = projection(given.attr("input"), hidden_, widths.projected);
+    found.output = projection(given.attr("output"), widths.mixed, hidden_);
+    require(found.input.input_order.empty() && found.output.output_order.empty() &&
+                found.output.parts.size() == 1,
+            "only the mixer's own columns may be reordered");
+    return found;
+  }
+
+  cpu::FeedForward feed_forward(py::handle given) const {
+    cpu::FeedForward found = {};
+    found.before = norm(given.attr("before"), hidden_);
+    found.after = norm(given.attr("after"), hidden_);
+    if (const py::object dense = given.attr("dense"); !dense.is_none()) {
+      found.dense = mlps(dense, 1).front();
+      require(found.dense->form != cpu::Mlp::Form::kInterleaved, "only experts are interleaved");
+    }
+    if (const py::object experts = given.attr("experts"); !experts.is_none())
+      found.experts = mixture(experts);
+    require(found.before.weight && (found.dense || found.experts),
+            "the feed-forward part lacks something");
+    if (found.experts) {
+      const cpu::Experts& experts = *found.experts;
+      const int norms = !!experts.before.weight + !!experts.after.weight +
+                        !!experts.after_dense.weight + !!found.after.weight;
+      require(norms == 0 || (norms == 4 && found.dense), "the experts' norms do not fit together");
+    }
+    return found;
+  }
+
+  cpu::LayerEmbedding embedding(py::handle given) const {
+    const cpu::Linear gate = linear(given.attr("gate"), hidden_);
+    const cpu::Linear back = linear(given.attr("projection"), gate.weight.rows);
+    require(back.weight.rows == hidden_, "the linear layers do not fit together");
+    return {gate, back, norm(given.attr("norm"), hidden_)};
+  }
+
+  // The `count` MLPs whose weights are stacked.
+  std::vector<cpu::Mlp> mlps(py::handle given, int64_t count) const {
+    using Form = cpu::Mlp::Form;
+    const auto name = given.attr("form").cast<std::string>();
+    const Form form = name == "gated"         ? Form::kGated
+                      : name == "interleaved" ? Form::kInterleaved
+                                              : Form::kUngated;
     const auto gate_up = given.attr("gate_up").cast<std::vector<py::object>>();
-    require(gate_up.size() == 1 || gate_up.size() == 2, "give the gate and its partner");
-    const cpu::Linear gate = linear(gate_up.front(), hidden_), up = linear(gate_up.back(), hidden_);
-    const int64_t each = gate.weight.rows / count, inner = gate_up.size() == 1 ? each / 2 : each;
-    const cpu::Linear down = linear(given.attr("down"), inner);
-    require(gate.weight.rows * static_cast<int64_t>(gate_up.size()) == 2 * inner * count &&
+    const int64_t parts = gate_up.size();
+    require(parts == 1 || (parts == 2 && form == Form::kGated), "give the gate and its partner");
+    const bool may_be_transposed = form == Form::kInterleaved;
+    const cpu::Linear gate = linear(gate_up.front(), hidden_, may_be_transposed);
+    const cpu::Linear up = linear(gate_up.back(), hidden_, may_be_transposed);
+    const int64_t each = gate.weight.rows / count, together = form == Form::kUngated ? 1 : 2;
+    const int64_t width = each * parts / together;
+    const cpu::Linear down = linear(given.attr("down"), width, may_be_transposed);
+    require(gate.weight.rows * parts == together * width * count &&
                 up.weight.rows == gate.weight.rows && down.weight.rows == hidden_ * count,
             "the linear layers do not fit together");
-    return {slice(gate, index * each, inner), slice(up, (index + 1) * each - inner, inner),
-            slice(down, index * hidden_, hidden_)};
+    const int64_t rows = form == Form::kGated ? width : each;
+    std::vector<cpu::Mlp> found;
+    for (int64_t i = 0; i < count; ++i) {
+      found.push_back({form, slice(gate, i * each, rows), slice(up, (i + 1) * each - rows, rows),
+                       slice(down, i * hidden_, hidden_)});
+    }
+    return found;
+  }
+
+  // A router works in float32, so its weights may have any dtype.
+  cpu::Matrix routing_matrix(py::handle linear) const {
+    const cpu::Matrix weight = as_matrix(linear.attr("weight"), DType::kFloat32);
+    require(weight.columns == hidden_, "the linear layers do not fit together");
+    return weight;
+  }
+
+  cpu::Router router(py::handle given) const {
+    cpu::Router found = {};
+    found.norm = norm(given.attr("norm"), hidden_);
+    found.weight = routing_matrix(given.attr("linear"));
+    const int64_t count = found.weight.rows;
+    found.bias = numbers(given.attr("linear").attr("bias"), count);
+    found.choice_bias = numbers(given.attr("choice_bias"), count);
+    found.expert_scales = numbers(given.attr("expert_scales"), count);
+    found.top_k = size_in(given, "top_k");
+    found.uses_sigmoid = given.attr("uses_sigmoid").cast<bool>();
+    found.renormalises = given.attr("renormalises").cast<bool>();
+    found.logit_scale = given.attr("logit_scale").cast<float>();
+    found.epsilon = given.attr("epsilon").cast<float>();
+    found.scale = given.attr("scale").cast<float>();
+    require(found.norm.weight && found.top_k >= 1 && found.top_k <= count,
+            "the router does not fit the experts");
+    return found;
   }
 
   cpu::Experts mixture(py::handle given) const {
-    cpu::Experts experts = {linear(given.attr("router"), hidden_),
-                            size_in(given, "top_k"),
-                            given.attr("renormalises").cast<bool>(),
-                            {},
-                            {}};
-    const int64_t count = experts.router.weight.rows;
-    for (int64_t i = 0; i < count; ++i)
-      experts.each.push_back(mlp(given.attr("stacked"), i, count));
-    if (const py::object gate = given.attr("shared_gate"); !gate.is_none())
-      experts.shared_gate = linear(gate, hidden_);
-    require(experts.top_k >= 1 && experts.top_k <= count &&
-                (!experts.shared_gate || experts.shared_gate->weight.rows == 1),
-            "the router does not fit the experts");
-    return experts;
+    cpu::Experts found = {};
+    found.router = router(given.attr("router"));
+    found.each = mlps(given.attr("stacked"), found.router.weight.rows);
+    if (const py::object gate = given.attr("shared_gate"); !gate.is_none()) {
+      found.shared_gate = routing_matrix(gate);
+      require(found.shared_gate->rows == 1, "the router does not fit the experts");
+    }
+    found.before = norm(given.attr("before"), hidden_);
+    found.after = norm(given.attr("after"), hidden_);
+    found.after_dense = norm(given.attr("after_dense"), hidden_);
+    return found;
   }
 
-  Widths attention(py::handle given, cpu::DecoderLayer& layer) const {
+  Widths attention(py::handle given, cpu::Mixing& mixing) const {
     const py::object shape = given.attr("shape");
     const int64_t heads = size_in(shape, "heads"), key_heads = size_in(shape, "key_heads"),
                   size = size_in(shape, "key_size");
     require(size > 0 && key_heads > 0 && heads >= key_heads && heads % key_heads == 0,
             "the heads do not fit together");
     const bool is_gated = given.attr("is_gated").cast<bool>();
-    layer.mixer = cpu::Attention{heads,
-                                 key_heads,
-                                 size,
-                                 norm(given.attr("query_norm"), size),
-                                 norm(given.attr("key_norm"), size),
-                                 is_gated};
-    return {((1 + is_gated) * heads + 2 * key_heads) * size, heads * size};
+    const bool shares_keys = !given.attr("keys_from").is_none();
+    mixing.mixer = cpu::Attention{heads,
+                                  key_heads,
+                                  size,
+                                  norm(given.attr("query_norm"), size),
+                                  norm(given.attr("key_norm"), size),
+                                  norm(given.attr("value_norm"), size),
+                                  is_gated,
+                                  shares_keys,
+                                  numbers(given.attr("sinks"), heads)};
+    return {((1 + is_gated) * heads + (shares_keys ? 0 : 2 * key_heads)) * size, heads * size};
   }
 
   cpu::Filter filter(py::handle given) const {
@@ -209,13 +237,13 @@ class LayerReader {
             vector(given.attr("bias"), channels), channels, weight.last_size()};
   }
 
-  Widths convolution(py::handle given, cpu::DecoderLayer& layer) const {
+  Widths convolution(py::handle given, cpu::Mixing& mixing) const {
     const cpu::Filter own = filter(given.attr("filter"));
-    layer.mixer = cpu::ShortConvolution{own};
+    mixing.mixer = cpu::ShortConvolution{own};
     return {3 * own.channels, own.channels};
   }
 
-  Widths recurrent(py::handle given, cpu::DecoderLayer& layer) const {
+  Widths recurrent(py::handle given, cpu::Mixing& mixing) const {
     const py::object sizes = given.attr("shape"), at = sizes.attr("layout");
     cpu::RecurrentShape shape = {sizes.attr("is_delta_rule").cast<bool>(),
                                  size_in(sizes, "heads"),
@@ -259,7 +287,7 @@ class LayerReader {
                                   place("value", values, channels)};
     require(mixer.filter.channels == channels && mixer.norm.weight,
             "the convolution or the norm does not fit the heads");
-    layer.mixer = mixer;
+    mixing.mixer = mixer;
     return {width, values};
   }
 

@@ -340,7 +340,7 @@ template <class T>
 void attention_of(const AttentionCall& call) {
   constexpr int64_t kStoreTokens = 16;
   const int64_t heads = call.key.heads;
-  parallel_for(ceil_div(call.tokens, kStoreTokens), [&](int64_t task) {
+  parallel_for(call.key.data ? ceil_div(call.tokens, kStoreTokens) : 0, [&](int64_t task) {
     for (int64_t t = task * kStoreTokens; t < lesser((task + 1) * kStoreTokens, call.tokens); ++t) {
       for (int64_t head = 0; head < heads; ++head) {
         T* slot = call.cache.at<T>(head, call.slots[t]);

@@ -42,7 +42,7 @@ struct ByteBand {
 template <int kCentre, int kScaleWidth, bool kHasOffsets>
 struct ByteKernels {
   using Dot = ByteDot<kCentre>;
-  static_assert(kCentre == 0 || kScaleWidth == (kCentre == 32 ? 16 : kGroup),
+  static_assert(kCentre == 0 || kCentre == 128 || kScaleWidth == (kCentre == 32 ? 16 : kGroup),
                 "see `TokenChunk::starts`");
 
   // Adds the first `size` columns of a chunk to the totals of kTokens tokens.
@@ -60,7 +60,16 @@ struct ByteKernels {
     for (uint64_t run = 0; run < static_cast<uint64_t>(size) / kScaleWidth; ++run) {
       const uint64_t entry = run * (kScaleWidth / 16);
       Bits sums[kSums] = {};
-      if constexpr (kCentre != 0) {
+      if constexpr (kCentre == 128 && kScaleWidth == 16) {
+        // A token has no starts for this coding. Where they are not 0, they follow from those
+        // of 32.
+        constexpr int kPlace = place_of_centre(32);
+#pragma GCC unroll 12
+        for (int i = 0; i < kSums; ++i) {
+          const auto about_32 = static_cast<int32_t>(tokens[i / kStripes]->starts[kPlace][entry]);
+          sums[i] = Dot::start(Bits{} + static_cast<uint32_t>(about_32 / -32));
+        }
+      } else if constexpr (kCentre != 0) {
         constexpr int kPlace = place_of_centre(kCentre);
 #pragma GCC unroll 12
         for (int i = 0; i < kSums; ++i) sums[i] += tokens[i / kStripes]->starts[kPlace][entry];

@@ -16,12 +16,26 @@ void for_each_row(int64_t rows, int64_t row_size, Body body) {
   });
 }
 
+// factor * sigmoid(y)
+PYUQFAST_INLINE Vec times_sigmoid(Vec factor, Vec y) {
+  const Vec e = Exp(1)(y > 0 ? -y : y);
+  return (y > 0 ? factor : factor * e) / (1 + e);
+}
+
 // GELU is x * sigmoid(y) too, since (1 + tanh(z)) / 2 = sigmoid(2 z).
 PYUQFAST_INLINE Vec activate(Activation activation, Vec x) {
   if (activation == Activation::kNone) return x;
+  if (activation == Activation::kSquaredRelu) return x < 0 ? Vec{} : x * x;
   const Vec y = activation == Activation::kGeluTanh ? x * (1.59576912f + 0.0713548163f * x * x) : x;
-  const Vec e = Exp(1)(y > 0 ? -y : y), factor = activation == Activation::kSigmoid ? splat(1) : x;
-  return (y > 0 ? factor : factor * e) / (1 + e);
+  return times_sigmoid(activation == Activation::kSigmoid ? splat(1) : x, y);
+}
+
+PYUQFAST_INLINE Vec gated(Activation activation, Vec gate, Vec partner) {
+  if (activation != Activation::kClampedSilu) return partner * activate(activation, gate);
+  constexpr float kLimit = 7, kSlope = 1.702f;
+  gate = gate > kLimit ? splat(kLimit) : gate;
+  partner = partner > kLimit ? splat(kLimit) : partner < -kLimit ? splat(-kLimit) : partner;
+  return (partner + 1) * times_sigmoid(gate, kSlope * gate);
 }
 
 template <class T>
@@ -62,9 +76,40 @@ void norm_of(const NormCall& call) {
 inline void norm(const NormCall& call) {
   with_dtype(call.dtype, [&](auto type) {
     using T = decltype(type);
-    if (call.residual) return norm_of<T, float, float>(call);
+    if (call.residual || call.has_float_output) return norm_of<T, float, float>(call);
     if (call.has_float_input) return norm_of<T, float, T>(call);
     norm_of<T, T, T>(call);
+  });
+}
+
+inline void scale(const ScaleCall& call) {
+  with_dtype(call.dtype, [&](auto type) {
+    for_each_row(call.rows, call.size, [&](int64_t row) {
+      const float* input = call.input + row * call.size;
+      auto* output = static_cast<decltype(type)*>(call.output) + row * call.size;
+      for (int64_t i = 0, left = call.size; left > 0; i += kLanes, left -= kLanes)
+        store(output + i, load(input + i, left) * call.factor, left);
+    });
+  });
+}
+
+template <class T>
+void interleaved_gate_of(const GateCall& call) {
+  for_each_row(call.rows, call.size, [&](int64_t row) {
+    const T* pairs = call.gate.at<T>(row);
+    T* output = call.output.at<T>(row);
+    for (int64_t i = 0, left = call.size; left > 0; i += kLanes, left -= kLanes) {
+      alignas(64) float both[2 * kLanes] = {};
+      store(both, load(pairs + 2 * i, 2 * left));
+      if (2 * left > kLanes) store(both + kLanes, load(pairs + 2 * i + kLanes, 2 * left - kLanes));
+      Vec gates = {}, partners = {};
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kLanes; ++lane) {
+        gates[lane] = both[2 * lane];
+        partners[lane] = both[2 * lane + 1];
+      }
+      store(output + i, gated(call.activation, gates, partners), left);
+    }
   });
 }
 
@@ -75,8 +120,7 @@ void gate_of(const GateCall& call) {
     const Gate* gates = call.gate.at<Gate>(row);
     T* output = call.output.at<T>(row);
     for (int64_t i = 0, left = call.size; left > 0; i += kLanes, left -= kLanes) {
-      store(output + i, load(input + i, left) * activate(call.activation, load(gates + i, left)),
-            left);
+      store(output + i, gated(call.activation, load(gates + i, left), load(input + i, left)), left);
     }
   });
 }
@@ -84,6 +128,7 @@ void gate_of(const GateCall& call) {
 inline void gate(const GateCall& call) {
   with_dtype(call.dtype, [&](auto type) {
     using T = decltype(type);
+    if (call.is_interleaved) return interleaved_gate_of<T>(call);
     if (call.has_float_gate) return gate_of<T, float>(call);
     gate_of<T, T>(call);
   });

@@ -264,4 +264,59 @@ void unpack_as(Panel& panel, int number, int64_t first, int64_t size, Codes& to)
   });
 }
 
+// Gives each of the four codes in the low half of a word a byte of its own.
+PYUQFAST_INLINE Bits spread_nibbles(Bits words) {
+  const Bits pairs = (words & 0xff) | (words & 0xff00) << 8;
+  return (pairs | pairs << 4) & 15 * kEachByte;
+}
+
+// Here a byte holds two neighbouring codes, and the exponents are a matrix of their own.
+template <>
+inline void unpack_as<Format::kMxfp4Apart>(Panel& panel, int number, int64_t first, int64_t size,
+                                           Codes& to) {
+  constexpr int kGroups = kChunk / kGroup;
+  uint32_t exponents[kGroups / 4][kLanes];
+  for (int i = 0; i < kLanes; ++i) {
+    const int64_t row = lesser<int64_t>(number * kLanes + i, panel.matrix.rows - 1);
+    const uint8_t* own = panel.matrix.apart_of<uint8_t>(row) + first / kGroup;
+    uint32_t words[kGroups / 4] = {};
+    if (size == kChunk) {
+      std::memcpy(words, own, kGroups);
+    } else {
+      std::memcpy(words, own, size / kGroup);
+    }
+    for (int word = 0; word < kGroups / 4; ++word) exponents[word][i] = words[word];
+  }
+  panel.read_stripe(number, [&](Stripe& stripe) PYUQFAST_INLINE_LAMBDA {
+    for (int group = 0; group < size / kGroup; ++group) {
+      to.scales[group] = halved_power(byte_of(read<Bits>(exponents[group / 4]), group % 4));
+      Bits packed[4];
+      stripe.read_words(first / 2 + 16 * group, packed);
+      Bits* words = to.words + 8 * group;
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) words[i] = spread_nibbles(packed[i / 2] >> i % 2 * 16);
+      look_up_levels<Format::kMxfp4Apart>(kDoubledFp4Levels, words);
+    }
+  });
+}
+
+template <>
+inline void unpack_as<Format::kLevels>(Panel& panel, int number, int64_t first, int64_t size,
+                                       Codes& to) {
+  constexpr int kBytes = shape_of(Format::kLevels).bytes;
+  int8_t levels[16];
+  std::memcpy(levels, panel.matrix.apart, sizeof levels);
+  panel.read_stripe(number, [&](Stripe& stripe) PYUQFAST_INLINE_LAMBDA {
+    for (int group = 0; group < size / kGroup; ++group) {
+      const int64_t at = (first / kGroup + group) * kBytes;
+      Bits header[4];
+      stripe.read_words(at, header);
+      to.scales[2 * group] = (Vec)header[0];
+      to.scales[2 * group + 1] = (Vec)header[1];
+      read_nibbles(stripe, at + kBytes - 16, to.words + 8 * group);
+      look_up_levels<Format::kLevels>(levels, to.words + 8 * group);
+    }
+  });
+}
+
 }  // namespace pyuqfast::cpu::PYUQFAST_ISA

@@ -16,7 +16,7 @@ class Fp8Scales {
     const int64_t number = column / matrix_.scale_width;
     for (int i = 0; i < kLanes; ++i) {
       const int64_t row = lesser(first_row_ + i, matrix_.rows - 1);
-      scales_[i] = matrix_.scales[row * matrix_.scales_per_row + number];
+      scales_[i] = matrix_.apart_of<float>(row)[number];
     }
     end_ = (number + 1) * matrix_.scale_width;
     return scales_;

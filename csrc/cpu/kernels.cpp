@@ -13,7 +13,7 @@
 
 namespace pyuqfast::cpu::PYUQFAST_ISA {
 
-extern const Kernels kernels = {logprobs, gradient, draw,     linear, expand, norm,
+extern const Kernels kernels = {logprobs, gradient, draw,     linear, expand, norm,     scale,
                                 gate,     mix,      convolve, recur,  rotate, attention};
 
 }  // namespace pyuqfast::cpu::PYUQFAST_ISA

@@ -10,7 +10,8 @@
 
 namespace pyuqfast::cpu {
 
-enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid };
+// kClampedSilu is gpt-oss's, which also clamps the gate's partner and adds 1 to it.
+enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kSquaredRelu, kClampedSilu };
 
 // [tokens, some columns] of a wider buffer.
 struct Rows {
@@ -64,7 +65,7 @@ struct Norm {
   float epsilon, offset;
 };
 
-// For each of `rows` contiguous rows of the input.
+// For each of `rows` contiguous rows of the input. `dtype` is the weight's.
 struct NormCall {
   DType dtype;
   int64_t rows, size;
@@ -74,6 +75,16 @@ struct NormCall {
   bool has_float_input = false;     // and not one of the call's dtype
   const float* residual = nullptr;  // is added to the output, which is then float like the input
   int64_t groups = 1;               // so many rows in turn have each their own part of the weight
+  bool has_float_output = false;    // like the input, although there is no residual
+};
+
+// output = factor * input. It may be in the input's place if it is float.
+struct ScaleCall {
+  DType dtype;  // of the output
+  int64_t rows, size;
+  const float* input;
+  float factor;
+  void* output;
 };
 
 // output = input * activation(gate). It may be in the place of either.
@@ -83,6 +94,7 @@ struct GateCall {
   Rows input, gate, output;
   Activation activation;
   bool has_float_gate = false;  // and not one of the call's dtype
+  bool is_interleaved = false;  // `gate` holds each gate and then its input, and `input` is unused
 };
 
 // output[t] += the sum over i of weights[t][i] * rows[picks[t][i]]
@@ -155,7 +167,8 @@ struct RotateCall {
   const float *cos, *sin;  // [tokens, pairs]
 };
 
-// Stores the batch's keys and values in `cache`, then attends as a TilePlan says.
+// Stores the batch's keys and values in `cache`, then attends as a TilePlan says. Where `key` has
+// no data, the cache holds them already.
 struct AttentionCall {
   DType dtype;  // of the cache
   DType output_dtype;
@@ -182,6 +195,7 @@ struct Kernels {
   void (*linear)(const LinearCall* calls, int64_t count);  // of one dtype, side by side
   void (*expand)(const ExpandCall&);
   void (*norm)(const NormCall&);
+  void (*scale)(const ScaleCall&);
   void (*gate)(const GateCall&);
   void (*mix)(const MixCall&);
   void (*convolve)(const ConvolveCall&);

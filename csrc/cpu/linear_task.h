@@ -240,7 +240,7 @@ void multiply_share(const LinearTask& task) {
     }
     band.multiply(block, next, sums, block.outputs(task.first_row, task.rows));
     if (call.gated) {
-      for (int64_t i = 0; i < vectors; ++i) sums[i] *= activate(activation, gates[i]);
+      for (int64_t i = 0; i < vectors; ++i) sums[i] = gated(activation, gates[i], sums[i]);
     } else if (activation != Activation::kNone) {
       for (int64_t i = 0; i < vectors; ++i) sums[i] = activate(activation, sums[i]);
     }

@@ -8,7 +8,8 @@
 
 namespace pyuqfast::cpu {
 
-// kPlain is floats of the matrix's dtype. kFp8 is E4M3, and the rest are GGUF's types.
+// kPlain is floats of the matrix's dtype, and kFp8 is E4M3. kMxfp4Apart is MXFP4 as safetensors
+// files have it, and kLevels is our own: see cpu/levels.h. The rest are GGUF's types.
 enum class Format {
   kPlain,
   kFp8,
@@ -24,7 +25,9 @@ enum class Format {
   kIq4Xs,
   kQ2_K,
   kQ3_K,
-  kMxfp4
+  kMxfp4,
+  kMxfp4Apart,
+  kLevels
 };
 
 // Once a format is unpacked, a weight is scale * (code - centre) + offset. Each code is below twice
@@ -58,6 +61,8 @@ constexpr BlockShape kBlockShapes[] = {
     {"Q2_K", 256, 84, {0, 16, true}},
     {"Q3_K", 256, 110, {32, 16, false}},
     {"MXFP4", 32, 17, {16, 32, false}},
+    {"MXFP4_APART", 32, 16, {16, 32, false}},
+    {"LEVELS", 32, 24, {128, 16, false}},
 };
 
 PYUQFAST_INLINE constexpr BlockShape shape_of(Format format) {
@@ -79,9 +84,15 @@ struct Matrix {
   int64_t row_bytes;              // from one row to the next
   DType dtype = DType::kFloat32;  // of a plain one
   bool transposed = false;        // a plain one is stored as [columns, rows], as GPT-2's are
-  // FP8 has a scale for each row and each `scale_width` columns.
-  const float* scales = nullptr;
-  int64_t scale_width = 1, scales_per_row = 0;
+  // What the format keeps apart from its blocks: FP8's float scales, each for `scale_width` columns
+  // of a row, or MXFP4's exponents, or the 16 levels that all the rows share.
+  const uint8_t* apart = nullptr;
+  int64_t scale_width = 1, apart_row_bytes = 0;
+
+  template <class T>
+  PYUQFAST_INLINE const T* apart_of(int64_t row) const {
+    return reinterpret_cast<const T*>(apart + row * apart_row_bytes);
+  }
 
   PYUQFAST_INLINE const uint8_t* row(int64_t index) const {
     return static_cast<const uint8_t*>(data) + index * row_bytes;
@@ -91,7 +102,7 @@ struct Matrix {
     Matrix part = *this;
     part.data = row(first);
     part.rows = count;
-    part.scales += first * scales_per_row;
+    part.apart = apart_of<uint8_t>(first);
     return part;
   }
 };

@@ -35,6 +35,8 @@ enum class Slot {
   kMixed,
   kAttended,
   kDecays,
+  kRouted,
+  kSummed,
   kCount
 };
 void* scratch(Slot slot, size_t bytes);

@@ -32,38 +32,50 @@ def layer_of(mixer, projected, mixed):
     dense = spec.Mlp([spec.Linear(torch.ones(16, 6), None)], spec.Linear(torch.ones(6, 8), None))
     given = spec.Projection([spec.Linear(weight, None) for weight in projected])
     parts = given, mixer, spec.Projection([output])
-    return spec.Layer(norm, *parts, norm, norm, dense, None, None, "silu", 1.0)
+    return spec.Layer(spec.Mixing(norm, *parts, norm), spec.FeedForward(norm, dense), "silu")
 
 
 def attention_layer():
     return spec.Attention(AttentionShape(2, 1, 4, 4, 0, 0.0, False), 1.0, "", None, None, False)
 
 
-def run_twice(layer, memory, x, output, rule=None):
+def run_twice(layer, memory, x, rule=None, embedded=None):
     nodes = (tree := _C.TokenTree()).walk(-1, CHAIN)[1:]
     plan = rule.plan(tree, nodes) if rule else _C.TilePlan(tree, nodes, CHAIN, 8, 0)
-    _C.run_layers([(_C.DecoderLayer(layer), memory, plan)] * 2, CHAIN, x, output, None)
+    _C.run_layers([(_C.DecoderLayer(layer), memory, plan, embedded)] * 2, CHAIN, x, None)
 
 
-def layer(x, output, angles, cache, wide, narrow):
-    run_twice(layer_of(attention_layer(), [wide, narrow, narrow], 8), [cache, angles], x, output)
+def layer(x, angles, cache, wide, narrow):
+    run_twice(layer_of(attention_layer(), [wide, narrow, narrow], 8), [cache, angles], x)
 
 
-def experts(router, gate_up, down, shared_gate, order):
-    mlp = spec.Mlp([spec.Linear(gate_up, None)], spec.Linear(down, None))
-    mixture = spec.Experts(spec.Linear(router, None), 2, False, mlp, spec.Linear(shared_gate, None))
+def gemma_layer(sinks, gate, projection, embedded, output_scale):
+    layer = layer_of(attention_layer()._replace(sinks=sinks), [torch.ones(16, 6)], 8)
+    linears = spec.Linear(gate, None), spec.Linear(projection, None)
+    embedding = spec.LayerEmbedding(*linears, layer.first_norm)
+    layer = replace(layer, embedding=embedding, output_scale=output_scale)
+    run_twice(layer, [torch.zeros(1, 1, 3, 8)], torch.ones(3, 6), embedded=embedded)
+
+
+def experts(router, gate_up, down, shared_gate, order, bias=None, form="gated"):
     layer = layer_of(attention_layer(), [torch.ones(16, 6)], 8)
-    layer = replace(layer, experts=mixture, input=layer.input._replace(output_order=order))
-    run_twice(layer, [torch.zeros(1, 1, 3, 8)], torch.ones(3, 6), torch.ones(3, 6))
+    chooser = spec.Router(layer.first_norm, spec.Linear(router, bias), 2, False, choice_bias=bias)
+    mlp = spec.Mlp([spec.Linear(gate_up, None)], spec.Linear(down, None), form)
+    mixture = spec.Experts(chooser, mlp, spec.Linear(shared_gate, None))
+    mixing = layer.mixing._replace(input=layer.mixing.input._replace(output_order=order))
+    layer = replace(layer, mixing=mixing, feed_forward=layer.feed_forward._replace(experts=mixture))
+    run_twice(layer, [torch.zeros(1, 1, 3, 8)], torch.ones(3, 6))
+
+
+def transposed_experts(router, gate_up, down, *others):
+    experts(router, *(x.mT if x.dim() > 1 else x for x in (gate_up, down)), *others, "interleaved")
 
 
 def recurrent(taps, rates, *memory):
     shape, norm = spec.RecurrentShape(True, 2, 1, 3, 4), spec.Norm(torch.ones(4), 1e-5, 0.0)
     mixer = spec.Recurrent(shape, spec.Filter(taps, None), rates, rates, None, 0.0, 9.0, norm)
     rule = _C.HistoryRule(3, [1, 1, 1], 13, 32, 512)
-    run_twice(
-        layer_of(mixer, [torch.ones(26, 6)], 8), memory, torch.ones(3, 6), torch.ones(3, 6), rule
-    )
+    run_twice(layer_of(mixer, [torch.ones(26, 6)], 8), memory, torch.ones(3, 6), rule)
 
 
 def quantised(x, data, scales, y, expanded):
@@ -91,8 +103,17 @@ CALLS = {
         lambda *t: _C.gradient(*t[:3], 1.0, -100, *t[3:]),
         [(F, 3, 37), (I, 3, 2), (F, 3, 37), (F, 3, 2), (F, 3), (F, 3)],
     ),
-    "layer": (layer, [(F, 3, 6), (F, 3, 6), (F, 2, 3, 2), (F, 1, 1, 3, 8), (F, 8, 6), (F, 4, 6)]),
+    "layer": (layer, [(F, 3, 6), (F, 2, 3, 2), (F, 1, 1, 3, 8), (F, 8, 6), (F, 4, 6)]),
     "experts": (experts, [(F, 3, 6), (F, 3, 8, 6), (F, 3, 6, 4), (F, 1, 6), (I, 16)]),
+    "transposed experts": (
+        transposed_experts,
+        [(F, 3, 6), (F, 3, 6, 8), (F, 3, 4, 6), (F, 1, 6), (I, 16), (F, 3)],
+    ),
+    "gemma layer": (gemma_layer, [(F, 2), (F, 5, 6), (F, 6, 5), (F, 3, 5), (F, 1)]),
+    "mxfp4": (
+        lambda data, scales, y: _C.expand(Quantised(data, "MXFP4_APART", scales), y),
+        [(torch.uint8, 5, 48), (torch.uint8, 5, 3), (F, 5, 96)],
+    ),
     "recurrent": (
         recurrent,
         [(F, 14, 1, 4), (F, 2), (F, 3, 14), (F, 3, 11), (F, 3, 2), (F, 1, 2, 3, 16)],

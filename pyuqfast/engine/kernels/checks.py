@@ -90,10 +90,9 @@ def decoder_passes(spec: Spec, device: torch.device, dtype: torch.dtype) -> bool
     parts: set[tuple[Any, ...]] = {("layer",)}
     for layer in spec.layers:
         mixer = layer.mixer
-        dense = layer.dense.gate_up if layer.dense else []
-        is_quantised = any(isinstance(x.weight, Quantised) for x in (*layer.input.parts, *dense))
-        parts |= {("experts",)} if layer.experts or is_quantised else set()
-        if not isinstance(mixer, Attention):
+        if layer.has_quantised_weights or (layer.feed_forward and layer.feed_forward.experts):
+            parts.add(("experts",))
+        if mixer and not isinstance(mixer, Attention):
             parts.add(("history", getattr(mixer, "shape", None), mixer.filter.weight.shape[-1]))
     are_right = all(passes(name, device, dtype, *details) for name, *details in parts)
     return are_right and attention_passes(spec.attention_shapes, device, dtype)

@@ -18,8 +18,10 @@ class Quantised:
 
     data: Tensor  # uint8 [outputs, bytes]
     format: str
-    scales: Tensor | None = None  # FP8's, in float32: for each row and each `scale_width` columns
+    # FP8's are in float32, for each `scale_width` columns of a row. MXFP4_APART's are its exponents.
+    scales: Tensor | None = None
     scale_width: int = 0
+    levels: Tensor | None = None  # the 16 signed bytes of the format LEVELS, as uint8
 
     def __len__(self) -> int:
         return len(self.data)
@@ -42,7 +44,7 @@ class Quantised:
         if rows is not None:
             some = self._taken(lambda tensor: tensor.index_select(0, rows.flatten()))
             return some.expanded(dtype).view(*rows.shape, -1)
-        if self.scales is not None and not self.data.is_cpu:
+        if self.scales is not None and self.format == "FP8" and not self.data.is_cpu:
             scales = self.scales.repeat_interleave(self.scale_width, -1)[:, : self.shape[1]]
             return (self.data.view(torch.float8_e4m3fn).float() * scales).to(dtype)
         values = self.data.new_empty(self.shape, dtype=dtype)

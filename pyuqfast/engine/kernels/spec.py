@@ -1,11 +1,11 @@
 """A decoder as data: a model's tensors, and the numbers that say how they are used.
 
-A layer is a mixer, through which tokens see each other, and a feed-forward part.
+A layer has a mixer, through which tokens see each other, or a feed-forward part, or both.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,19 +50,36 @@ class Norm(NamedTuple):
     offset: float
 
 
+class QueryGrowth(NamedTuple):
+    """Ministral 3 multiplies a query by ``1 + rate * log(1 + position // length)``."""
+
+    rate: float
+    length: int
+
+
 class Rotation(NamedTuple):
     """Rotary position embedding. Element i of a head is paired with element i + pairs."""
 
     frequencies: Tensor  # [pairs]
     scale: float
+    query_growth: QueryGrowth | None = None
 
     def at(self, positions: Tensor) -> Tensor:
-        """The cosines and the sines: float32 [2, tokens, pairs]."""
+        """Return the cosines and the sines, as float32 [2, tokens, pairs].
+
+        If the queries grow, their own cosines and sines follow, which makes 4.
+        """
         angles = positions[:, None] * self.frequencies.float()
         both = angles.new_empty((2, *angles.shape))
         torch.cos(angles, out=both[0])
         torch.sin(angles, out=both[1])
-        return both if self.scale == 1 else both.mul_(self.scale)
+        if self.scale != 1:
+            both *= self.scale
+        if self.query_growth is None:
+            return both
+        rate, length = self.query_growth
+        growth = 1 + rate * torch.log1p((positions // length).float())
+        return torch.cat((both, both * growth[:, None]))
 
 
 class Attention(NamedTuple):
@@ -74,6 +91,10 @@ class Attention(NamedTuple):
     query_norm: Norm | None  # of each head
     key_norm: Norm | None
     is_gated: bool  # the output is multiplied by the gates' sigmoid
+    value_norm: Norm | None = None
+    sinks: Tensor | None = None  # a further score of each head, whose value is 0
+    # The earlier layer whose keys and values it reads. Its input is then the queries alone.
+    keys_from: int | None = None
 
 
 class Filter(NamedTuple):
@@ -150,32 +171,113 @@ class Recurrent(NamedTuple):
     norm: Norm
 
 
+Mixer = Attention | ShortConvolution | Recurrent
+
+
+class Mixing(NamedTuple):
+    before: Norm
+    input: Projection
+    mixer: Mixer
+    output: Projection
+    after: Norm | None = None  # before the residual is added, in Gemma 2 and later
+
+
 class Mlp(NamedTuple):
-    gate_up: list[Linear]  # two, or one that holds both
+    """A gated one's first layers are the gate and its partner, or one that holds each in turn.
+
+    In an interleaved one, each of the gate's outputs is followed by its partner's.
+    """
+
+    gate_up: list[Linear]
     down: Linear
+    form: Literal["gated", "interleaved", "ungated"] = "gated"
+
+
+class Router(NamedTuple):
+    """A token's scores are the softmax or the sigmoid of ``linear(logit_scale * norm(x))``.
+
+    It takes the `top_k` experts by ``scores + choice_bias``. Their weights are their scores, times
+    `scale` and `expert_scales`.
+    """
+
+    norm: Norm
+    linear: Linear
+    top_k: int
+    renormalises: bool  # so that the chosen scores, with `epsilon`, add up to 1
+    uses_sigmoid: bool = False
+    logit_scale: float = 1.0
+    choice_bias: Tensor | None = None
+    epsilon: float = 0.0
+    scale: float = 1.0
+    expert_scales: Tensor | None = None
 
 
 class Experts(NamedTuple):
-    router: Linear
-    top_k: int
-    renormalises: bool  # so that the chosen experts' weights add up to 1
+    router: Router
     stacked: Mlp  # each weight holds every expert's in turn
     shared_gate: Linear | None  # its sigmoid is the shared expert's weight, which is otherwise 1
+    # Gemma 4 has a norm of the experts' input, one of their sum, and one of the dense output.
+    before: Norm | None = None
+    after: Norm | None = None
+    after_dense: Norm | None = None
+
+
+class FeedForward(NamedTuple):
+    before: Norm
+    dense: Mlp | None  # beside experts, it is the shared one
+    experts: Experts | None = None
+    after: Norm | None = None
+
+
+class LayerEmbedding(NamedTuple):
+    """Adds ``norm(projection(activation(gate(x)) * embedded))`` to the residual stream x."""
+
+    gate: Linear
+    projection: Linear
+    norm: Norm
+
+
+class LayerEmbeddings(NamedTuple):
+    """Gemma 4 embeds a token once more for each layer, from a table and from its first rows."""
+
+    table: Callable[[Tensor], Tensor]
+    projection: Weight
+    norm: Norm
 
 
 @dataclass(frozen=True)
 class Layer:
-    before_mixer: Norm
-    input: Projection
-    mixer: Attention | ShortConvolution | Recurrent
-    output: Projection
-    after_mixer: Norm | None  # before the residual is added, in Gemma 2 and 3
-    before_mlp: Norm
-    dense: Mlp | None  # beside experts, it is the shared one
-    experts: Experts | None
-    after_mlp: Norm | None
-    activation: str  # "silu" or "gelu_tanh"
-    residual_scale: float  # of what each part adds to the residual stream
+    mixing: Mixing | None
+    feed_forward: FeedForward | None
+    activation: str  # "silu", "gelu_tanh", "squared_relu" or "clamped_silu"
+    residual_scale: float = 1.0  # of what each part adds to the residual stream
+    embedding: LayerEmbedding | None = None
+    output_scale: Tensor | None = None  # one number, which multiplies the whole stream
+
+    @property
+    def first_norm(self) -> Norm:
+        first = self.mixing or self.feed_forward
+        assert first is not None
+        return first.before
+
+    @property
+    def mixer(self) -> Mixer | None:
+        return self.mixing.mixer if self.mixing else None
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether it keeps something of a token for the tokens that follow."""
+        if isinstance(self.mixer, Attention):
+            return self.mixer.keys_from is None
+        return self.mixer is not None
+
+    @property
+    def has_quantised_weights(self) -> bool:
+        linears = list(self.mixing.input.parts) if self.mixing else []
+        if part := self.feed_forward:
+            linears += part.dense.gate_up if part.dense else []
+            linears += part.experts.stacked.gate_up if part.experts else []
+        return any(isinstance(linear.weight, Quantised) for linear in linears)
 
 
 @dataclass(frozen=True)
@@ -185,10 +287,13 @@ class Spec:
     rotations: dict[str, Rotation]  # by the type of layer
     layers: list[Layer]
     norm: Norm
+    layer_embeddings: LayerEmbeddings | None = None
 
     @property
     def attention_shapes(self) -> list[AttentionShape]:
-        return [x.mixer.shape for x in self.layers if isinstance(x.mixer, Attention)]
+        """Those of the layers that have keys and values of their own."""
+        mixers = [layer.mixer for layer in self.layers if layer.has_memory]
+        return [mixer.shape for mixer in mixers if isinstance(mixer, Attention)]
 
     def embed(self, tokens: Tensor) -> Tensor:
         rows = self.embedding(tokens[None])[0]

@@ -176,6 +176,11 @@ class HostTiling:
         self._made: dict[tuple[AttentionShape, bool], NativeTiles | TorchTiles] = {}
         self.slots = np.array(nodes)
 
+    def of_read_tokens(self) -> "HostTiling":
+        """Return the tiling of a pass that holds only the tokens which this one reads."""
+        nodes = [self._nodes[place] for place in self._read]
+        return HostTiling(self._tree, nodes, range(len(nodes)), self._kind)
+
     def tiles(
         self, shape: AttentionShape, query: Tensor, *, only_read: bool = False
     ) -> NativeTiles | TorchTiles:

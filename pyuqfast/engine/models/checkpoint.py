@@ -24,7 +24,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from pyuqfast import _checks
 from pyuqfast.engine.device import device_of
-from pyuqfast.engine.models import compact, fp8, safetensors_files, unused_weights
+from pyuqfast.engine.models import compact, fp8, mxfp4, safetensors_files, unused_weights
 from pyuqfast.engine.models.stored import is_widened
 from pyuqfast.errors import UnsupportedModelError, first_sentence
 
@@ -79,6 +79,10 @@ def load(
     if is_fp8:
         with _load_errors(name):
             model = fp8.load(name, config, tensors, device, computed_in)
+        return _named(model, name, hub), tokenizer
+    if tensors and mxfp4.is_ours(config, device):
+        with _load_errors(name):
+            model = mxfp4.load(name, config, safetensors_files.mapped(name, hub), computed_in)
         return _named(model, name, hub), tokenizer
 
     checkpoint = _Checkpoint(name, kind, config, tensors, options, is_plain and not others)

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from pyuqfast.engine.device import device_of
 from pyuqfast.engine.kernels.quantised import FORMATS, Quantised
 from pyuqfast.engine.kernels.spec import Stored, Weight
-from pyuqfast.engine.models import identity, stored
+from pyuqfast.engine.models import identity, stored, stored_experts
 from pyuqfast.errors import UnsupportedModelError, first_sentence
 
 _FILE_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -77,7 +77,7 @@ def quantised(loaded: Any, auto: Any, dtype: torch.dtype, device: torch.device) 
     model = _rebuilt(loaded, auto, dtype, device, convert)
     is_kept = device_of(device).reads_gguf
     formats = f"Q8_0, quantised as it was loaded{'' if is_kept else ', and then expanded'}"
-    tensors += [buffer.clone() for buffer in _saved_buffers(loaded).values()]
+    tensors += [buffer.clone() for buffer in stored.saved_buffers(loaded).values()]
     stored.note_origin(model, loaded.name_or_path, tensors, formats, quantize="q8_0")
     return model
 
@@ -85,6 +85,8 @@ def quantised(loaded: Any, auto: Any, dtype: torch.dtype, device: torch.device) 
 def _gains_from_quantising(model: Any, module: nn.Module, name: str, matrix: Tensor) -> bool:
     block_size, _ = FORMATS["Q8_0"]
     if matrix.dim() < 2 or matrix.shape[-1] % block_size or _ROUTER.search(name):
+        return False
+    if name.endswith("bias"):  # which is a matrix for experts
         return False
     is_of_tokens = module is model.get_input_embeddings() or "embed_tokens" in name
     if isinstance(module, nn.Embedding) and not is_of_tokens:
@@ -109,11 +111,6 @@ def to_q8_0(matrix: Tensor) -> Quantised:
     return Quantised(data.view(len(matrix), -1), "Q8_0")
 
 
-def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    saved = model.state_dict(keep_vars=True)
-    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
-
-
 def _rebuilt(
     loaded: Any,
     auto: Any,
@@ -127,12 +124,16 @@ def _rebuilt(
         dropped = [name for name, child in vars(module)["_modules"].items() if child is None]
         for name in dropped:
             setattr(model.get_submodule(path), name, None)
-    for name, buffer in _saved_buffers(loaded).items():
-        model.get_buffer(name).copy_(buffer)
+    buffers = stored.saved_buffers(loaded)
     model.generation_config = loaded.generation_config
 
     def read(name: str) -> Stored:
-        return Stored([convert(name, loaded.get_parameter(name))])
+        if name in buffers:
+            return Stored([buffers[name]])
+        path, _, own = name.rpartition(".")
+        weight: Tensor = loaded.get_parameter(name)
+        is_transposed = stored_experts.is_transposed(loaded.get_submodule(path), own)
+        return Stored([convert(name, weight.mT if is_transposed else weight)])
 
     keeps_formats = device_of(device).reads_gguf
     stored.fill(model, read, loaded.name_or_path, device, keeps_formats=keeps_formats)

@@ -25,9 +25,13 @@ _OLDER_NAMES = {
     "experts.down_proj": "output_linear.weight",
     "router.weight": "router.layer.weight",
 }
-_OF_ONE_EXPERT = {"gate_up_proj": ["gate_proj w1", "up_proj w3"], "down_proj": ["down_proj w2"]}
+_OF_ONE_EXPERT = {
+    "gate_up_proj": ["gate_proj w1", "up_proj w3"],
+    "up_proj": ["up_proj"],
+    "down_proj": ["down_proj w2"],
+}
 _OF_MODELOPT = "FP8", "FP8_PER_CHANNEL_PER_TOKEN"
-_EMBEDDING = "embed_tokens.weight"
+_EMBEDDINGS = "embed_tokens.weight", "backbone.embeddings.weight"
 
 
 def _schemes(config: Any) -> list[dict[str, Any]]:
@@ -52,6 +56,8 @@ def is_ours(config: Any, tensors: dict[str, Any]) -> bool:
     text = config.get_text_config()
     if text.model_type not in FAMILIES or type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return False
+    if FAMILIES[text.model_type].has_clamped_experts:  # which are laid out in another way
+        return False
     if getattr(config, "quantization_config", None):
         return bool(tensors and _schemes(config))
     return any(tensor.get_dtype().startswith("F8") for tensor in tensors.values())
@@ -69,7 +75,9 @@ def load(
     model = stored.empty_model(text, dtype)
     reader = _Reader(tensors, block, name, device)
     stored.fill(model, reader, name, device, keeps_formats=device_of(device).reads_fp8)
-    unused_weights.refuse(name, reader.unread, config)
+    idle = getattr(model.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    unread = [key for key in reader.unread if not any(re.search(x, key) for x in idle)]
+    unused_weights.refuse(name, unread, config)
     stored.note_origin(
         model,
         name,
@@ -87,10 +95,9 @@ class _Reader:
         self._block = block
         self._name = name
         # A checkpoint that also has vision keeps its text model under a longer name.
-        embedding = next(
-            (x for x in tensors if x.endswith(_EMBEDDING) and "mtp" not in x), "model."
-        )
-        self._prefix = embedding.removesuffix(_EMBEDDING)
+        embeddings = (key for key in tensors if key.endswith(_EMBEDDINGS) and "mtp" not in key)
+        embedding = next(embeddings, f"model.{_EMBEDDINGS[0]}")
+        self._prefix = re.sub(r"\w+\.weight$", "", embedding)
         self._is_native = device_of(device).route == "native"
         self.is_kept = device_of(device).reads_fp8
         self.unread = set(tensors)

@@ -40,7 +40,7 @@ class KVPool:
     def serve(self, spec: Spec) -> History | None:
         """Return the history of that decoder, if it has one."""
         layers = enumerate(layer.mixer for layer in spec.layers)
-        if not (mixers := {n: x for n, x in layers if not isinstance(x, Attention)}):
+        if not (mixers := {n: x for n, x in layers if x and not isinstance(x, Attention)}):
             return None
         history = History(self._tree, mixers, self.graphs)
         if not (self.history and self.history.layout == history.layout):

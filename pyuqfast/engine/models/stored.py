@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from pyuqfast.engine.device import device_of
 from pyuqfast.engine.kernels.quantised import Quantised
 from pyuqfast.engine.kernels.spec import Stored, Weight
-from pyuqfast.engine.models import linear
+from pyuqfast.engine.models import linear, stored_experts
 from pyuqfast.engine.models.decoder.families import FAMILIES
 from pyuqfast.errors import ModelFileError
 
@@ -66,33 +66,6 @@ class StoredEmbedding(nn.Module):
         return rows if self._scale is None else rows * self._scale.to(self._dtype)
 
 
-class StoredExperts(nn.Module):
-    """Each part of a weight holds every expert's rows in turn."""
-
-    def __init__(self, gate_up: Stored, down: Stored, original: Any) -> None:
-        super().__init__()
-        self.gate_up_proj = gate_up
-        self.down_proj = down
-        self._count = len(original.down_proj)
-        self.act_fn = original.act_fn
-
-    def forward(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        sums = torch.zeros_like(x)
-        for expert in top_k_index.unique().tolist():
-            tokens, ranks = (top_k_index == expert).nonzero(as_tuple=True)
-            gate, up = self._apply_one(self.gate_up_proj, expert, x[tokens]).chunk(2, -1)
-            rows = self._apply_one(self.down_proj, expert, self.act_fn(gate) * up)
-            sums.index_add_(0, tokens, (rows * top_k_weights[tokens, ranks, None]).to(x.dtype))
-        return sums
-
-    def _apply_one(self, weight: Stored, expert: int, x: Tensor) -> Tensor:
-        own = (
-            part.chunk(self._count, expert) if isinstance(part, Quantised) else part[expert]
-            for part in weight.parts
-        )
-        return torch.cat([_product(x, part) for part in own], -1)
-
-
 def empty_model(
     config: Any, dtype: torch.dtype, auto: Any = AutoModelForCausalLM, attention: str | None = None
 ) -> Any:
@@ -124,7 +97,7 @@ def has_stored_form(module: nn.Module, config: Any) -> bool:
     if isinstance(module, nn.Embedding):
         is_scaled = isinstance(getattr(module, "embed_scale", None), Tensor)
         return type(module) is nn.Embedding or is_scaled
-    if isinstance(getattr(module, "down_proj", None), Tensor):
+    if stored_experts.are_experts(module):
         return is_of_a_known_family(config)  # Other families lay out their experts in other ways.
     return type(module) is nn.Linear
 
@@ -137,8 +110,11 @@ def fill(
     *,
     keeps_formats: bool,
 ) -> None:
-    """Give each parameter its weight, which `read` finds by that parameter's name."""
+    """Give each parameter and saved buffer its values, which `read` finds by its name."""
     dtype = model.dtype
+    for path, buffer in saved_buffers(model).items():
+        (values,) = _checked(read(path), buffer, path, name).parts
+        buffer.copy_(_as_tensor(values, buffer.dtype).view(buffer.shape))
     head = model.get_output_embeddings()
     is_tied = head.weight is model.get_input_embeddings().weight and head.bias is None
     for path, module in list(model.named_modules()):
@@ -153,15 +129,15 @@ def fill(
             module = nn.Linear(module.nx, module.nf, device="meta")  # as it was quantised
             empty = dict(module.named_parameters())
             model.set_submodule(path, module)
-        kept = [x for x in ("weight", "gate_up_proj", "down_proj") if x in found]
+        kept = [x for x in ("weight", *stored_experts.WEIGHTS) if x in found]
         may_keep = keeps_formats and has_stored_form(module, model.config)
         if not may_keep or all(_fits_a_parameter(found[x], dtype, device) for x in kept):
             kept = []
         for own in found.keys() - kept:
-            values = _expanded(found[own], empty[own].shape, dtype).to(device)
+            values = _expanded(found[own], module, own, dtype).to(device)
             setattr(module, own, nn.Parameter(values, requires_grad=False))
         if kept:
-            weights = [_moved(found[x], dtype, device) for x in kept]
+            weights = {own: _moved(found[own], dtype, device) for own in kept}
             model.set_submodule(path, _stored_form(module, weights, dtype))
     embedding = model.get_input_embeddings()
     if is_tied and isinstance(embedding, StoredEmbedding):
@@ -171,13 +147,23 @@ def fill(
     model.to(device)
 
 
-def _stored_form(module: Any, weights: list[Stored], dtype: torch.dtype) -> nn.Module:
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers that a checkpoint holds."""
+    return {
+        f"{path}.{name}".lstrip("."): buffer
+        for path, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in vars(module)["_non_persistent_buffers_set"]
+    }
+
+
+def _stored_form(module: Any, weights: dict[str, Stored], dtype: torch.dtype) -> nn.Module:
     if isinstance(module, nn.Linear):
-        return StoredLinear(weights[0], module.bias)
+        return StoredLinear(weights["weight"], module.bias)
     if isinstance(module, nn.Embedding):
-        (table,) = weights[0].parts
+        (table,) = weights["weight"].parts
         return StoredEmbedding(table, dtype, getattr(module, "embed_scale", None))
-    return StoredExperts(weights[0], weights[1], module)
+    return stored_experts.StoredExperts(weights, module, _product)
 
 
 def is_widened(own: torch.dtype, dtype: torch.dtype, device: torch.device) -> bool:
@@ -208,12 +194,24 @@ def _checked(weight: Stored | None, empty: Tensor, own_name: str, name: str) -> 
     return weight
 
 
-def _expanded(weight: Stored, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """A plain weight that is in this dtype and in order is not copied."""
-    parts = [x.expanded(dtype) if isinstance(x, Quantised) else x.to(dtype) for x in weight.parts]
-    if len(parts) > 1:
-        parts = [torch.cat([x.view(*shape[:-2], -1, shape[-1]) for x in parts], -2)]
+def _as_tensor(weight: Weight, dtype: torch.dtype) -> Tensor:
+    return weight.expanded(dtype) if isinstance(weight, Quantised) else weight.to(dtype)
+
+
+def _expanded(weight: Stored, module: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
+    """Return the module's parameter. A plain weight in this dtype and in order is not copied."""
+    empty = getattr(module, name)
+    is_transposed = stored_experts.is_transposed(module, name)
+    shape = empty.mT.shape if is_transposed else empty.shape
+    parts = [_as_tensor(part, dtype) for part in weight.parts]
+    if len(parts) > 1 and name.endswith("bias"):
+        parts = [stored_experts.joined(module, parts, -1)]
+    elif len(parts) > 1:
+        matrices = [part.view(*shape[:-2], -1, shape[-1]) for part in parts]
+        parts = [stored_experts.joined(module, matrices, -2)]
     values = parts[0].view(shape)
+    if is_transposed:
+        return values.mT.contiguous()
     values = values if weight.row_order is None else values[weight.row_order]
     return values if weight.column_order is None else values[..., weight.column_order]
 

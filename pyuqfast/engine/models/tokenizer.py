@@ -19,11 +19,14 @@ def load_for_a_server(name: str | os.PathLike[str]) -> Any:
     from transformers import TokenizersBackend
 
     if finding.is_gguf(name := os.path.expanduser(name)):  # noqa: PTH111 (a Path would rewrite a URL)
+        from pyuqfast.engine.models.gguf import ollama
         from pyuqfast.engine.models.gguf.file import GgufFile, header_faults
         from pyuqfast.engine.models.gguf.tokenizer import tokenizer_of
 
         file = GgufFile(finding.files_of(name, {}))
         with header_faults(name):
+            if ollama.is_a_blob(file):
+                ollama.translate(file, name)
             return tokenizer_of(file, name)
     try:
         return TokenizersBackend.from_pretrained(name)

@@ -45,11 +45,28 @@ MIXTURES = {
         {"model_type": "granitemoeshared", "shared_intermediate_size": 24},
     ),
 }
+GEMMA_4 = {"use_double_wide_mlp": True, "final_logit_softcapping": 9.0}
+LARGE_GEMMA_4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LARGE_GEMMA_4 |= {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+GEMMAS_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+GROWING = YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
+GROWING |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+# Our GPU kernels do not run these.
+ON_A_CPU = {
+    "gemma4": ("gemma4_text", GEMMA_4),
+    "gemma4_moe": ("gemma4_text", LARGE_GEMMA_4 | GEMMAS_EXPERTS | {"enable_moe_block": True}),
+    "gemma4_unified": ("gemma4_text", LARGE_GEMMA_4 | {"model_type": "gemma4_unified_text"}),
+    "gpt_oss": ("gpt_oss", {"initializer_range": 0.7}),  # so that its clamps come into play
+    "ministral3": (
+        "llama",
+        {"model_type": "ministral3", "head_dim": 8, "rope_parameters": GROWING},
+    ),
+}
 (PREFIX,), PATHS, ANSWERS = ids(40), ids(30, 1, 7, seed=1), ids(3)
 
 
 def family(name, **changes):
-    base, own = (FAMILIES | MIXTURES)[name]
+    base, own = (FAMILIES | MIXTURES | ON_A_CPU)[name]
     return tiny(base, "eager", **own | changes)
 
 
@@ -71,6 +88,33 @@ def test_all_the_layers_are_one_call_and_match_float64(name, dtype, monkeypatch)
     assert calls == [2]
     expected = plain_table(model.double(), PREFIX, PATHS, ANSWERS)
     assert_close(found, expected, atol=20 * torch.finfo(dtype).eps + 1e-4, rtol=0)
+
+
+@pytest.mark.isa
+@pytest.mark.parametrize("name", ON_A_CPU)
+@pytest.mark.parametrize("length", [1, 40, 300])
+def test_the_newer_families_match_plain_passes(name, length):
+    engine = Engine(model := family(name))
+    request = *ids(length), PATHS, ANSWERS
+    assert_close(engine.score(*request), plain_table(model, *request), atol=1e-4, rtol=0)
+    assert "ours" in engine._executor.explain()["decoder"]
+
+
+@pytest.mark.parametrize("name", ON_A_CPU)
+def test_they_run_on_it_in_bfloat16_too(name):
+    engine = Engine(model := family(name, initializer_range=0.05).bfloat16())
+    found = engine.score(PREFIX, PATHS, ANSWERS)
+    assert "ours" in engine._executor.explain()["decoder"]
+    assert_close(found, plain_table(model.float(), PREFIX, PATHS, ANSWERS), atol=0.16, rtol=0)
+
+
+def test_layers_that_share_their_keys_run_only_for_the_tokens_that_are_read(monkeypatch):
+    engine, calls, real = Engine(family("gemma4")), [], _C.run_layers
+    monkeypatch.setattr(
+        _C, "run_layers", lambda *a: calls.append((len(a[0]), len(a[2]))) or real(*a)
+    )
+    engine.score(PREFIX, [[]], [[3]])
+    assert calls == [(2, 40), (2, 1)]
 
 
 def test_a_long_pass_goes_layer_by_layer_to_the_same_result():

@@ -16,7 +16,7 @@ from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from tests.calibration.test_probe import random_probe
 from tests.engine.local.test_cached import distinct
 from tests.engine.local.test_scheduler import sampling_job
-from tests.hybrids import HYBRIDS, hybrid
+from tests.hybrids import CPU_HYBRIDS, HYBRIDS, hybrid
 from tests.models import count_tokens, ids, plain_logprobs, plain_table, tiny_tokenizer
 from tests.ops.contract import every_dtype
 
@@ -41,7 +41,7 @@ def assert_greedy(model, prefix, path):
 
 
 @pytest.mark.isa
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", HYBRIDS | CPU_HYBRIDS)
 def test_a_thousand_tokens_match_plain_passes(name):
     assert_scores(engine_of(model := hybrid(name)), model, *LONG)
 
@@ -217,7 +217,7 @@ def test_a_kernel_that_drops_a_part_of_the_history_is_caught(name, part, monkeyp
     engine, run = engine_of(model := hybrid(name)), _C.run_layers
 
     def forgetful(calls, *arguments):
-        for _, memory, _ in calls:
+        for _, memory, *_ in calls:
             if len(memory) == 4:
                 memory[["windows", "records", "decays", "states"].index(part)][:99].fill_(
                     part == "decays"

@@ -36,12 +36,13 @@ int main(int argc, char** argv) {
   cpu::Matrix weight = {cpu::Format(format), nullptr, outputs, inputs,
                         inputs / block.size * block.bytes};
   weight.scale_width = scale_width;
-  weight.scales_per_row = scale_width ? ceil_div(inputs, scale_width) : 0;
+  const int64_t scales_per_row = scale_width ? ceil_div(inputs, scale_width) : 0;
   const auto bytes = read_values<uint8_t>(outputs * weight.row_bytes);
-  const auto scales = read_values<float>(outputs * weight.scales_per_row);
+  const auto scales = read_values<float>(outputs * scales_per_row);
   const auto rows = read_values<BFloat16>(tokens * inputs);
   weight.data = bytes.data();
-  weight.scales = scales.data();
+  weight.apart = reinterpret_cast<const uint8_t*>(scales.data());
+  weight.apart_row_bytes = scales_per_row * sizeof(float);
 
   std::vector<float> results(tokens * outputs);
   cpu::LinearCall call = {DType::kBFloat16,      tokens, rows.data(), 1, {}, false,

@@ -118,6 +118,13 @@ def test_the_largest_codes_times_the_largest_values_do_not_saturate(kind, byte):
         codes = torch.from_numpy(data).flatten(1).clamp(max=0xFE)  # 0xFF is NaN
         weight = Quantised(codes, kind, torch.ones(3, 1), 512)
         values = codes.view(torch.float8_e4m3fn).float()
+    elif kind in ("MXFP4_APART", "LEVELS"):  # whose exact expansion is tested with their formats
+        if kind == "LEVELS":
+            data[..., :8] = np.array([0.5, 0.125], "<f4").view(np.uint8)
+        exponents = torch.full((3, 512 // size), 127).byte() if kind != "LEVELS" else None
+        levels = torch.tensor([-127, 127] * 8, dtype=torch.int8).view(torch.uint8)
+        weight = Quantised(torch.from_numpy(data).flatten(1), kind, exponents, levels=levels)
+        values = weight.expanded(torch.float32)
     else:
         for at, factor in zip(SCALES_AT.get(kind, [0]), [0.5, 0.125], strict=False):
             data[..., at : at + 2] = np.array([factor], "<f2").view(np.uint8)

@@ -16,6 +16,7 @@ from tests.models import ids, plain_table, tiny, tiny_tokenizer
 
 # Among them are scaled embeddings, experts, recurrent layers, and families outside our decoder.
 FAMILIES = ["llama", "gemma3_text", "qwen3_moe", "qwen3_5_text", "gpt2", "olmo2"]
+FAMILIES += ["gemma4_text", "gpt_oss"]
 
 
 def saved(folder, family, dtype=torch.bfloat16):
@@ -96,7 +97,9 @@ def rounded_to_q8_0(model):
     kind = gguf.GGMLQuantizationType.Q8_0
     for name, weight in model.named_parameters():
         matrix = weight.data.T if ".c_" in name and weight.dim() == 2 else weight.data
-        is_kept = name.endswith(("mlp.gate.weight", "wpe.weight"))
+        if model.config.model_type == "gpt_oss" and name.endswith("_proj"):
+            matrix = matrix.mT
+        is_kept = name.endswith(("mlp.gate.weight", "router.weight", "wpe.weight", "bias"))
         if matrix.dim() > 1 and matrix.shape[-1] % 32 == 0 and not is_kept:
             blocks = gguf.quantize(matrix.contiguous().numpy(), kind)
             matrix.copy_(torch.from_numpy(gguf.dequantize(blocks, kind)))

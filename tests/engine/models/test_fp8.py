@@ -69,6 +69,7 @@ def load(folder, device="cpu", dtype="float32"):
 
 CASES = [("llama", scheme) for scheme in SCHEMES]
 CASES += [(x, "block") for x in ("phi3", "mixtral", "qwen3_moe", "qwen3_5_moe", "qwen3_next")]
+CASES += [(x, "tensor") for x in ("ministral3", "gemma4", "nemotron_h_moe", "lfm2_moe")]
 CASES += [(x, "channel") for x in ("gemma2", "granitemoe", "granite_4", "qwen2_moe")]
 
 

@@ -22,6 +22,7 @@ from pyuqfast.engine.models import tokenizer as tokenizers
 from pyuqfast.engine.models.gguf import file as gguf_file
 from pyuqfast.engine.models.gguf import loading as gguf_loading
 from tests.engine.models.converted import ARCHIVE, CHANGES, model_of
+from tests.engine.models.test_kernels import random_blocks
 from tests.models import CHAT, SMOL, ids, plain_table, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error:pyuqfast is not using")
@@ -40,7 +41,9 @@ def load(file, dtype="float32"):
     return loading.adopt(loading.load(file, "cpu", dtype, None)[0])
 
 
-def rewritten(source, target, tensor=lambda name, data, kind: (data, kind), parts=0, **settings):
+def rewritten(
+    source, target, tensor=lambda name, data, kind: (data, kind), parts=0, more=None, **settings
+):
     """Returns the new file, or its first part."""
     old = gguf_file.GgufFile([source])
     metadata = old.metadata | settings
@@ -54,6 +57,8 @@ def rewritten(source, target, tensor=lambda name, data, kind: (data, kind), part
         data, kind = tensor(name, np.frombuffer(data, np.uint8).reshape(*shape[:-1], -1), kind)
         if data is not None:
             writer.add_tensor(name, data, raw_dtype=kind)
+    for name, data in (more or {}).items():
+        writer.add_tensor(name, data)
     for write in (
         writer.write_header_to_file,
         writer.write_kv_data_to_file,
@@ -113,6 +118,64 @@ def test_each_type_is_mapped_or_expanded_and_info_says_which(files, tmp_path, na
     assert_close(Engine(load(as_type(kind))).score(*REQUEST), expected, atol=1e-4, rtol=0)
     facts = Engine(load(as_type(kind), "bfloat16"))._executor.explain()
     assert (f"in {kind}, {fate}" in facts["format"], facts["decoder"][:4]) == (True, "ours")
+
+
+def test_a_type_with_no_kernel_is_repacked_and_info_says_so(tmp_path, files):
+    """Its blocks have 64 weights, which only the way down of the MLP is wide enough for."""
+
+    def with_nvfp4(is_expanded):
+        def convert(name, data, kind):
+            if not name.endswith("ffn_down.weight"):
+                return data, kind
+            data, kind = random_blocks("NVFP4", len(data), 1), gguf.GGMLQuantizationType.NVFP4
+            if is_expanded:
+                return gguf.dequantize(data, kind), gguf.GGMLQuantizationType.F32
+            return data, kind
+
+        return load(rewritten(files / "llama.gguf", tmp_path / f"{is_expanded}.gguf", convert))
+
+    engine = Engine(with_nvfp4(False))
+    assert_close(engine.score(*REQUEST), plain_table(with_nvfp4(True), *REQUEST), atol=1e-4, rtol=0)
+    assert "2 in NVFP4, repacked with no loss, to 0.75" in engine._executor.explain()["format"]
+
+
+def as_ollamas(files, tmp_path, name, **settings):
+    extras = "v.blk.0.ffn_up.weight", "mm.0.weight", "mtp.fc.weight", "a.conv.weight"
+    extras = dict.fromkeys(extras, np.ones((4, 32), np.float32))
+    return rewritten(files / f"{name}.gguf", tmp_path / "sha256-0.gguf", more=extras, **settings)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "qwen3_5_moe", "ministral3"])
+def test_a_blob_of_ollamas_with_towers_and_drafting_layers_is_its_text_model(files, tmp_path, name):
+    old, renamed = gguf_file.GgufFile([files / f"{name}.gguf"]), {}
+    for theirs, usual in [
+        ("rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier"),
+        ("rope.scaling_beta", "attention.temperature_scale"),
+        ("rope.local.freq_base", "rope.freq_base_swa"),
+    ]:
+        prefix = old.architecture
+        renamed |= {f"{prefix}.{theirs}": old.setting(usual), f"{prefix}.{usual}": None}
+    model = load(as_ollamas(files, tmp_path, name, **renamed))
+    expected = plain_table(model_of(name), *REQUEST)
+    assert_close(Engine(model).score(*REQUEST), expected, atol=1e-4, rtol=0)
+
+
+def test_ollamas_first_gemma_3_blobs_get_the_settings_and_the_chat_that_they_lack(files, tmp_path):
+    tokens = gguf_file.GgufFile([files / "gemma3.gguf"]).metadata["tokenizer.ggml.tokens"]
+    lacking = "gemma3.rope.freq_base", "gemma3.attention.layer_norm_rms_epsilon"
+    settings = dict.fromkeys([*lacking, "tokenizer.chat_template"])
+    settings["gemma3.context_length"] = 131072
+    settings["tokenizer.ggml.tokens"] = ["<start_of_turn>", *tokens[1:], "<image_soft_token>"]
+    file = as_ollamas(files, tmp_path, "gemma3", **settings)
+    model, tokenizer = loading.load(file, "cpu", "float32", None)
+
+    rope = model_of("gemma3").config.rope_parameters
+    rope["full_attention"] = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
+    expected = plain_table(model_of("gemma3", rope_parameters=rope), *REQUEST)
+    assert_close(Engine(model).score(*REQUEST), expected, atol=1e-4, rtol=0)
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi "}]
+    text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    assert text == "<s><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\n"
 
 
 def test_it_brings_its_tokenizer_and_its_chat_template(files):

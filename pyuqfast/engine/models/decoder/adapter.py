@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from pyuqfast.engine.kernels.spec import Spec, Stored
-from pyuqfast.engine.models.decoder.building import build_spec
+from pyuqfast.engine.models.decoder.building import Embeddings, build_spec
 from pyuqfast.engine.models.decoder.families import FAMILIES
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.engine.models.linear import is_plain_weight
@@ -16,12 +16,13 @@ from pyuqfast.engine.models.view import is_hooked
 from pyuqfast.errors import UnsupportedModelError
 
 _STOCK_CODE = ("torch.", "transformers.", "kernels.", "pyuqfast.")
+_EMBEDDINGS = "embed_tokens", "embeddings"
 _IDLE = "training", "gradient_checkpointing", "vocab_size", "padding_idx"
 
 
 def trunk_of(model: nn.Module) -> Any:
     """The stack of layers of a known family, or None."""
-    stacks = (m for m in model.modules() if hasattr(m, "layers") and hasattr(m, "embed_tokens"))
+    stacks = (module for module in model.modules() if hasattr(module, "layers"))
     return next((m for m in stacks if _is_known(m)), None)
 
 
@@ -34,11 +35,15 @@ def read_spec(model: ModelInfo) -> Spec:
     """Describe a model for our decoder, or raise UnsupportedModelError with the reason."""
     if (trunk := trunk_of(model.module)) is None:
         raise UnsupportedModelError("our decoder does not cover its family")
-    _check_code(model.module, trunk.embed_tokens)
+    if model.hardware.route == "triton" and FAMILIES[trunk.config.model_type].is_cpu_only:
+        raise UnsupportedModelError("our decoder covers its family only on a CPU")
+    embedding = trunk.get_input_embeddings()
+    _check_code(model.module, embedding)
     if not model.watch.is_ours:
         _check_modules(trunk)
+    embeddings = Embeddings(embedding, getattr(trunk, "embed_tokens_per_layer", None))
     named = dict(_tensors(trunk, model))
-    return build_spec(trunk.config, named, trunk.embed_tokens, caps_attention=model.caps_attention)
+    return build_spec(trunk.config, named, embeddings, caps_attention=model.caps_attention)
 
 
 def _tensors(trunk: Any, model: ModelInfo) -> Iterator[tuple[str, torch.Tensor | Stored]]:
@@ -49,7 +54,10 @@ def _tensors(trunk: Any, model: ModelInfo) -> Iterator[tuple[str, torch.Tensor |
         for name, weight in fields["_parameters"].items():
             if weight is None:
                 continue
-            if not is_plain_weight(weight) or (weight.device, weight.dtype) != where:
+            # A router works in float32 on a CPU, and Nemotron-H keeps its weight so.
+            is_routers = type(module).__name__.endswith("Router") and weight.is_cpu
+            own = weight.device, model.dtype if is_routers else weight.dtype
+            if not is_plain_weight(weight) or own != where:
                 raise UnsupportedModelError(
                     "its weights are of mixed types or devices, or in a format that we lack"
                 )
@@ -61,9 +69,9 @@ def _tensors(trunk: Any, model: ModelInfo) -> Iterator[tuple[str, torch.Tensor |
 
 
 def _modules(trunk: nn.Module) -> dict[str, nn.Module]:
-    """Our decoder calls the embedding, so that may be anything."""
+    """Our decoder calls the embeddings, so those may be anything."""
     named = trunk.named_modules(remove_duplicate=False)
-    return {name: module for name, module in named if not name.startswith("embed_tokens")}
+    return {name: module for name, module in named if not name.startswith(_EMBEDDINGS)}
 
 
 def _check_code(model: nn.Module, embedding: nn.Module) -> None:

@@ -12,20 +12,15 @@ import torch
 from torch import Tensor
 
 from pyuqfast import _C
-from pyuqfast.engine.kernels.quantised import Quantised
-from pyuqfast.engine.kernels.spec import Attention, Spec
+from pyuqfast.engine.kernels.spec import Attention, LayerEmbeddings, Norm, Spec
 from pyuqfast.engine.kernels.tiles import HostTiling, NativeTiles
+from pyuqfast.engine.models import linear
 from pyuqfast.engine.models.pool import KVPool
 from pyuqfast.engine.models.trunk import Output, PackedTokens
 
 _MOST_ROWS_IN_ONE_CALL = 256  # a longer pass goes layer by layer, so that Ctrl-C can stop it
 
-
-def _has_quantised_weights(spec: Spec) -> bool:
-    mlps = [x.experts.stacked if x.experts else x.dense for x in spec.layers]
-    linears = [part for mlp in mlps if mlp for part in mlp.gate_up]
-    linears += [part for layer in spec.layers for part in layer.input.parts]
-    return any(isinstance(linear.weight, Quantised) for linear in linears)
+_Angles = dict[str | None, Tensor]
 
 
 class CpuDecoder:
@@ -36,47 +31,98 @@ class CpuDecoder:
         self._pool = pool
         self._tapped = tapped
         self._kernels = [*map(_C.DecoderLayer, spec.layers)]
+        self._mixers = [layer.mixer for layer in spec.layers]
         self.parts = {"decoder": "ours, in native code"}
-        self._cache_dtype = spec.norm.weight.dtype
-        if self._cache_dtype != torch.float32 and _has_quantised_weights(spec):
+        dtype = spec.norm.weight.dtype
+        if dtype != torch.float32 and any(layer.has_quantised_weights for layer in spec.layers):
             # Its three further bits make up for some of the error of eight-bit activations.
-            self._cache_dtype = torch.float16
+            dtype = torch.float16
             self.parts["products"] = "8-bit activations where the weights are quantised"
+        self._like_cache = spec.norm.weight.new_empty(0, dtype=dtype)
+        # Once this layer has stored what later tokens need, only the tokens that are read go on.
+        # In Gemma 4 that spares a prompt all the layers that share their keys.
+        storing = [number for number, layer in enumerate(spec.layers) if layer.has_memory]
+        self._last_whole = max([0, *storing, *tapped])
 
     def __call__(self, batch: PackedTokens) -> Output:
         spec = self._spec
         tiling = batch.tiling
-        assert isinstance(tiling, HostTiling) and batch.keep is not None
+        keep = batch.keep
+        assert isinstance(tiling, HostTiling) and keep is not None
         embedded = spec.embed(batch.tokens)
         # The residual stream is in float32 in every dtype. The layers work on it in place.
         x = embedded.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        angles = spec.angles(batch.positions)
-        like_cache = embedded.new_empty(0, dtype=self._cache_dtype)
-        calls: list[Any] = []
-        for number, (layer, kernel) in enumerate(zip(spec.layers, self._kernels, strict=True)):
-            if not isinstance(layer.mixer, Attention):
-                assert self._pool.history
-                calls.append((kernel, self._pool.history.layers[number], batch.history))
-                continue
-            shape = layer.mixer.shape
-            rotation = layer.mixer.rotation
-            # The last layer's output is needed only for the tokens that are read.
-            tiles = tiling.tiles(shape, embedded, only_read=layer is spec.layers[-1])
-            assert isinstance(tiles, NativeTiles)
-            cache = self._pool.layer(number, shape.key_heads, 2 * shape.key_size, like_cache)
-            calls.append(
-                (kernel, [cache] if rotation is None else [cache, angles[rotation]], tiles.plan)
-            )
+        depth = len(spec.layers)
+        is_narrowed = len(keep) < len(x)
+        first_narrow = self._last_whole + 1 if is_narrowed else depth
+        own_rows = self._own_embeddings(batch, embedded)
 
-        starts = range(len(calls)) if len(x) > _MOST_ROWS_IN_ONE_CALL else {0, *self._tapped}
+        angles = spec.angles(batch.positions)
+        calls = [self._call(n, batch, tiling, angles, own_rows[n]) for n in range(first_narrow)]
+        starts = range(first_narrow) if len(x) > _MOST_ROWS_IN_ONE_CALL else {0, *self._tapped}
         inputs: dict[int, Tensor] = {}
-        for first, end in itertools.pairwise([*sorted(starts), len(calls)]):
+        for first, end in itertools.pairwise([*sorted(starts), first_narrow]):
             if first in self._tapped:
                 inputs[first] = x.to(embedded.dtype, copy=True)
-            wanted = batch.keep.numpy() if end == len(calls) else None
-            _C.run_layers(calls[first:end], tiling.slots, x, x, wanted)
-        read = x[: len(batch.keep)]
-        normed = embedded.new_empty(read.shape)
-        weight, epsilon, offset = spec.norm
-        _C.norm(read, weight, normed, epsilon, offset)
-        return Output(normed, [inputs[number] for number in self._tapped])
+            wanted = keep.numpy() if end == first_narrow else None
+            _C.run_layers(calls[first:end], tiling.slots, x, wanted)
+
+        read = x[: len(keep)]
+        if first_narrow < depth:
+            tiling = tiling.of_read_tokens()
+            angles = spec.angles(batch.positions[keep])
+            numbers = range(first_narrow, depth)
+            calls = [self._call(n, batch, tiling, angles, own_rows[n]) for n in numbers]
+            _C.run_layers(calls, tiling.slots, read, None)
+        return Output(_normed(read, spec.norm), [inputs[number] for number in self._tapped])
+
+    def _call(
+        self,
+        number: int,
+        batch: PackedTokens,
+        tiling: HostTiling,
+        angles: _Angles,
+        embedded: Tensor | None,
+    ) -> Any:
+        """Return a layer's kernel with its memory, its plan and its own embedding."""
+        kernel = self._kernels[number]
+        mixer = self._mixers[number]
+        if mixer is None:
+            return kernel, [], None, embedded
+        if not isinstance(mixer, Attention):
+            assert self._pool.history
+            return kernel, self._pool.history.layers[number], batch.history, embedded
+        shape = mixer.shape
+        tiles = tiling.tiles(shape, self._like_cache, only_read=number == self._last_whole)
+        assert isinstance(tiles, NativeTiles)
+        owner = number if mixer.keys_from is None else mixer.keys_from
+        cache = self._pool.layer(owner, shape.key_heads, 2 * shape.key_size, self._like_cache)
+        memory = [cache] if mixer.rotation is None else [cache, angles[mixer.rotation]]
+        return kernel, memory, tiles.plan, embedded
+
+    def _own_embeddings(self, batch: PackedTokens, embedded: Tensor) -> Sequence[Tensor | None]:
+        """Return each layer's own embedding of the tokens that get to its end."""
+        tables = self._spec.layer_embeddings
+        if tables is None:
+            return [None] * len(self._kernels)
+        rows = _for_each_layer(tables, batch.tokens, embedded).transpose(0, 1)
+        of_all = rows[: self._last_whole].contiguous()
+        of_read = rows[self._last_whole :, batch.keep].contiguous()
+        return [*of_all.unbind(), *of_read.unbind()]
+
+
+def _for_each_layer(tables: LayerEmbeddings, tokens: Tensor, embedded: Tensor) -> Tensor:
+    """Return the tokens' embeddings as [tokens, layers, size]."""
+    shape = len(tokens), -1, len(tables.norm.weight)
+    projected = linear.native(embedded, tables.projection, None, torch.float32)
+    # Its scale of ``hidden ** -0.5`` would be undone by the norm, but for the epsilon.
+    norm = tables.norm._replace(epsilon=tables.norm.epsilon * embedded.shape[1])
+    normed = _normed(projected.view(shape), norm)
+    return normed.add_(tables.table(tokens).view(shape)).mul_(0.5**0.5)
+
+
+def _normed(rows: Tensor, norm: Norm) -> Tensor:
+    weight, epsilon, offset = norm
+    normed = weight.new_empty(rows.shape)
+    _C.norm(rows, weight, normed, epsilon, offset)
+    return normed

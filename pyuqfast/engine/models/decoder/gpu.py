@@ -7,7 +7,7 @@ down.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,10 @@ from pyuqfast.engine.kernels.quantised import Quantised
 from pyuqfast.engine.kernels.spec import (
     Attention,
     Experts,
+    FeedForward,
     Layer,
     Linear,
+    Mixing,
     Mlp,
     Projection,
     Recurrent,
@@ -39,7 +41,7 @@ class GpuDecoder:
         self._pool = pool
         self._tapped = tapped
         self._layers = [_prepared(layer, spec.norm.weight.device) for layer in spec.layers]
-        is_merged = all(len(layer.input.parts) == 1 for layer in self._layers)
+        is_merged = all(len(layer.mixing.input.parts) == 1 for layer in self._layers)
         apart = "apart, because they are quantised, or are those of a model that was passed in"
         self.parts = {"decoder": "ours, in Triton", "q, k and v": "merged" if is_merged else apart}
 
@@ -54,19 +56,20 @@ class GpuDecoder:
         # The mixers share their output's buffer, so the rows that pad it are zeroed once.
         zeros = functools.cache(lambda width: stream.new_zeros((len(stream), width)))
         for number, layer in enumerate(self._layers):
-            stream, x = add_and_norm(stream, update, layer.before_mixer)
+            mixing, feed_forward, activation, residual_scale = layer
+            stream, x = add_and_norm(stream, update, mixing.before)
             if number in self._tapped:
                 inputs[number] = stream
-            output = zeros(layer.output.parts[0].weight.shape[1])
-            if isinstance(layer.mixer, Attention):
-                x = self._attend(number, layer, x, angles.get(layer.mixer.rotation), tiling, output)
+            output = zeros(mixing.output.parts[0].weight.shape[1])
+            if isinstance(mixing.mixer, Attention):
+                own_angles = angles.get(mixing.mixer.rotation)
+                x = self._attend(number, mixing, x, own_angles, tiling, output)
             else:
-                x = self._recall(number, layer, x, tiling, output)
-            update = Update(
-                _linear(x, layer.output.parts[0]), layer.after_mixer, layer.residual_scale
-            )
-            stream, x = add_and_norm(stream, update, layer.before_mlp)
-            update = Update(_feed_forward(layer, x), layer.after_mlp, layer.residual_scale)
+                x = self._recall(number, mixing, x, tiling, output)
+            update = Update(_linear(x, mixing.output.parts[0]), mixing.after, residual_scale)
+            stream, x = add_and_norm(stream, update, feed_forward.before)
+            x = _feed_forward(feed_forward, x, activation)
+            update = Update(x, feed_forward.after, residual_scale)
         _, x = add_and_norm(stream, update, spec.norm)
         rows = x if batch.keep is None else x.index_select(0, batch.keep)
         return Output(rows, [inputs[number] for number in self._tapped])
@@ -74,20 +77,20 @@ class GpuDecoder:
     def _attend(
         self,
         number: int,
-        layer: Layer,
+        mixing: Mixing,
         x: Tensor,
         angles: Tensor | None,
         tiling: DeviceTiling,
         output: Tensor,
     ) -> Tensor:
-        mixer = layer.mixer
+        mixer = mixing.mixer
         assert isinstance(mixer, Attention)
         heads, key_heads, size, *_ = mixer.shape
         pool = self._pool.layer(number, key_heads, 2 * size, x)
         widths = [
             count * size for count in (heads, key_heads, key_heads, *[heads] * mixer.is_gated)
         ]
-        q, k, v, *gates = _products(x, layer.input, widths)
+        q, k, v, *gates = _products(x, mixing.input, widths)
         norms = mixer.query_norm, mixer.key_norm
         query = layer_kernels.rotate_and_store(q, k, v, *norms, angles, pool, tiling.slots)
         stored = tiles.LayerAttention(pool, mixer.scale, mixer.shape.softcap, None)
@@ -97,15 +100,15 @@ class GpuDecoder:
         return gate("sigmoid", gates[0], output) if gates else output
 
     def _recall(
-        self, number: int, layer: Layer, x: Tensor, tiling: DeviceTiling, output: Tensor
+        self, number: int, mixing: Mixing, x: Tensor, tiling: DeviceTiling, output: Tensor
     ) -> Tensor:
         """A mixer that reads the history."""
-        mixer = layer.mixer
+        mixer = mixing.mixer
         assert self._pool.history and not isinstance(mixer, Attention)
         windows, *memory = self._pool.history.layers[number]
         plan = tiling.history
         channels = windows.shape[1]
-        (x,) = _products(x, layer.input)
+        (x,) = _products(x, mixing.input)
         if not isinstance(mixer, Recurrent):
             b, c, x = x.split(channels, -1)
             return gate(
@@ -126,12 +129,26 @@ class GpuDecoder:
         return torch.rms_norm(groups, groups.shape[2:], None, epsilon).flatten(1) * weight
 
 
-def _prepared(layer: Layer, device: torch.device) -> Layer:
-    parts, _, order = layer.input
-    dense = layer.dense
+class _Layer(NamedTuple):
+    """A layer that has both its parts, with its weights merged."""
+
+    mixing: Mixing
+    feed_forward: FeedForward
+    activation: str
+    residual_scale: float
+
+
+def _prepared(layer: Layer, device: torch.device) -> _Layer:
+    assert layer.mixing and layer.feed_forward
+    parts, _, order = layer.mixing.input
     given = Projection(merged(parts), None, None if order is None else order.to(device))
-    return replace(
-        layer, input=given, dense=dense and dense._replace(gate_up=merged(dense.gate_up))
+    dense = layer.feed_forward.dense
+    merged_dense = dense._replace(gate_up=merged(dense.gate_up)) if dense else None
+    return _Layer(
+        layer.mixing._replace(input=given),
+        layer.feed_forward._replace(dense=merged_dense),
+        layer.activation,
+        layer.residual_scale,
     )
 
 
@@ -159,20 +176,21 @@ def _mlp(
     return product(gate(activation, first, partner), mlp.down)
 
 
-def _feed_forward(layer: Layer, x: Tensor) -> Tensor:
-    dense = _mlp(layer.dense, x, layer.activation, _linear) if layer.dense else None
-    if (experts := layer.experts) is None:
+def _feed_forward(part: FeedForward, x: Tensor, activation: str) -> Tensor:
+    dense = _mlp(part.dense, x, activation, _linear) if part.dense else None
+    if (experts := part.experts) is None:
         assert dense is not None
         return dense
-    routed = _routed(experts, x, layer.activation)
+    routed = _routed(experts, x, activation)
     if dense is not None and experts.shared_gate:
         return routed.addcmul_(_linear(x, experts.shared_gate).sigmoid(), dense)
     return routed if dense is None else routed.add_(dense)
 
 
 def _routed(experts: Experts, x: Tensor, activation: str) -> Tensor:
-    weights, chosen = _linear(x, experts.router).float().softmax(-1).topk(experts.top_k)
-    weights = weights / weights.sum(-1, keepdim=True) if experts.renormalises else weights
-    groups = expert_kernel.Groups.of(chosen, len(experts.router.weight))
+    router = experts.router
+    weights, chosen = _linear(x, router.linear).float().softmax(-1).topk(router.top_k)
+    weights = weights / weights.sum(-1, keepdim=True) if router.renormalises else weights
+    groups = expert_kernel.Groups.of(chosen, len(router.linear.weight))
     rows = _mlp(experts.stacked, x, activation, lambda rows, part: groups.product(rows, *part))
     return groups.weighted_sum(rows, weights)

@@ -12,7 +12,11 @@ from pyuqfast.engine.kernels.spec import Linear, Spec
 def merge_in_place(spec: Spec) -> None:
     """Lay the weights of our own model side by side. Each tensor becomes a view of the whole."""
     for layer in spec.layers:
-        for parts in layer.input.parts, layer.dense.gate_up if layer.dense else []:
+        dense = layer.feed_forward.dense if layer.feed_forward else None
+        for parts in (
+            layer.mixing.input.parts if layer.mixing else [],
+            dense.gate_up if dense else [],
+        ):
             for given in zip(*parts, strict=True):  # the weights, and then the biases
                 tensors = [x for x in given if isinstance(x, Tensor)]
                 if len(tensors) == len(parts) and _joined(tensors) is None:

@@ -29,6 +29,9 @@ class Tensors:
     def has(self, name: str) -> bool:
         return self._prefix + name in self._named
 
+    def is_a_parameter(self, name: str) -> bool:
+        return isinstance(self._named.get(self._prefix + name), Tensor)
+
     def stored(self, name: str) -> Stored:
         if not self.has(name):
             raise UnsupportedModelError(f"it has no tensor {self._prefix}{name}")

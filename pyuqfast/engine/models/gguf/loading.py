@@ -9,13 +9,12 @@ import torch
 from pyuqfast.engine.device import device_of
 from pyuqfast.engine.kernels.quantised import FORMATS
 from pyuqfast.engine.models import stored
-from pyuqfast.engine.models.gguf import finding, rotation, weights
+from pyuqfast.engine.models.gguf import finding, levels, ollama, rotation, weights
 from pyuqfast.engine.models.gguf.config import config_of
 from pyuqfast.engine.models.gguf.file import GgufFile, header_faults
 from pyuqfast.engine.models.gguf.tokenizer import end_ids, tokenizer_of
 from pyuqfast.errors import ModelFileError
 
-_OF_OLLAMA = ".rope.global.freq_base", ".rope.local.freq_base", "tokenizer.ggml.eos_token_ids"
 _FOR_CHAT = re.compile(r"\b(?:instruct|chat|it)\b", re.I)
 
 
@@ -25,12 +24,15 @@ def load(
     file = GgufFile(finding.files_of(name, hub))
     dtype = dtype or _default_dtype(file, device)
     with header_faults(name):
+        if is_ollamas := ollama.is_a_blob(file):
+            ollama.translate(file, name)
         config = config_of(file, name)
         tokenizer = tokenizer_of(file, name)
-        _check_tokenizer(file, tokenizer, config, name)
+        _check_tokenizer(file, tokenizer, config, name, is_ollamas=is_ollamas)
         weights.check_written(file, name)
         model = stored.empty_model(config, dtype)
-        read = weights.Weights(file, config, dict(model.named_parameters()), name)
+        names = {*dict(model.named_parameters()), *stored.saved_buffers(model)}
+        read = weights.Weights(file, config, names, name)
         stored.fill(model, read, name, device, keeps_formats=device_of(device).reads_gguf)
         rotation.set_frequencies(model, file, name)
     model.generation_config.eos_token_id = end_ids(file)
@@ -41,17 +43,19 @@ def load(
 
 def _default_dtype(file: GgufFile, device: torch.device) -> torch.dtype:
     hardware = device_of(device)
-    is_quantised = any(entry.type.name in FORMATS for entry in file.tensors.values())
+    kinds = {entry.type.name for entry in file.tensors.values()}
+    is_quantised = bool(kinds & {*FORMATS, *levels.OF_TYPES})
     return hardware.fastest_quantised_dtype() if is_quantised else hardware.fastest_dtype()
 
 
-def _check_tokenizer(file: GgufFile, tokenizer: Any, config: Any, name: str) -> None:
+def _check_tokenizer(
+    file: GgufFile, tokenizer: Any, config: Any, name: str, *, is_ollamas: bool
+) -> None:
     if len(tokenizer) > config.vocab_size:
         raise ModelFileError(
             f"{name} has {len(tokenizer):,} tokens, and embeddings for {config.vocab_size:,}."
         )
     # Ollama keeps a model's template in a file of its own, and in another language.
-    is_ollamas = any(key.endswith(_OF_OLLAMA) for key in file.metadata)
     described = " ".join(str(file.metadata.get(f"general.{x}", "")) for x in ("name", "finetune"))
     if not tokenizer.chat_template and (is_ollamas or _FOR_CHAT.search(described)):
         raise ModelFileError(
@@ -61,19 +65,22 @@ def _check_tokenizer(file: GgufFile, tokenizer: Any, config: Any, name: str) -> 
 
 
 def _in_words(file: GgufFile, device: torch.device, dtype: torch.dtype) -> str:
-    """Say which formats of matrix were kept, and which were expanded."""
+    """Say what became of each type of matrix."""
     counts = Counter(
         x.type.name for name, x in file.tensors.items() if len(x.shape) > 1 and x.type.name != "F32"
     )
-    kept: set[str] = set()
-    if device_of(device).reads_gguf:
-        kept = set(FORMATS)
-        for kind, own in weights.PLAIN_DTYPES.items():
-            if own == dtype or stored.is_widened(own, dtype, device):
-                kept.add(kind)
-    wide = str(dtype).removeprefix("torch.")
     fates = (
-        f"{n} in {kind}, {'mapped' if kind in kept else f'expanded to {wide}'}"
-        for kind, n in counts.most_common()
+        f"{count} in {kind}, {_fate(kind, device, dtype)}" for kind, count in counts.most_common()
     )
     return f"GGUF, with {'; '.join(fates) or 'all in F32'}"
+
+
+def _fate(kind: str, device: torch.device, dtype: torch.dtype) -> str:
+    if device_of(device).reads_gguf:
+        own = weights.PLAIN_DTYPES.get(kind)
+        if kind in FORMATS or (own and (own == dtype or stored.is_widened(own, dtype, device))):
+            return "mapped"
+        if kind in levels.OF_TYPES:
+            size, size_in_bytes = FORMATS["LEVELS"]
+            return f"repacked with no loss, to {size_in_bytes / size:g} bytes for each weight"
+    return f"expanded to {str(dtype).removeprefix('torch.')}"

@@ -9,15 +9,17 @@ import torch
 from pyuqfast.engine.models.gguf.file import GgufFile
 from pyuqfast.errors import ModelFileError
 
-PAIRS_NEIGHBOURS = "granite", "granitehybrid", "granitemoe", "llama", "smollm3"
+PAIRS_NEIGHBOURS = "granite", "granitehybrid", "granitemoe", "llama", "mistral3", "smollm3"
 _DEFAULT_BASE = 10000.0
 # The converter leaves the base out for these, where their checkpoints have the default.
 _MAY_LACK_A_BASE = "gemma", "gemma2", "granite", "granitehybrid", "llama", "phi3"
 
 
-def parameters(file: GgufFile, head_size: int, name: str) -> dict[str, Any]:
+def parameters(file: GgufFile, head_size: int, name: str) -> dict[str, Any] | None:
     """Return transformers' `rope_parameters`."""
-    base = file.setting("rope.freq_base", file.setting("rope.global.freq_base"))  # Ollama's name
+    if file.architecture.startswith("nemotron_h"):  # whose attention has no positions
+        return None
+    base = file.setting("rope.freq_base")
     if base is None and file.architecture not in _MAY_LACK_A_BASE:
         raise ModelFileError(f"{name} lacks the setting {file.architecture}.rope.freq_base.")
     rope: dict[str, Any] = {
@@ -42,6 +44,9 @@ def parameters(file: GgufFile, head_size: int, name: str) -> dict[str, Any]:
     strength = file.setting("rope.scaling.attn_factor", 1.0)
     if method not in ("none", "linear", "yarn") or (strength != 1 and method != "yarn"):
         raise ModelFileError(f"{name} scales its rotary embedding in a way that we do not know.")
+    if rate := file.setting("attention.temperature_scale"):
+        length = trained or file.setting("context_length")
+        rope |= {"llama_4_scaling_beta": rate, "original_max_position_embeddings": length}
     if method == "none" or not factor:
         return rope
     rope |= {"rope_type": method, "factor": factor}
@@ -49,28 +54,36 @@ def parameters(file: GgufFile, head_size: int, name: str) -> dict[str, Any]:
         rope["original_max_position_embeddings"] = trained or file.setting("context_length")
         betas = {x: file.setting(f"rope.scaling.yarn_{x}") for x in ("beta_fast", "beta_slow")}
         rope |= {beta: value for beta, value in betas.items() if value}
-        if strength != 1:
-            rope["attention_factor"] = strength * (1 + 0.1 * math.log(factor))
+        damping = file.setting("rope.scaling.yarn_log_multiplier", 0.0)
+        if strength != 1 or damping:
+            growth = 0.1 * math.log(factor)
+            rope["attention_factor"] = strength * (1 + growth) / (1 + damping * growth)
     return rope
 
 
 def local_parameters(file: GgufFile) -> dict[str, Any]:
-    """Return those of Gemma 3's layers that have a window."""
-    base = file.setting("rope.freq_base_swa", file.setting("rope.local.freq_base", _DEFAULT_BASE))
+    """Return those of Gemma's layers that have a window."""
+    base = file.setting("rope.freq_base_swa", _DEFAULT_BASE)
     return {"rope_type": "default", "rope_theta": base}
 
 
 def set_frequencies(model: Any, file: GgufFile, name: str) -> None:
     """Give the model what its config has no place for."""
     rotary = getattr(model.model, "rotary_emb", None)
-    head_size = model.config.head_dim
+    head_size = file.setting("attention.key_length") or model.config.head_dim
     turned = file.setting("rope.dimension_count", head_size)
     if rotary is not None and turned != head_size:
         _turn_only(rotary, turned, model.config, file, name)
-    if factors := file.tensors.get("rope_freqs.weight"):  # Llama 3's, for long contexts
+    # Llama 3's are for long contexts, and Gemma 4's hold some pairs still.
+    factors = file.tensors.get("rope_freqs.weight")
+    if factors is None and file.architecture == "gemma4":
+        raise ModelFileError(f"{name} lacks the tensor rope_freqs.weight.")
+    if factors:
         assert rotary is not None
+        own = "full_attention_inv_freq" if file.architecture == "gemma4" else "inv_freq"
+        frequencies = getattr(rotary, own)
         divisors = torch.frombuffer(factors.data, dtype=torch.float32)
-        rotary.inv_freq[: len(divisors)] /= divisors.to(rotary.inv_freq.device)
+        frequencies[: len(divisors)] /= divisors.to(frequencies.device)
 
 
 def _turn_only(rotary: Any, turned: int, config: Any, file: GgufFile, name: str) -> None:

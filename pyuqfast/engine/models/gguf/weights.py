@@ -13,7 +13,9 @@ from torch import Tensor
 from pyuqfast.engine.kernels.quantised import FORMATS, Quantised
 from pyuqfast.engine.kernels.spec import Stored, Weight
 from pyuqfast.engine.models.decoder.families import FAMILIES
+from pyuqfast.engine.models.decoder.feed_forward import CHOICE_BIASES, ROUTERS
 from pyuqfast.engine.models.decoder.tensors import by_heads
+from pyuqfast.engine.models.gguf import levels
 from pyuqfast.engine.models.gguf.file import Entry, GgufFile, damaged
 from pyuqfast.engine.models.gguf.rotation import PAIRS_NEIGHBOURS
 from pyuqfast.errors import ModelFileError
@@ -22,51 +24,74 @@ PLAIN_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat
 _NORMAL_TOKEN = 1
 _ZEROS = 64  # bytes
 _MIXERS = "linear_attn", "mamba"
+
+
+def _of_experts(*weights: str) -> str:
+    return " ".join(f"{block}.{weight}" for block in ROUTERS.values() for weight in weights)
+
+
 # A tensor goes to the first of its places that the model has. Those that share one are in order.
 _PLACES = {
-    "token_embd": "model.embed_tokens",
+    "token_embd": "model.embed_tokens model.embeddings",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
     "token_embd_norm": "model.embedding_norm",
-    "output_norm": "model.norm model.embedding_norm",
+    "output_norm": "model.norm model.embedding_norm model.norm_f",
     "output": "lm_head",
-    "attn_norm": "input_layernorm operator_norm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
+    "attn_norm": "input_layernorm operator_norm norm",
+    "attn_q": "self_attn.q_proj mixer.q_proj",
+    "attn_k": "self_attn.k_proj mixer.k_proj",
+    "attn_v": "self_attn.v_proj mixer.v_proj",
+    "attn_sinks": "self_attn.sinks",
     "attn_qkv": "self_attn.qkv_proj linear_attn.in_proj_qkv linear_attn.in_proj_qkvz",
     "attn_gate": "linear_attn.in_proj_z linear_attn.in_proj_qkvz",
     "attn_q_norm": "self_attn.q_norm self_attn.q_layernorm",
     "attn_k_norm": "self_attn.k_norm self_attn.k_layernorm",
-    "attn_output": "self_attn.o_proj self_attn.out_proj",
+    "attn_output": "self_attn.o_proj self_attn.out_proj mixer.o_proj",
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm ffn_norm post_attention_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale": "layer_scalar",
     "ffn_gate": "mlp.gate_proj feed_forward.w1 shared_mlp.input_linear",
-    "ffn_up": "mlp.up_proj mlp.gate_up_proj feed_forward.w3 shared_mlp.input_linear",
-    "ffn_down": "mlp.down_proj feed_forward.w2 shared_mlp.output_linear",
-    "ffn_gate_inp": "mlp.gate block_sparse_moe.router",
-    "ffn_gate_exps": "mlp.experts.gate_up_proj block_sparse_moe.experts.gate_up_proj",
-    "ffn_up_exps": "mlp.experts.gate_up_proj block_sparse_moe.experts.gate_up_proj",
-    "ffn_gate_up_exps": "mlp.experts.gate_up_proj block_sparse_moe.experts.gate_up_proj",
-    "ffn_down_exps": "mlp.experts.down_proj block_sparse_moe.experts.down_proj",
+    "ffn_up": "mlp.up_proj mlp.gate_up_proj feed_forward.w3 shared_mlp.input_linear mixer.up_proj",
+    "ffn_down": "mlp.down_proj feed_forward.w2 shared_mlp.output_linear mixer.down_proj",
+    "ffn_gate_inp": " ".join(ROUTERS),
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "exp_probs_b": " ".join(CHOICE_BIASES),
+    "ffn_gate_exps": _of_experts("gate_up_proj"),
+    "ffn_up_exps": _of_experts("gate_up_proj", "up_proj"),
+    "ffn_gate_up_exps": _of_experts("gate_up_proj"),
+    "ffn_down_exps": _of_experts("down_proj"),
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     "ffn_gate_shexp": "mlp.shared_expert.gate_proj shared_mlp.input_linear",
-    "ffn_up_shexp": "mlp.shared_expert.up_proj shared_mlp.input_linear",
-    "ffn_down_shexp": "mlp.shared_expert.down_proj shared_mlp.output_linear",
-    "ssm_in": "mamba.in_proj linear_attn.in_proj_qkvz",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj shared_mlp.input_linear mixer.shared_experts.up_proj",
+    "ffn_down_shexp": (
+        "mlp.shared_expert.down_proj shared_mlp.output_linear mixer.shared_experts.down_proj"
+    ),
+    "ssm_in": "mamba.in_proj mixer.in_proj linear_attn.in_proj_qkvz",
     "ssm_alpha": "linear_attn.in_proj_a",
     "ssm_beta": "linear_attn.in_proj_b",
     "ssm_ba": "linear_attn.in_proj_ba",
-    "ssm_conv1d": "linear_attn.conv1d mamba.conv1d",
-    "ssm_a": "linear_attn.A_log mamba.A_log",
-    "ssm_dt": "linear_attn.dt_bias mamba.dt_bias",
-    "ssm_d": "mamba.D",
-    "ssm_norm": "linear_attn.norm mamba.norm",
-    "ssm_out": "linear_attn.out_proj mamba.out_proj",
+    "ssm_conv1d": "linear_attn.conv1d mamba.conv1d mixer.conv1d",
+    "ssm_a": "linear_attn.A_log mamba.A_log mixer.A_log",
+    "ssm_dt": "linear_attn.dt_bias mamba.dt_bias mixer.dt_bias",
+    "ssm_d": "mamba.D mixer.D",
+    "ssm_norm": "linear_attn.norm mamba.norm mixer.norm",
+    "ssm_out": "linear_attn.out_proj mamba.out_proj mixer.out_proj",
     "shortconv.in_proj": "conv.in_proj",
     "shortconv.conv": "conv.conv",
     "shortconv.out_proj": "conv.out_proj",
 }
 _OF_THE_ROTATION = "rope_freqs", "rope_factors_long", "rope_factors_short"
+_OF_KEYS = "attn_k", "attn_v", "attn_k_norm"
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(.+?)(\.weight|\.bias)?")
 
 
@@ -94,12 +119,14 @@ def check_written(file: GgufFile, name: str) -> None:
 
 
 def weight_of(entry: Entry) -> Weight:
-    """Return a tensor where it lies in the file, or expanded if its type has no kernel."""
+    """Return a tensor where it lies in the file, or else repacked, or else expanded."""
     if (kind := entry.type.name) in PLAIN_DTYPES:
         return raw_bytes(entry).view(PLAIN_DTYPES[kind]).view(entry.shape)
     rows = raw_bytes(entry).view(int(np.prod(entry.shape[:-1])), -1)
     if kind in FORMATS:
         return Quantised(rows, kind)
+    if kind in levels.OF_TYPES:
+        return levels.repacked(rows, entry.type)
     try:
         return torch.from_numpy(gguf.dequantize(rows.numpy(), entry.type)).view(entry.shape)
     except NotImplementedError:
@@ -109,7 +136,7 @@ def weight_of(entry: Entry) -> Weight:
 
 
 class Weights:
-    """`names` are those of the model's parameters. Each is read only when it is asked for."""
+    """`names` are those of the model's parameters and buffers. Each is read only when it is asked for."""
 
     def __init__(self, file: GgufFile, config: Any, names: Collection[str], name: str) -> None:
         self._file = file
@@ -117,16 +144,18 @@ class Weights:
         self.entries: dict[str, list[Entry]] = defaultdict(list)
         parsed = [(*found.groups(""), x) for x in file.tensors if (found := _NAME.fullmatch(x))]
         rank = {stem: number for number, stem in enumerate(_PLACES)}
+        first_sharing = config.num_hidden_layers - file.setting("attention.shared_kv_layers", 0)
         for layer, stem, ending, whole in sorted(parsed, key=lambda x: rank.get(x[1], -1)):
             is_for_drafts = (
                 config.num_hidden_layers <= int(layer or 0) < file.setting("block_count")
             )
-            if stem in _OF_THE_ROTATION or is_for_drafts:
+            # Gemma 4's checkpoints hold keys' weights even for the layers that read another's keys.
+            is_idle = stem in _OF_KEYS and int(layer or 0) >= first_sharing
+            if stem in _OF_THE_ROTATION or is_for_drafts or is_idle:
                 continue
+            endings = (".bias", "_bias", "") if ending == ".bias" else (ending, "")
             prefix = f"model.layers.{layer}." if layer else ""
-            places = (
-                prefix + x + end for x in _PLACES.get(stem, "").split() for end in (ending, "")
-            )
+            places = (prefix + x + end for x in _PLACES.get(stem, "").split() for end in endings)
             if (place := next((x for x in places if x in names), None)) is None:
                 raise ModelFileError(
                     f"{name} holds {whole}, which its architecture has no place for."
