@@ -1,5 +1,6 @@
 """The shapes of real models, for benchmarks that can download nothing."""
 
+import copy
 import itertools
 import string
 
@@ -35,7 +36,7 @@ _MORE = {
         "use_double_wide_mlp": True,
         "final_logit_softcapping": 30.0,
     },
-    "random-gpt-oss": {"num_local_experts": 32},
+    "random-gpt-oss": {"num_local_experts": 32, "max_position_embeddings": 131072},
 }
 
 
@@ -43,8 +44,19 @@ def random_model(name: str, device: torch.device, dtype: torch.dtype):
     fields = dict(zip(_FIELDS, SHAPES[name], strict=True)) | _MORE.get(name, {})
     torch.manual_seed(0)
     with device:
-        config = AutoConfig.for_model(**fields, max_position_embeddings=8192)
+        config = AutoConfig.for_model(**{"max_position_embeddings": 8192} | fields)
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def add_idle_keys(gemma):
+    """Its released checkpoints have keys' weights in every layer, and ik_llama.cpp needs them."""
+    owners = {}
+    for layer in gemma.model.layers:
+        attention = layer.self_attn
+        owner = owners.setdefault(attention.layer_type, attention)
+        for name in "k_proj", "v_proj", "k_norm":
+            if not hasattr(attention, name):
+                setattr(attention, name, copy.deepcopy(getattr(owner, name)))
 
 
 def random_tokenizer(size: int):

@@ -23,7 +23,10 @@ ROUNDS, TOKENS = 2, FULL.path_tokens
 def saved(name, tokenizer=None):
     """Random weights of a real shape, in a folder that every contender loads."""
     if not (folder := processes.ROOT / "build" / "models" / name).exists():
-        shapes.random_model(name, torch.device("cpu"), torch.bfloat16).save_pretrained(folder)
+        model = shapes.random_model(name, torch.device("cpu"), torch.bfloat16)
+        if "gemma-4" in name:
+            shapes.add_idle_keys(model)
+        model.save_pretrained(folder)
         (tokenizer or AutoTokenizer.from_pretrained(SMOL.format("135M"))).save_pretrained(folder)
     return folder
 

@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs as it runs, so ``--help`` is instant."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -7,6 +9,8 @@ import warnings
 import typer
 
 from pyuqfast.cli import ask, calibrate, evaluate, flags, info, probe, run, serve
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(
     help="Say how far to trust a language model's answer.",
@@ -25,6 +29,8 @@ app.command()(info.info)
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+    # Imports and a vocabulary make millions of objects, and few cycles.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         app(prog_name="pyuqfast")
     except BrokenPipeError:  # the reader, such as `head`, has had enough
@@ -35,6 +41,9 @@ def main() -> None:
         message = f"{error.filename}: {error.strerror}." if named else error  # type: ignore[union-attr]
         _say("error", message)
         sys.exit(2)
+    finally:
+        # As it exits, Python would search all of torch's and transformers' objects for cycles.
+        atexit.register(gc.freeze)
 
 
 def _say(kind: str, message: object) -> None:

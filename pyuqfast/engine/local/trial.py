@@ -20,7 +20,7 @@ from pyuqfast.engine.local.plain import PlainBackend
 from pyuqfast.engine.local.runner import Findings, Runner, best_route
 from pyuqfast.engine.local.shared import SharedBackend
 from pyuqfast.engine.local.store import Store
-from pyuqfast.engine.models import bnb, head
+from pyuqfast.engine.models import bnb, compact, head, loading
 from pyuqfast.engine.models.decoder.adapter import read_spec
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.engine.models.transformers_trunk import TransformersTrunk
@@ -36,6 +36,12 @@ _TRIAL_BYTES = 1 << 30
 # The tokens by which each of a trial's sequences grows in each step.
 _SHARING_STEPS = [(2, 2), (2, 2)]
 _CACHING_STEPS = [(3, 3, 6), (1, 1, 1), (1, 1, 1), (3, 2, 3)]
+
+
+class _MismatchError(UnsupportedModelError):
+    def __init__(self, *, is_finite: bool) -> None:
+        super().__init__("a trial run did not match a plain forward pass")
+        self.is_finite = is_finite
 
 
 def shared_runner(model: ModelInfo, store: Store, findings: Findings, route: str) -> Runner:
@@ -81,13 +87,28 @@ def _proven_spec(model: ModelInfo, findings: Findings, route: str) -> Spec:
     if route not in findings.decoder_faults and model.hardware.has_numbers:
         try:
             with _trial():
-                _compare_with_plain_passes(model, Runner(model, Store(0), findings, route, spec))
+                _try_our_decoder(model, findings, route, spec)
             findings.decoder_faults[route] = ""
         except UnsupportedModelError as cause:
             findings.decoder_faults[route] = f"with our decoder {cause}"
             checks.warn_of_fallback(f"its own decoder for {model.name}", str(cause))
             raise UnsupportedModelError(findings.decoder_faults[route]) from cause
     return spec
+
+
+def _try_our_decoder(model: ModelInfo, findings: Findings, route: str, spec: Spec) -> None:
+    """A model may be so sensitive to rounding that two right passes differ in 16 bits.
+
+    On a CPU, the same weights are then tried in float32, where only a wrong decoder differs.
+    """
+    try:
+        _compare_with_plain_passes(model, Runner(model, Store(0), findings, route, spec))
+    except _MismatchError as mismatch:
+        may_widen = model.dtype.itemsize == 2 and model.hardware.widens_weights
+        if not (may_widen and mismatch.is_finite):
+            raise
+        twin = ModelInfo(loading.adopt(compact.float32_twin(model.core)))
+        _compare_with_plain_passes(twin, Runner(twin, Store(0), findings, route, read_spec(twin)))
 
 
 def _proven_shapes(model: ModelInfo, findings: Findings) -> list[AttentionShape]:
@@ -158,13 +179,16 @@ def _trial() -> Iterator[None]:
 
 
 def _compare(found: Tensor, expected: Tensor, model: ModelInfo) -> None:
+    is_finite = not found.isnan().any()
+    found = found.nan_to_num(neginf=0.0)
+    expected = expected.nan_to_num(neginf=0.0)
     # Logits far from 0, such as GPT-2's, are coarse in 16 bits.
     dtype = torch.bfloat16 if any(map(bnb.is_repacked, model.module.modules())) else model.dtype
     rounding = torch.finfo(dtype).eps / 2 * expected.abs().median()
     difference = ((found - expected).std(-1) - rounding).clamp(min=0)
     error = (difference / expected.std(-1).clamp(min=1e-6)).mean().item()
     if not error <= _TOLERANCE.get(dtype, _FULL_PRECISION_TOLERANCE):
-        raise UnsupportedModelError("a trial run did not match a plain forward pass")
+        raise _MismatchError(is_finite=is_finite)
 
 
 def check_causal(model: ModelInfo) -> None:
@@ -252,4 +276,4 @@ def _logits_of_a_tree(
                     values = chunk.head(values)
                 found.update(zip(chunk.keys, values, strict=True))
             logits += [found[row] for row in rows]
-        return torch.stack(logits).float().nan_to_num(neginf=0.0)
+        return torch.stack(logits).float()

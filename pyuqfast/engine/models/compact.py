@@ -11,6 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.pytorch_utils import Conv1D
 
 from pyuqfast.engine.device import device_of
@@ -58,6 +63,13 @@ def widened(loaded: Any, auto: Any) -> Any:
     formats = f"{dtype}, widened to float32 as it is read"
     stored.note_origin(model, loaded.name_or_path, identity.tensors_of(loaded), formats)
     return model
+
+
+def float32_twin(model: Any) -> Any:
+    """Return a model that computes in float32 on the weights of `model`, in whatever format."""
+    is_causal = type(model) is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    auto = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+    return _rebuilt(model, auto, torch.float32, model.device, lambda _, weight: weight)
 
 
 def quantised(loaded: Any, auto: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -131,8 +143,11 @@ def _rebuilt(
         if name in buffers:
             return Stored([buffers[name]])
         path, _, own = name.rpartition(".")
-        weight: Tensor = loaded.get_parameter(name)
-        is_transposed = stored_experts.is_transposed(loaded.get_submodule(path), own)
+        module = loaded.get_submodule(path)
+        weight = getattr(module, own)
+        if not isinstance(weight, Tensor):  # It is stored already.
+            return weight if isinstance(weight, Stored) else Stored([weight])
+        is_transposed = stored_experts.is_transposed(module, own)
         return Stored([convert(name, weight.mT if is_transposed else weight)])
 
     keeps_formats = device_of(device).reads_gguf

@@ -63,6 +63,11 @@ class ModelInfo:
         return self._core.dtype
 
     @property
+    def core(self) -> Any:
+        """The transformers model, inside any wrapper."""
+        return self._core
+
+    @property
     def row_cost(self) -> float:
         """The time that a further row adds to a step, as a share of a step of one row."""
         return self.hardware.row_cost(is_quantised=self._is_quantised, is_widened=self._is_widened)

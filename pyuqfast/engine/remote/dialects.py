@@ -1,12 +1,16 @@
 """How vLLM, SGLang and llama.cpp take token ids, and give back tokens and log-probabilities."""
 
 import asyncio
+import base64
 import functools
+import io
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from pyuqfast.engine.remote.connection import Connection, ReplyError, with_cause
 from pyuqfast.engine.requests import Tokens
@@ -81,12 +85,13 @@ def _checked(tokens: Any, listings: list[Listing], how: Generation) -> Continuat
 
 
 class Dialect(ABC):
-    """The first three attributes are upper limits, which `discover` lowers to what works."""
+    """The attributes that begin with "most" are upper limits, which `examine` lowers."""
 
     name: str
     most_top: int  # likeliest tokens in a listing
     most_named: int  # tokens that a request may name
     most_prompts = 64  # in a request
+    most_in_a_row = 0  # tokens that `listings_along` may name at one place
     takes_seeds = True
     reads_prompts = True  # whether it gives the log-probabilities of given tokens
     ignores_temperature = False  # whether its listings are at temperature 1, whatever sampled
@@ -102,6 +107,21 @@ class Dialect(ABC):
     async def prompt_logprobs(self, prompt: Tokens, count: int) -> list[float]:
         """Return the log-probabilities of the prompt's last `count` tokens."""
         return await self._with_cause(functools.partial(self._prompt_logprobs, prompt, count))
+
+    async def listings_along(
+        self, prompt: Tokens, rows: Sequence[Tokens], top: int
+    ) -> list[Listing] | None:
+        """List the tokens that `rows` name at each of the prompt's last places, in one request.
+
+        With `top`, the likeliest tokens after the prompt follow. None means that the server has
+        left the rows out.
+        """
+        return await self._with_cause(functools.partial(self.attempt_along, prompt, rows, top))
+
+    async def attempt_along(
+        self, prompt: Tokens, rows: Sequence[Tokens], top: int
+    ) -> list[Listing] | None:
+        return None
 
     async def _with_cause(self, attempt: Callable[[], Any]) -> Any:
         return await with_cause(attempt, lambda: self.attempt([[0]], Generation()))
@@ -125,6 +145,7 @@ class Vllm(Dialect):
     name = "vLLM"
     most_top = 20
     most_named = 128
+    most_in_a_row = 20
 
     async def attempt(self, prompts: Sequence[Tokens], how: Generation) -> list[Continuation]:
         body: dict[str, Any] = {
@@ -171,6 +192,37 @@ class Vllm(Dialect):
         body = {"model": self.model, "prompt": prompt, "max_tokens": 1, "prompt_logprobs": 0}
         return await self._post("/v1/completions", body, read)
 
+    async def attempt_along(
+        self, prompt: Tokens, rows: Sequence[Tokens], top: int
+    ) -> list[Listing] | None:
+        """Only this route takes rows. Version 0.36 has it with ``--enable-scale-out``."""
+        sampling: dict[str, Any] = {"max_tokens": 1, **NEUTRAL, "detokenize": False}
+        sampling |= {
+            "logprobs": top or None,
+            "prompt_logprob_token_ids": rows,
+            "prompt_logprob_start": len(prompt) - len(rows) - 1,
+            "skip_reading_prefix_cache": False,
+        }
+
+        def read(reply: Any) -> list[Listing] | None:
+            # Older versions drop the rows where their prefix cache reaches past the first.
+            if not reply.get("prompt_token_id_logprobs"):
+                return None
+            scores = np.load(io.BytesIO(base64.b64decode(reply["prompt_token_id_logprobs"])))
+            if len(scores) != len(rows):
+                return None
+            floored = np.maximum(scores, _NO_VALUE).tolist()
+            pairs = (zip(row, own, strict=False) for row, own in zip(rows, floored, strict=True))
+            listings = [_listing(own, 0) for own in pairs]
+            if top:
+                (place,) = reply["choices"][0]["logprobs"]["content"]
+                listed = [place, *place["top_logprobs"]]
+                listings.append(_listing(((x["token_id"], x["logprob"]) for x in listed), top))
+            return listings
+
+        body = {"model": self.model, "token_ids": prompt, "sampling_params": sampling}
+        return await self._post("/inference/v1/generate", body, read)
+
     async def tokenize(self, text: str) -> list[int]:
         try:
             return await super().tokenize(text)
@@ -186,6 +238,7 @@ class Sglang(Dialect):
     name = "SGLang"
     most_top = 64
     most_named = 4096
+    most_in_a_row = 4096
     is_adapter = False  # whether the model is a LoRA adapter, which /generate takes apart
 
     async def _generate(self, body: dict[str, Any], read: Callable[[Any], _T]) -> _T:
@@ -238,6 +291,35 @@ class Sglang(Dialect):
         def read(reply: Any) -> list[float]:
             places = reply["meta_info"]["input_token_logprobs"]
             return [float(places[i][0]) for i in range(-count, 0)]
+
+        return await self._generate(body, read)
+
+    async def attempt_along(
+        self, prompt: Tokens, rows: Sequence[Tokens], top: int
+    ) -> list[Listing] | None:
+        # It writes no token beside rows, so the likeliest are read at one more place of the prompt.
+        spare = [prompt[-1]] if top else []
+        body = {
+            "input_ids": [*prompt, *spare],
+            "sampling_params": {"max_new_tokens": 0, **NEUTRAL},
+            "return_logprob": True,
+            "logprob_start_len": len(prompt) - len(rows) - 1,
+            "token_ids_logprob_rows": [*rows, spare] if top else rows,
+            "top_logprobs_num": top,
+        }
+
+        def read(reply: Any) -> list[Listing] | None:
+            meta = reply["meta_info"]
+            # The first place that it is asked for comes back with no value.
+            places = (meta.get("input_token_ids_logprobs") or [None])[1:]
+            if len(places) != len(rows) + len(spare):
+                return None
+            listings = [_listing(((x[1], x[0]) for x in own), 0) for own in places[: len(rows)]]
+            if top:
+                listings.append(
+                    _listing(((x[1], x[0]) for x in meta["input_top_logprobs"][-1]), top)
+                )
+            return listings
 
         return await self._generate(body, read)
 

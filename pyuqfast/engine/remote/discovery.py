@@ -1,6 +1,8 @@
 """Finds out what a server is, and what it can do, before any work is sent to it."""
 
 import contextlib
+import math
+import os
 import re
 import warnings
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from pyuqfast.errors import SamplerError
 _DIALECTS: dict[str, type[Dialect]] = {"vllm": Vllm, "sglang": Sglang, "llamacpp": LlamaCpp}
 _SAMPLE = "The answer is 1,250.75 or (B), said Zoë in 東京."
 _SAMPLED_WORDS = 48
+_CACHED_TOKENS = 640  # more than a block of any prefix cache
 _SAME = 0.15  # nats: over the noise of bfloat16, and under what a temperature of 0.25 does
 
 
@@ -57,7 +60,11 @@ async def identify(connection: Connection, model: str | None) -> Served:
             tokenizer = info["tokenizer_path"]
             origin = origin if dialect.is_adapter else info["model_path"]
         elif isinstance(dialect, LlamaCpp):
-            context = (await get("/props"))["default_generation_settings"]["n_ctx"]
+            properties = await get("/props")
+            context = properties["default_generation_settings"]["n_ctx"]
+            # Under `-hf` it has a name on the Hub, and its own file saves us a download.
+            if os.path.isfile(file := properties.get("model_path", "")):  # noqa: PTH113
+                tokenizer = file
     if isinstance(dialect, Vllm) and await _may_be_vllm_on_a_cpu(dialect):
         dialect.takes_seeds = False
         warnings.warn(
@@ -85,6 +92,8 @@ async def examine(served: Served, tokenizer: Any) -> None:
     try:
         await _check_tokenizer(served, tokenizer)
         await _find_limits(dialect, prompt)
+        if not (dialect.most_named and await _lists_along_a_prompt(served, prompt)):
+            dialect.most_in_a_row = 0
     except ReplyError as error:
         if error.status in (401, 403, 429) or error.status > 501:
             raise
@@ -135,3 +144,26 @@ async def _find_limits(dialect: Dialect, prompt: Tokens) -> None:
         with contextlib.suppress(ReplyError):
             top = await listed(named=named)
         dialect.most_named *= top.keys() >= set(named)  # an old server ignores the field
+
+
+async def _lists_along_a_prompt(served: Served, words: Tokens) -> bool:
+    """Whether `listings_along` agrees with a plain request, also once the prompt is cached."""
+    dialect = served.dialect
+    dialect.most_in_a_row = min(dialect.most_in_a_row, dialect.most_named)
+    if isinstance(dialect, Vllm):  # whose one option bounds both
+        dialect.most_in_a_row = min(dialect.most_in_a_row, dialect.most_top)
+    length = min(_CACHED_TOKENS, (served.context or _CACHED_TOKENS) - 2)
+    long = [words[i % len(words)] for i in range(length)]
+    with contextlib.suppress(SamplerError):
+        for prompt in words, long, long:
+            first = len(prompt) // 2
+            rows = [[token] for token in prompt[first:]]
+            listings = await dialect.attempt_along(prompt, rows, 1)
+            if not listings or not listings[-1].logprobs:
+                return False
+        (plain,) = await dialect.attempt([long[:first]], Generation(named=rows[0]))
+        found, expected = (
+            x[0].logprobs.get(long[first], -math.inf) for x in (listings, plain.listings)
+        )
+        return abs(found - expected) < _SAME
+    return False

@@ -19,6 +19,7 @@ from pyuqfast.engine.remote.dialects import NEUTRAL, llama_options, options_of
 from pyuqfast.engine.remote.upstream import Upstream
 from pyuqfast.engine.requests import CompletionRequest
 from pyuqfast.errors import InputError, SamplerError
+from pyuqfast.options import Draws
 from pyuqfast.records import completions
 from pyuqfast.records.completions import Completion
 
@@ -27,6 +28,12 @@ API_KEY_VARIABLE = "PYUQFAST_SAMPLER_API_KEY"
 # Some APIs refuse these. They are then left out, if they are at their neutral values.
 _OPTIONAL = frozenset({*NEUTRAL, "seed"} - {"temperature"})
 _OLLAMA = "fp_ollama"  # the fingerprint of its replies
+_WILD = Draws(n_paths=4, max_new_tokens=12, temperature=2.0, seed=0)
+
+
+def _simple(request: CompletionRequest) -> CompletionRequest:
+    hello = "Hello" if isinstance(request.prompt, str) else [{"role": "user", "content": "Hi"}]
+    return replace(request, prompt=hello, chat_options={})
 
 
 class OpenAISampler:
@@ -63,14 +70,13 @@ class OpenAISampler:
         self._optional = _OPTIONAL
         self._limit_name = "max_tokens"
         self._is_ollama = False
+        self._has_sglangs_fields = False
         self._shares_seeds: bool | None = None
 
     def __call__(self, request: CompletionRequest) -> Future[list[Completion]]:
         """Ask for one path for each of the request's seeds. The scorer calls this."""
-        hello = "Hello" if isinstance(request.prompt, str) else [{"role": "user", "content": "Hi"}]
-        simple = replace(request, prompt=hello, chat_options={})
         paths = functools.partial(self._paths, request, request.seeds)
-        trial = functools.partial(self._choices, simple, request.seeds[:1])
+        trial = functools.partial(self._choices, _simple(request), request.seeds[:1])
         return submit(with_cause(paths, trial))
 
     def check_alive(self) -> None:
@@ -87,7 +93,7 @@ class OpenAISampler:
                 if len(seeds) == 1 or not error.is_refusal:
                     raise
         alike = len(found) > 1 and len({path.text for path in found}) == 1
-        if alike and request.sampling.temperature and await self._is_sglang():
+        if alike and request.sampling.temperature and await self._has_one_seed(request):
             del found[1:]
         missing = seeds[len(found) :]
         if missing and len(found) > 1:
@@ -99,10 +105,17 @@ class OpenAISampler:
             for other in others:
                 other.cancel()
 
-    async def _is_sglang(self) -> bool:
-        """Whether the server is SGLang, which gives all the choices of a request one seed."""
+    async def _has_one_seed(self, request: CompletionRequest) -> bool:
+        """Whether all the choices of a request get one seed, as they did before SGLang 1.0.
+
+        A sure model also gives equal choices, so this asks for some at a high temperature.
+        """
         if self._shares_seeds is None:
-            self._shares_seeds = await self._upstream.is_owned_by("sglang")
+            choices = []
+            if self._has_sglangs_fields or await self._upstream.is_owned_by("sglang"):
+                trial = replace(_simple(request), sampling=_WILD)
+                choices = await self._choices(trial, [request.seeds[0]] * _WILD.n_paths)
+            self._shares_seeds = len({choice.text for choice in choices}) == 1
         return self._shares_seeds
 
     async def _choices(self, request: CompletionRequest, seeds: Sequence[str]) -> list[Completion]:
@@ -194,8 +207,7 @@ class OpenAISampler:
             if not (found := [one for one in completions.parse(reply)[0] if not one.broke_off]):
                 raise ValueError("Every choice was aborted.")
             self._is_ollama |= reply.get("system_fingerprint") == _OLLAMA
-            if "matched_stop" in reply["choices"][0]:  # a field of SGLang's own
-                self._shares_seeds = self._shares_seeds or len({one.text for one in found}) == 1
+            self._has_sglangs_fields |= "matched_stop" in reply["choices"][0]
             return found[: len(seeds)]
 
         route = "/chat/completions" if is_chat else "/completions"

@@ -3,9 +3,11 @@
 import heapq
 import itertools
 import math
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pyuqfast.engine.remote.dialects import Dialect, Generation, Listing
 from pyuqfast.engine.remote.knowledge import Node, smaller_side
@@ -29,6 +31,9 @@ class _Wanted:
     prompt: list[int]
     tokens: dict[int, None] = field(default_factory=dict)
     top: bool = False
+    above: Sequence[
+        Node
+    ] = ()  # the places of the prompt's last tokens, from the end of the path on
 
 
 class _Asked:
@@ -46,7 +51,7 @@ class _Asked:
         low, high = map(sum, zip(*self._steps(), strict=True))
         return low if low == high else Bounds(low, high)
 
-    def want(self, wanted: dict[Node, _Wanted], dialect: Dialect, reach: int) -> bool:
+    def want(self, wanted: dict[Node, _Wanted], dialect: Dialect, reach: int | None) -> bool:
         """Add its first `reach` open steps, and return whether it has any worth asking for."""
         tokens, then, tolerance, relative = self._query
         steps = self._steps()
@@ -78,7 +83,9 @@ class _Asked:
                     count = max(dialect.most_named, 2 * len(node.logprobs))
                     named = list(itertools.islice(node.missing(then), count))
             if top or named:
-                one = wanted.setdefault(node, _Wanted([*self._prompt, *tokens[:i]]))
+                one = wanted.setdefault(
+                    node, _Wanted([*self._prompt, *tokens[:i]], above=self._nodes[:i])
+                )
                 one.top |= top
                 one.tokens |= dict.fromkeys(named)
                 is_open = True
@@ -97,13 +104,68 @@ def score(
     left = list(itertools.chain(*rows))
     for turn in itertools.count():
         # An unlikely query is mostly settled by its first steps, and a long one must not crawl.
-        reach = 2 ** max(turn - 2, 0)
+        reach: int | None = 2 ** max(turn - 2, 0)
+        if dialect.most_in_a_row and turn > 0:  # where all of a query's steps cost one request
+            reach = None
         wanted: dict[Node, _Wanted] = {}
         left = [asked for asked in left if asked.want(wanted, dialect, reach)]
         if not wanted:
             break
+        if dialect.most_in_a_row:
+            yield from _fetch_along(dialect, wanted)
         yield from _fetch(dialect, wanted)
     return [[asked.bounds() for asked in row] for row in rows]
+
+
+class _Run(NamedTuple):
+    """The arguments of `listings_along`, and the node of each listing."""
+
+    prompt: list[int]
+    rows: list[list[int]]
+    top: int
+    nodes: list[Node]
+
+
+def _fetch_along(dialect: Dialect, wanted: dict[Node, _Wanted]) -> Waiting[None]:
+    """Ask in one request for the places that follow each other, and take those out of `wanted`."""
+    runs = []
+    for node in sorted(wanted, key=lambda node: -len(wanted[node].prompt)):
+        if node in wanted and (run := _run_up_to(node, wanted, dialect)):
+            runs.append(run)
+    replies = yield from gathered(dialect.listings_along(*run[:3]) for run in runs)
+    for run, listings in zip(runs, replies, strict=True):
+        if listings is None:  # The next turn asks again, in the other way.
+            dialect.most_in_a_row = 0
+            message = "has left out the scores along a prompt, so each token now takes a request."
+            warnings.warn(f"{dialect.connection.name} {message}", stacklevel=1)
+            continue
+        if any(x.logprobs.keys() < set(row) for x, row in zip(listings, run.rows, strict=False)):
+            raise SamplerError(f"{dialect.connection.name} left out log-probabilities.")
+        for node, listing in zip(run.nodes, listings, strict=True):
+            node.learn(listing)
+        run.nodes[-1].top_tries += bool(run.top)
+
+
+def _run_up_to(last: Node, wanted: dict[Node, _Wanted], dialect: Dialect) -> _Run | None:
+    def fits_a_row(one: _Wanted) -> bool:
+        return not one.top and len(one.tokens) <= dialect.most_in_a_row
+
+    end = wanted[last]
+    if not (end.top or fits_a_row(end)):
+        return None
+    places = [i for i, node in enumerate(end.above) if node in wanted and fits_a_row(wanted[node])]
+    if not places:
+        return None
+    nodes = list(end.above[places[0] :])
+    rows = []
+    for node, token in zip(nodes, end.prompt[-len(nodes) :], strict=True):
+        is_taken = node in wanted and fits_a_row(wanted[node])
+        rows.append(list(wanted.pop(node).tokens) if is_taken else [token])
+    del wanted[last]
+    if end.top:
+        return _Run(end.prompt, rows, dialect.most_top, [*nodes, last])
+    named = list(end.tokens)
+    return _Run([*end.prompt, named[0]], [*rows, named], 0, [*nodes, last])
 
 
 def _fetch(dialect: Dialect, wanted: dict[Node, _Wanted]) -> Waiting[None]:

@@ -11,7 +11,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.llama import modeling_llama
 
 from pyuqfast import _C, Engine, Scorer
-from pyuqfast.engine.models import identity, loading
+from pyuqfast.engine.models import compact, identity, loading
+from pyuqfast.engine.models.decoder import families as decoder_families
 from pyuqfast.engine.models.decoder.adapter import read_spec
 from pyuqfast.engine.models.decoder.merging import merge_in_place
 from pyuqfast.engine.models.info import ModelInfo
@@ -106,6 +107,23 @@ def test_they_run_on_it_in_bfloat16_too(name):
     found = engine.score(PREFIX, PATHS, ANSWERS)
     assert "ours" in engine._executor.explain()["decoder"]
     assert_close(found, plain_table(model.float(), PREFIX, PATHS, ANSWERS), atol=0.16, rtol=0)
+
+
+def test_a_model_that_is_sensitive_to_rounding_is_proven_in_float32(monkeypatch):
+    def sensitive():
+        model = family("gemma4", num_hidden_layers=24, layer_types=None, head_dim=64)
+        for name, weight in model.named_parameters():
+            weight.data *= 3 if name.endswith("k_norm.weight") else 1
+        return model.bfloat16()
+
+    twins, real = [], compact.float32_twin
+    monkeypatch.setattr(compact, "float32_twin", lambda model: twins.append(1) or real(model))
+    assert ("ours" in Engine(sensitive())._executor.explain()["decoder"], twins) == (True, [1])
+
+    wrong = decoder_families.FAMILIES["gemma4_text"]._replace(norms_values=False)
+    monkeypatch.setitem(decoder_families.FAMILIES, "gemma4_text", wrong)
+    with pytest.warns(RuntimeWarning, match="did not match"):
+        assert "ours" not in Engine(sensitive())._executor.explain().get("decoder", "")
 
 
 def test_layers_that_share_their_keys_run_only_for_the_tokens_that_are_read(monkeypatch):

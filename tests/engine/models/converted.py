@@ -7,6 +7,7 @@ exactly, so a file must give the numbers of its model.
 """
 
 import json
+import re
 import sys
 import tarfile
 import tempfile
@@ -94,7 +95,11 @@ def as_published(config):
         pattern = "".join(marks[kind] for kind in config.pop("layers_block_type"))
         config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
         if "E" not in pattern:
-            config.pop("num_experts_per_tok")
+            config = {
+                key: x
+                for key, x in config.items()
+                if not re.search("expert|moe_|(n|topk)_group$", key)
+            }
     return config
 
 

@@ -39,7 +39,6 @@ NEMOTRON = Text("llama-bpe", "pixtral", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16")
 DELTA = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 128}
 WIDE_GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 256}
-# Its norms of the queries and the keys are small, since nothing else scales its scores.
 WIDE_GEMMA_4 = {"head_dim": 256, "global_head_dim": 512, "sliding_window": 32}
 NEMOTRONS = {"head_dim": 128, "mamba_head_dim": 64, "ssm_state_size": 128}
 MINISTRALS = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "llama_4_scaling_beta": 0.1}
@@ -54,14 +53,17 @@ SIZED = {
     "gemma2": (GEMMA, WIDE_GEMMA),
     "gemma3": (GEMMA, WIDE_GEMMA),
     "gemma4": (GEMMA_4, WIDE_GEMMA_4 | {"hidden_size_per_layer_input": 64}),
-    "gemma4_moe": (GEMMA_4, WIDE_GEMMA_4),
+    "gemma4_moe": (GEMMA_4, WIDE_GEMMA_4 | {"final_logit_softcapping": 30.0}),
     "gpt_oss": (Text("llama-bpe", "gpt-4o", "openai-gpt-oss-120b"), GPT_OSS),
     "phi3": (Text("phi-3", None, "microsoft-Phi-3.5-mini-instruct"), {"sliding_window": None}),
     "granite": (GRANITE, {}),
     "granitemoe": (GRANITE, {}),
     "granitemoeshared": (GRANITE, {}),
     "granite_4": (GRANITE_4, MAMBA),
-    "granite_4_dense": (GRANITE_4, MAMBA),
+    "granite_4_dense": (
+        GRANITE_4,
+        MAMBA | {"shared_intermediate_size": 256, "mamba_proj_bias": False},
+    ),
     "mixtral": (Text("llama-spm", None, "mistralai-Mistral-Nemo-Instruct-2407"), {}),
     "ministral3": (MISTRAL, {"head_dim": 128, "rope_parameters": MINISTRALS}),
     "qwen2_moe": (QWEN_2, {"head_dim": 64}),
@@ -87,12 +89,15 @@ def tokenizer_fields(text, llama_cpp):
     fields = {key: x for key, x in metadata.items() if key.startswith("tokenizer.ggml.")}
     template = (models / "templates" / f"{text.template}.jinja").read_text()
     tokens, kinds = fields["tokenizer.ggml.tokens"], fields["tokenizer.ggml.token_type"]
-    marks = sorted(set(MARK.findall(template)) - set(tokens))
+    needed = {"<pad>", "<bos>", "<eos>", "<mask>"} if text == GEMMA else set()
+    marks = sorted({*MARK.findall(template), *needed} - set(tokens))
     tokens += marks
     kinds += [CONTROL] * len(marks)
     if "tokenizer.ggml.scores" in fields:
         fields["tokenizer.ggml.scores"] += [0.0] * len(marks)
     fields["tokenizer.chat_template"] = template
+    if text == GEMMA:  # as its converter writes
+        fields["tokenizer.ggml.add_space_prefix"] = False
     return fields | ({"tokenizer.ggml.pre": text.rule} if text.rule else {})
 
 
@@ -106,7 +111,7 @@ def model_of(name, vocabulary):
     model = tiny(base, "eager", **changes)
     for label, weight in model.named_parameters():
         if name.startswith("gemma4") and label.endswith("k_norm.weight"):
-            weight.data /= 16
+            weight.data /= 16  # as in the released models, since nothing else scales the scores
     return make_states_last(model) if name in HYBRIDS | CPU_HYBRIDS else model
 
 

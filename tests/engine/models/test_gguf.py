@@ -4,7 +4,11 @@ import json
 import pickle
 import shutil
 import socket
+import subprocess
+import sys
 import tarfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import gguf
@@ -309,6 +313,32 @@ def test_a_file_that_is_on_the_disk_is_found_without_asking_the_hub(
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("It asked the Hub."))
     model, _ = loading.load(name, "cpu", None, None, {"cache_dir": tmp_path})
     assert model.config.model_type == "llama"
+
+
+def test_a_tokenizer_on_the_hub_is_read_from_the_start_of_its_file(files, tmp_path, monkeypatch):
+    whole, asked = (files / "llama.gguf").read_bytes(), []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            listing = json.dumps([{"type": "file", "path": "m-Q8_0.gguf", "size": 1, "oid": "0"}])
+            asked.append(self.headers["Range"])
+            size = int((asked[-1] or "-0").rpartition("-")[2]) + 1
+            self.send_response(200 if "/o/r/" in self.path else 404)
+            self.end_headers()
+            self.wfile.write(whole[:size] if "/resolve/" in self.path else listing.encode())
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        code = "from pyuqfast.engine.models import tokenizer as t; t._MOST_HEADER_BYTES = 9000; "
+        code += f"print(t.load_for_a_server('o/r:Q8_0').encode({TEXT!r}))"
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        printed = subprocess.check_output([sys.executable, "-c", code])
+        hub.shutdown()
+    assert json.loads(printed) == tiny_tokenizer().encode(TEXT)
+    assert (asked[-1], list(tmp_path.rglob("*.gguf"))) == ("bytes=0-8999", [])
 
 
 def test_a_folder_with_one_model_is_that_model_and_a_tilde_is_home(files, tmp_path, monkeypatch):

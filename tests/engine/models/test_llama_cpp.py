@@ -28,7 +28,7 @@ CHAT = [
     {"role": "user", "content": "And half of them? " + "Think it through, step by step. " * 12},
 ]
 # llama.cpp takes GELU from a table in float16, and rounds the ramp of gpt-oss's YaRN outwards.
-TOLERANCES = {"gemma": 5e-3, "gpt_oss": 2e-2}
+TOLERANCES = {"gemma": 2e-3, "gpt_oss": 1e-2}
 
 
 def test_every_family_that_has_a_file_is_compared():

@@ -1,10 +1,13 @@
 """Servers on loopback that show what real ones will not on demand: faults, and other versions."""
 
+import base64
+import io
 import json
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import torch
 
 from tests.models import plain_logprobs
@@ -59,10 +62,11 @@ def listening(reply):
 class Imitation:
     """A tiny model behind one server's routes, by plain forward passes.
 
-    SGLang's are written from the source of its release 1.0.1.
+    SGLang's are written from the source of its release 1.0.1, and vLLM's `rows` from that of 0.36.
     """
 
-    def __init__(self, owner, model, tokenizer, *, names_tokens=True, most_top=20):
+    def __init__(self, owner, model, tokenizer, *, names_tokens=True, most_top=20, rows=False):
+        self.takes_rows = rows
         self.owner, self.model, self.tokenizer = owner, model, tokenizer
         self.names_tokens, self.most_top, self._lock = names_tokens, most_top, threading.Lock()
 
@@ -74,6 +78,8 @@ class Imitation:
             if path == "/tokenize":
                 text = body.get("prompt") or body["content"]
                 return {"tokens": self.tokenizer.encode(text, add_special_tokens=False)}
+            if path == "/inference/v1/generate" and self.takes_rows:
+                return self.vllms_rows(body["token_ids"], body["sampling_params"])
             routes = {"/v1/completions": "vllm", "/generate": "sglang", "/completion": "llamacpp"}
             return getattr(self, self.owner)(body) if routes.get(path) == self.owner else 404
 
@@ -117,8 +123,35 @@ class Imitation:
             choices.append(choice | {"logprobs": {"top_logprobs": listed}})
         return {"choices": choices}
 
+    def vllms_rows(self, prompt, options):
+        named, logprobs = options["prompt_logprob_token_ids"], plain_logprobs(self.model, prompt)
+        assert max(map(len, named)) <= self.most_top
+        scores = np.full((len(named), max(map(len, named))), -np.inf, np.float32)
+        places = logprobs[options["prompt_logprob_start"] : -1]
+        for own, tokens, row in zip(scores, named, places, strict=True):
+            own[: len(tokens)] = row[tokens]
+        np.save(file := io.BytesIO(), scores)
+        row = logprobs[-1]
+        listed = [{"token_id": t, "logprob": row[t].item()} for t in top(row, options["logprobs"])]
+        place = {"content": [listed[0] | {"top_logprobs": listed}]} if listed else None
+        encoded = base64.b64encode(file.getvalue()).decode()
+        return {"choices": [{"logprobs": place}], "prompt_token_id_logprobs": encoded}
+
+    def sglangs_rows(self, body):
+        assert body["sampling_params"]["max_new_tokens"] == 0
+        places = plain_logprobs(self.model, body["input_ids"])[body["logprob_start_len"] : -1]
+        likeliest = [top(row, body["top_logprobs_num"]) for row in places]
+        meta = {}
+        for key, named in ("token_ids", body["token_ids_logprob_rows"]), ("top", likeliest):
+            pairs = zip(places, named, strict=True)
+            listed = [[[row[t].item(), t, None] for t in tokens] for row, tokens in pairs]
+            meta[f"input_{key}_logprobs"] = [None, *listed]
+        return {"meta_info": meta}
+
     def sglang(self, body):
         options, outputs = body["sampling_params"], []
+        if "token_ids_logprob_rows" in body and self.takes_rows:
+            return self.sglangs_rows(body)
         if "logprob_start_len" in body:
             given = self.given(body["input_ids"])[body["logprob_start_len"] + 1 :]
             return {"meta_info": {"input_token_logprobs": [[x, 0, None] for x in [None, *given]]}}

@@ -17,12 +17,14 @@ from pyuqfast.engine.remote import connection
 from pyuqfast.engine.requests import PathStart, SampleRequest
 from pyuqfast.options import Sampling
 from pyuqfast.scorer import pipeline_of
-from tests.engine.remote.stand_in import Imitation, listening
+from tests.engine.remote.stand_in import Imitation, as_batch, listening
 from tests.models import tiny, tiny_tokenizer
 
 SERVERS = {
     "vllm": ("vllm", {}),
     "sglang": ("sglang", {}),
+    "vllm with rows": ("vllm", {"rows": True}),
+    "sglang with rows": ("sglang", {"rows": True}),
     "old vllm": ("vllm", {"names_tokens": False}),
     "llama.cpp": ("llamacpp", {"most_top": 64}),
 }
@@ -55,7 +57,7 @@ def test_it_is_exact_or_its_bounds_hold_the_exact_value(name, options):
         remote = scorer_of(server, **options)
         found, expected = remote.score("Why?", PATHS), local.score("Why?", PATHS)
         low, high = found.mean_bounds or (found.mean, found.mean)
-        if name in ("vllm", "sglang"):
+        if name.startswith(("vllm", "sglang")):
             assert (found.answer, found.mean_bounds) == (expected.answer, None)
             logprobs = [[path.logprob for path in one.paths] for one in (found, expected)]
             assert logprobs[0] == pytest.approx(logprobs[1], abs=3e-3)
@@ -66,6 +68,40 @@ def test_it_is_exact_or_its_bounds_hold_the_exact_value(name, options):
         how = {"n_paths": 2, "temperature": 0, "max_new_tokens": 5}
         texts = [[path.text for path in s.ask("Why?", **how).paths] for s in (remote, local)]
         assert texts[0] == texts[1] or (options and name in ("old vllm", "llama.cpp"))
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang"])
+def test_where_a_server_takes_rows_a_longer_answer_costs_no_more_requests(owner):
+    def prompts_sent(server, answer):
+        scorer = scorer_of(server)
+        server.seen.clear()
+        scorer.score("Why?", PATHS[:1], answer=answer)
+        sent = [body.get("prompt") or body.get("input_ids") or [0] for body in server.seen]
+        return sum(len(as_batch(prompt)) for prompt in sent)
+
+    counts = {}
+    for rows in True, False:
+        with listening(Imitation(owner, model(), tiny_tokenizer(), rows=rows)) as server:
+            counts[rows] = prompts_sent(server, "7777777777") - prompts_sent(server, "7777")
+    assert counts[True] <= 0 < counts[False]
+
+
+def test_rows_that_a_cache_hit_drops_are_found_out_at_the_start_or_asked_for_again():
+    imitation = Imitation("vllm", model(), tiny_tokenizer(), rows=True)
+    expected = Scorer(model(), tiny_tokenizer(), **OPTIONS).score("Why?", PATHS)
+
+    def dropping(path, body):
+        is_cached = sum(x.get("token_ids") == body.get("token_ids") for x in server.seen) > 1
+        is_dropped = "token_ids" in body and (is_cached or drops_all)
+        return {"prompt_token_id_logprobs": None} if is_dropped else imitation(path, body)
+
+    with listening(dropping) as server:
+        drops_all = False
+        assert pipeline_of(scorer_of(server)).executor.served.dialect.most_in_a_row == 0
+        server.reply = imitation
+        scorer, server.reply, drops_all = scorer_of(server), dropping, True
+        with pytest.warns(UserWarning, match="each token now takes a request"):
+            assert scorer.score("Why?", PATHS).mean == pytest.approx(expected.mean, rel=1e-2)
 
 
 @pytest.mark.parametrize("owner", ["vllm", "sglang"])

@@ -164,6 +164,19 @@ def test_sglang_gets_a_seed_for_each_path(stub):
     assert len({path.answer for path in scorer_of(stub).ask("Why?", n_paths=5).paths}) == 5
 
 
+def test_a_unanimous_reply_of_an_sglang_that_seeds_each_choice_stays_one_request(stub):
+    def choices(body):
+        is_wild = body["temperature"] == 2
+        return [choice(f" Answer: {i if is_wild else 4}") for i in range(body.get("n", 1))]
+
+    stub.owner, stub.choices = "sglang", choices
+    scorer = scorer_of(stub)
+    scorer.ask("Why?", n_paths=5)
+    stub.seen.clear()
+    assert len(scorer.ask("How?", n_paths=5).paths) == 5
+    assert [body["n"] for body in stub.seen] == [5]
+
+
 @pytest.mark.parametrize("status", [400, 413, 500])
 def test_a_run_stops_for_a_failing_server_and_not_for_one_prompt(stub, cli, folder, status):
     Path("in.txt").write_text("One?\nTwo?\nThree?\n")

@@ -17,9 +17,11 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from pyuqfast.errors import ModelFileError
 
 _NUMBERS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by their type's number
+_SIZE = struct.Struct("<Q")
 _STRING = 8
 _ARRAY = 9
 _MOST_DIMENSIONS = 4
+_UNREADABLE = KeyError, OverflowError, RecursionError, struct.error
 
 
 class Entry(NamedTuple):
@@ -40,7 +42,7 @@ class _Listed(NamedTuple):
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self._data = data
         self.at = 0
 
@@ -63,6 +65,20 @@ class _Cursor:
         self.at += size
         return self._data[self.at - size : self.at].decode(errors="replace")
 
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has up to a million of them, so this loop makes no calls of our own."""
+        data = self._data
+        at = self.at
+        found = []
+        for _ in range(count):
+            start = at + 8
+            at = start + _SIZE.unpack_from(data, at)[0]
+            if at > len(data):
+                raise OverflowError
+            found.append(data[start:at].decode(errors="replace"))
+        self.at = at
+        return found
+
     def value(self, kind: int) -> Any:
         if kind != _ARRAY:
             return self.string() if kind == _STRING else self.numbers(_NUMBERS[kind])[0]
@@ -70,6 +86,8 @@ class _Cursor:
         count = self.count()
         if kind in _NUMBERS:
             return list(self.numbers(_NUMBERS[kind], count))
+        if kind == _STRING:
+            return self.strings(count)
         return [self.value(kind) for _ in range(count)]
 
     def tensor(self) -> _Listed:
@@ -95,6 +113,22 @@ def header_faults(name: str) -> Iterator[None]:
         raise ModelFileError(f"{name} has settings that do not fit together ({cause}).") from error
 
 
+def _settings(cursor: _Cursor, path: object) -> tuple[dict[str, Any], int]:
+    """Read a file's metadata, and the number of its tensors."""
+    _, version = cursor.numbers("I", 2)
+    if version not in (2, 3):
+        raise ModelFileError(f"{path} is of GGUF version {version}, and we read 2 and 3.")
+    tensor_count = cursor.count()
+    key_count = cursor.count()
+    settings = {}
+    for _ in range(key_count):
+        key = cursor.string()
+        if key in settings or not key:
+            raise damaged(path, f"it has the setting {key!r:.80} twice, or one with no name")
+        settings[key] = cursor.value(*cursor.numbers("I"))
+    return settings, tensor_count
+
+
 class GgufFile:
     """Of one file, or of all the parts of a split one."""
 
@@ -104,7 +138,7 @@ class GgufFile:
         for path in reversed(parts):  # the first has the last word
             try:
                 self._read(path)
-            except (KeyError, OverflowError, RecursionError, struct.error):
+            except _UNREADABLE:
                 raise ModelFileError(
                     f"{path} is cut short or damaged: download it again."
                 ) from None
@@ -117,7 +151,23 @@ class GgufFile:
                 f"{parts[0]} is one of {count} parts: give them back their names, "
                 f"which end in -00001-of-{count:05}.gguf and so on."
             )
-        self.architecture = str(self.metadata.get("general.architecture", ""))
+
+    @classmethod
+    def from_start(cls, data: bytes, name: str) -> "GgufFile":
+        """Read the settings alone, from a file's first bytes."""
+        file = cls([])
+        try:
+            file.metadata, _ = _settings(_Cursor(data), name)
+        except _UNREADABLE:
+            raise ModelFileError(
+                f"The first {len(data):,} bytes of {name} do not hold all of its settings: "
+                "download it, and give its path."
+            ) from None
+        return file
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
 
     def _read(self, path: Path) -> None:
         with path.open("rb") as file:
@@ -127,18 +177,7 @@ class GgufFile:
                 )
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch wants it writable
         cursor = _Cursor(data)
-        _, version = cursor.numbers("I", 2)
-        if version not in (2, 3):
-            raise ModelFileError(f"{path} is of GGUF version {version}, and we read 2 and 3.")
-        tensor_count = cursor.count()
-        key_count = cursor.count()
-
-        own = {}
-        for _ in range(key_count):
-            key = cursor.string()
-            if key in own or not key:
-                raise damaged(path, f"it has the setting {key!r:.80} twice, or one with no name")
-            own[key] = cursor.value(*cursor.numbers("I"))
+        own, tensor_count = _settings(cursor, path)
         self.metadata |= own
 
         alignment = own.get("general.alignment", 32)

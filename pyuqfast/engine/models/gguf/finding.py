@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from pyuqfast.errors import first_sentence
 
@@ -82,13 +83,39 @@ def _models(files: Iterable[str], kind: str | None = None) -> list[str]:
     return [name for name in firsts if ending.search(name)]
 
 
-def _from_the_hub(repo: str, kind: str | None, hub: dict[str, Any]) -> Path:
-    """Choose the file before anything is downloaded. One that is on the disk needs no request."""
+def start_on_the_hub(name: str, size: int) -> bytes | None:
+    """Download the first bytes of the file that ``owner/repo:TYPE`` names, unless it is on disk."""
+    named = _ON_THE_HUB.fullmatch(name)
+    if not named or Path(name).exists() or name.lower().endswith(".gguf"):
+        return None
+    repo, kind = named["repo"], named["type"]
+    if _on_the_disk(repo, kind, {}):
+        return None
+    try:
+        url = huggingface_hub.hf_hub_url(repo, _choose(repo, kind, _listed(repo, {})))
+        headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+        reply = huggingface_hub.get_session().get(url, headers=headers, follow_redirects=True)
+        hf_raise_for_status(reply)
+    except OSError as error:
+        raise ValueError(
+            f"Could not find {repo} on the Hugging Face Hub: {first_sentence(error)}."
+        ) from error
+    return reply.content
+
+
+def _on_the_disk(repo: str, kind: str | None, hub: dict[str, Any]) -> Path | None:
     with contextlib.suppress(OSError, ValueError):
         folder, cached = _cached(repo, hub)
         found = _models(cached, kind or _USUAL_TYPE)
         if len(found) == 1 and _is_whole(found[0], cached) and not _has_a_variant(found[0], kind):
             return folder / found[0]
+    return None
+
+
+def _from_the_hub(repo: str, kind: str | None, hub: dict[str, Any]) -> Path:
+    """Choose the file before anything is downloaded. One that is on the disk needs no request."""
+    if file := _on_the_disk(repo, kind, hub):
+        return file
     try:
         chosen = _choose(repo, kind, _listed(repo, hub))
         every_part = _PART.sub(r"-?????-of-\2.gguf", escape(chosen))

@@ -68,13 +68,16 @@ def tokenizer_of(file: GgufFile, name: str) -> Any:
         start = {"id": "bos", "ids": [own["bos_token_id"]], "tokens": [bos]}
         core.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[start])
 
-    return TokenizersBackend(
-        tokenizer_object=core,
+    # Given as an argument, the core would be copied, which for Gemma takes a second and 200 MiB.
+    tokenizer: Any = TokenizersBackend.__new__(TokenizersBackend)
+    tokenizer._tokenizer = core  # noqa: SLF001 (as transformers' own subclasses do)
+    tokenizer.__init__(
         chat_template=_chat_templates(file, bos),
         name_or_path=name,
         end_ids=end_ids(file),
         **marks,
     )
+    return tokenizer
 
 
 def end_ids(file: GgufFile) -> list[int]:
