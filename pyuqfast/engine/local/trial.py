@@ -21,7 +21,7 @@ from pyuqfast.engine.local.runner import Findings, Runner, best_route
 from pyuqfast.engine.local.shared import SharedBackend
 from pyuqfast.engine.local.store import Store
 from pyuqfast.engine.models import bnb, compact, head, loading
-from pyuqfast.engine.models.decoder.adapter import read_spec
+from pyuqfast.engine.models.decoder.adapter import is_cpu_only, read_spec
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.engine.models.transformers_trunk import TransformersTrunk
 from pyuqfast.engine.models.view import view_of
@@ -77,6 +77,8 @@ def first_findings(model: ModelInfo) -> Findings:
 def _proven_spec(model: ModelInfo, findings: Findings, route: str) -> Spec:
     if fault := findings.decoder_faults.get(route):
         raise UnsupportedModelError(fault)
+    if route != "native" and is_cpu_only(model):
+        raise UnsupportedModelError("our decoder covers its family only on a CPU")
     spec = read_spec(model)
     if not (findings.head_is_data and head.describe(model.module, native=False)):
         raise UnsupportedModelError("its head cannot run apart")

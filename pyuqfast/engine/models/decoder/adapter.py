@@ -31,12 +31,15 @@ def _is_known(trunk: Any) -> bool:
     return is_stock and getattr(getattr(trunk, "config", None), "model_type", None) in FAMILIES
 
 
+def is_cpu_only(model: ModelInfo) -> bool:
+    trunk = trunk_of(model.module)
+    return trunk is not None and FAMILIES[trunk.config.model_type].is_cpu_only
+
+
 def read_spec(model: ModelInfo) -> Spec:
     """Describe a model for our decoder, or raise UnsupportedModelError with the reason."""
     if (trunk := trunk_of(model.module)) is None:
         raise UnsupportedModelError("our decoder does not cover its family")
-    if model.hardware.route == "triton" and FAMILIES[trunk.config.model_type].is_cpu_only:
-        raise UnsupportedModelError("our decoder covers its family only on a CPU")
     embedding = trunk.get_input_embeddings()
     _check_code(model.module, embedding)
     if not model.watch.is_ours:
