@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 ARM_CXX := aarch64-linux-gnu-g++ -std=c++17 -O2 -Wall -Wextra -Werror -Wno-psabi -Icsrc -DPYUQFAST_LANES=4
 FLOOR_TESTS := $(addprefix tests/,calibration cli kinds method prompts records serving test_ensemble.py engine/models/test_checkpoints.py engine/models/test_identity.py)
 
-.PHONY: demo test test-manual test-other-dtype test-long test-guarantee lint pins format bench wheels gpu-packages gpu-check gpu-proofs test-arm test-emulated test-sanitized test-floors test-peers test-servers test-templates test-vocabularies test-llama-cpp test-families clean
+.PHONY: demo test test-manual test-other-dtype test-long test-guarantee lint pins format bench wheels gpu-packages gpu-check gpu-collect gpu-proofs test-arm test-emulated test-sanitized test-floors test-peers test-servers test-templates test-vocabularies test-llama-cpp test-families clean
 
 demo: $(VENV)/.built  ## Answer an easy question and a hard one
 	$(BIN)/pyuqfast ask --model $(DEMO_MODEL) --n-paths 8 --seed 0 \
@@ -56,15 +56,19 @@ bench: $(VENV)/.dev  ## The headline table; ARGS="--long", or "--model NAME --de
 wheels: $(VENV)/.dev  ## Build the CPU and CUDA wheels, and run each outside the checkout
 	.ci/check_wheels $(BIN)/python
 
-gpu-packages:  ## With a network: put what gpu-check needs, for Python $(GPU_PYTHON), in build/gpu-packages
-	$(PYTHON) .ci/gpu_packages.py fetch $(GPU_PYTHON) $(ARGS)
+gpu-packages:  ## With a network: put what gpu-check needs, for Python $(GPU_PYTHON), in build/gpu-packages; FREEZE=FILE leaves out what is there
+	$(PYTHON) .ci/gpu_packages.py fetch $(GPU_PYTHON) $(FREEZE)
 
-gpu-check:  ## On a GPU, offline, with the torch that $(PYTHON) has: tests, sanitizers, benchmarks
-	.ci/gpu_check $(PYTHON)
+gpu-check:  ## On a GPU, offline, with the torch that $(PYTHON) has: tests, sanitizers, benchmarks; STAGE=NAME runs one
+	.ci/gpu_check $(PYTHON) $(STAGE)
+
+gpu-collect: $(VENV)/.dev  ## Without a GPU: gpu-check imports nothing that gpu-packages leaves behind
+	.ci/gpu_check $(BIN)/python collect
 
 gpu-proofs: $(VENV)/.dev  ## Without a GPU: every kernel's registers, and the cost of a decode step
 	$(BIN)/python -m tests.engine.gpu.compile_ahead
 	$(BIN)/python -m benchmarks.decode_step
+	$(BIN)/python -m benchmarks.host_work
 
 # The 16-lane and bfloat16 dot-product code, on a processor that has only AVX2.
 test-emulated: $(VENV)/.dev

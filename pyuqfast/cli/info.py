@@ -40,7 +40,7 @@ def info(
     else:
         works, verdict = check_kernel("cuda")
         facts["cuda"] = f"{torch.cuda.get_device_name()}: {verdict}"
-    from pyuqfast.engine.kernels.checks import why_no_triton
+    from pyuqfast.engine.device import why_no_triton
 
     cause = why_no_triton(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     facts["triton"] = f"not used: {cause}, so a GPU takes the torch route" if cause else "installed"

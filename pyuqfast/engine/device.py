@@ -4,6 +4,8 @@ The engine asks a `Device` for these. Code that launches a kernel, or that alloc
 tensor, still looks at where its own tensors are.
 """
 
+import importlib.util
+
 import torch
 
 from pyuqfast import _C
@@ -19,9 +21,6 @@ class Device:
     has_graphs = False
     # Whether one product reads several weights, so that q, k and v need not be joined.
     multiplies_weights_apart = False
-    # Whether our kernels read these formats as they are stored. Otherwise weights are expanded.
-    reads_gguf = False
-    reads_fp8 = False
     # Whether a product in float32 reads 16-bit weights, so that they need no wider copy.
     widens_weights = False
 
@@ -38,6 +37,10 @@ class Device:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+
+    def reads_quantised(self) -> bool:
+        """Whether our kernels read quantised weights as they are. Otherwise those are expanded."""
+        return False
 
     def fastest_dtype(self) -> torch.dtype:
         return torch.float32
@@ -61,14 +64,16 @@ class Device:
 class Meta(Device):
     has_numbers = False
 
+    def reads_quantised(self) -> bool:
+        """It stands in for a GPU, where costs are counted without one."""
+        return why_no_triton(self._device) is None
+
 
 class Cpu(Device):
     """A CPU gets narrower passes, so that their activations stay in its caches."""
 
     route = "native"
     multiplies_weights_apart = True
-    reads_gguf = True
-    reads_fp8 = True
     widens_weights = True
 
     paths_per_step = 128
@@ -76,6 +81,9 @@ class Cpu(Device):
     recurrent_pass_tokens = 384  # A recurrent layer has three times the activations.
     logits_bytes = 256 << 20
     masked_rows = 16
+
+    def reads_quantised(self) -> bool:
+        return True
 
     def fastest_dtype(self) -> torch.dtype:
         return torch.bfloat16 if _C.build_info()["cpu_bf16_dot"] else torch.float32
@@ -94,9 +102,11 @@ class Cpu(Device):
 class Cuda(Device):
     route = "triton"
     has_graphs = True
-    reads_fp8 = True
 
     most_batch_tokens = 1 << 24  # Attention plans count nodes in 32 bits.
+
+    def reads_quantised(self) -> bool:
+        return why_no_triton(self._device) is None
 
     def fastest_dtype(self) -> torch.dtype:
         major_version, _ = torch.cuda.get_device_capability(self._device)
@@ -121,6 +131,16 @@ _FIXED_CACHE_BYTES = 4 << 30
 _CACHE_SHARE = 0.7
 _AMPERE = 8
 _BY_TYPE: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "meta": Meta}
+
+
+def why_no_triton(device: torch.device) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if device.type == "cuda" and (
+        torch.version.hip or torch.cuda.get_device_capability(device) < (_AMPERE, 0)
+    ):
+        return "our Triton kernels need an NVIDIA GPU of the Ampere generation or later"
+    return None
 
 
 def device_of(device: torch.device) -> Device:

@@ -3,8 +3,9 @@
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from pyuqfast import _checks
@@ -79,6 +80,12 @@ class Prompter:
         self._system = options.system
         self._labels = ", ".join(labels)
         self._context_length = context_length
+
+    @property
+    def template_state(self) -> Hashable:
+        """While this stays equal, the same messages give the same text."""
+        source = str(self._tokenizer.chat_template)
+        return source, datetime.now().strftime("%F %R") if "strftime_now" in source else None
 
     def takes_an_instruction(self, question: Question) -> bool:
         """Chat messages go in as they are, unless the template is "instruction"."""

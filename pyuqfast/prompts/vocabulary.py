@@ -16,6 +16,8 @@ CLOSING_MARKS = frozenset("\n.!?}>:。")  # an answer is complete only just afte
 
 # Tokenisers treat the start of a text specially, so text is always handled after so many tokens.
 _ANCHOR = 8
+_LONGEST_KEPT = 256  # characters
+_MOST_KEPT = 4096
 BROKEN = "\ufffd"  # what part of a character's bytes decodes to
 # llguidance knows SentencePiece's mark for a space only in this form.
 _SPACES = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
@@ -36,6 +38,7 @@ class Vocabulary:
         self._other_endings: dict[tuple[str, int], list[tuple[list[int], bool]]] = {}
         self._starting_like: dict[int, TokenSet] = {}
         self._for_grammars: Any = None
+        self._encoded: dict[str, list[int]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_for_grammars": None}
@@ -60,10 +63,19 @@ class Vocabulary:
         return self._for_grammars
 
     def decode(self, tokens: Sequence[int]) -> str:
+        if core := quoting.core_of(self._tokenizer):
+            return core.decode(list(tokens), skip_special_tokens=False)
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def encode(self, text: str) -> list[int]:
-        return quoting.encode(self._tokenizer, text)
+        """Cues, answers and the anchors of joins come again and again, so short texts are kept."""
+        if len(text) > _LONGEST_KEPT:
+            return quoting.encode(self._tokenizer, text)
+        if (tokens := self._encoded.get(text)) is None:
+            if len(self._encoded) >= _MOST_KEPT:
+                self._encoded.clear()
+            tokens = self._encoded[text] = quoting.encode(self._tokenizer, text)
+        return tokens.copy()
 
     def check(self, tokens: Sequence[int]) -> None:
         if tokens and max(tokens) >= self._size:
@@ -103,7 +115,8 @@ class Vocabulary:
             if anchor.endswith(BROKEN) and keep < len(before):
                 continue
             alone = self.encode(anchor)
-            joined = self.encode(anchor + self.text_after(before[:keep], before[keep:]) + text)
+            dropped = self.text_after(before[:keep], before[keep:]) if keep < len(before) else ""
+            joined = self.encode(anchor + dropped + text)
             if joined[: len(alone)] == alone:
                 self.check(joined)
                 return keep, joined[len(alone) :]

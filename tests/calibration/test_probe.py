@@ -14,28 +14,13 @@ from scipy.special import expit, logit
 from pyuqfast import Ensemble, Policy, Probe, Scorer
 from pyuqfast.calibration.probing import training
 from pyuqfast.calibration.probing.examples import Example
-from pyuqfast.calibration.probing.fitted import SETTINGS, Fitted, question_digest
+from pyuqfast.calibration.probing.fitted import question_digest
 from pyuqfast.method.early_stop import is_settled_by_weight
 from pyuqfast.pipeline import probe_fitting as fitting
 from tests.calibration.test_policy import draw
 from tests.models import SMOL, count_tokens, recite, tiny_tokenizer, tiny_writer
+from tests.probes import PATHS, QUESTION, random_probe
 from tests.servers import served
-
-QUESTION = "Is the result football?"
-PATHS = [
-    " So the answer is 18. Or",
-    " It is foot. The answer is 18.",
-    " Q The answer is 5.",
-    " hard to say",
-]
-
-
-def random_probe(model, tokenizer, seen=(), **options):
-    settings = Scorer(model, tokenizer, **{"template": None} | options).score("Q", PATHS).settings
-    weights = np.random.default_rng(0).normal(0, 0.05, (model.config.hidden_size, 2))
-    digests = np.array([*map(question_digest, seen)], np.int64)
-    kept = {name: settings[name] for name in ("model", *SETTINGS) if name in settings}
-    return Probe._of(Fitted([1], weights.astype(np.float32), 0.3, digests, kept, {}))
 
 
 @torch.no_grad()

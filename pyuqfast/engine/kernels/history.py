@@ -1,6 +1,7 @@
 """The memory of convolutions and recurrent layers. csrc/cpu/history.h says what is kept."""
 
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,7 @@ class History:
         self._tree = tree
         self._device = weight.device
         self._graphs = graphs
+        self._has_graphs = False
         self.has_grown = False  # since this was last reset
         self.layout = (
             weight.device,
@@ -67,6 +69,7 @@ class History:
         self._bytes = [0, 0, 0]
         self._slots = [0, 0, 0]
         self._touched = [0, 0, 0]
+        self._expected = [0, 0, 0]
         for slots in self.layout[2].values():
             for kind, (shape, dtype) in zip(_KINDS, slots, strict=False):
                 self._bytes[kind] += math.prod(shape) * dtype.itemsize
@@ -74,7 +77,8 @@ class History:
         window, record, state = self._bytes
         fold = min(max(state // max(record, 1), _LEAST_FOLD), most_fold)
         self._rule = _C.HistoryRule(weight.shape[-1] - 1, self._bytes, _RECENT, fold, _LASTING)
-        self._path_bytes = state and state + (fold + 3 * _RECENT) * record + 2 * _RECENT * window
+        self._of_a_path = 2 * _RECENT, fold + 3 * _RECENT, 1  # slots
+        self._path_bytes = state and sum(map(operator.mul, self._of_a_path, self._bytes))
         self.token_bytes = state // _LASTING if state else window  # beside its keys and values
 
     def share(self, budget: int) -> int | None:
@@ -82,8 +86,22 @@ class History:
         self._rule.budget = max(budget, _LEAST_PATHS * self._path_bytes)
         return self._rule.budget // self._path_bytes if self._path_bytes else None
 
+    def expect(self, branches: int, tokens: int) -> None:
+        """Make room at the next pass for all that a batch will keep, since a move drops graphs.
+
+        `branches` counts its prompts and its paths. On a CPU, a move costs little.
+        """
+        if not self._has_graphs:
+            return
+        if not self._path_bytes:  # With no state, every token has a window.
+            self._expected = [tokens, 0, 0]
+            return
+        branches = min(branches + tokens // _LASTING, self._rule.budget // self._path_bytes)
+        self._expected = [branches * slots for slots in self._of_a_path]
+
     def allow_graphs(self) -> None:
         self._rule.may_run_twice = True
+        self._has_graphs = True
 
     def to_forward(self, wanted: Sequence[int]) -> list[int]:
         return self._rule.to_forward(self._tree, wanted)
@@ -98,15 +116,15 @@ class History:
     def grow(self, spare: float = 0) -> None:
         """To a slot for all that has been planned, and that share more."""
         for kind, touched in enumerate(self._touched):
-            if (needed := int(touched * (1 + spare))) > self._slots[kind]:
+            needed = max(int(touched * (1 + spare)), self._expected[kind])
+            if needed > self._slots[kind]:
                 self._move(kind, range(self._slots[kind]), max(needed, self._slots[kind] * 3 // 2))
                 self.has_grown = True
 
     @property
     def is_too_large_to_idle(self) -> bool:
-        return (
-            sum(map(math.prod, zip(self._touched, self._bytes, strict=True))) > 2 * self._idle_bytes
-        )
+        held = map(max, self._touched, self._expected)
+        return sum(map(operator.mul, held, self._bytes)) > 2 * self._idle_bytes
 
     @property
     def _idle_bytes(self) -> int:
@@ -118,6 +136,7 @@ class History:
         self._rule.budget = self._idle_bytes
         kept = self._rule.compact(self._tree)
         self._rule.budget = budget
+        self._expected = [0, 0, 0]
         for kind, slots in enumerate(kept):
             self._move(kind, slots, len(slots))
             self._touched[kind] = len(slots)

@@ -21,6 +21,7 @@ from pyuqfast.engine.kernels.triton_tiles import PlanAddress
 _BLOCK_TOKENS = 8
 _BLOCK_CHANNELS = 256
 _BLOCK_VALUES = 32
+_WARPS = 4  # With more, Triton has miscompiled such transposed products for Hopper.
 _MOST_PROGRAMS = 128  # for each head and block of its values. They loop over the groups.
 
 
@@ -82,12 +83,12 @@ def recur_kernel(
     PRECISION: tl.constexpr, BLOCK_KEY: tl.constexpr, BLOCK_VALUES: tl.constexpr,
 ):  # fmt: skip
     plan = words + tl.load(words + plan_number)
-    head = tl.program_id(1)
+    head = tl.program_id(0)
     starts = plan + 3 + tl.load(plan) * (WINDOW + 2)
     groups = tl.load(plan + 1)
     r = tl.arange(0, 16)
     k = tl.arange(0, BLOCK_KEY)[None, :]
-    v = tl.program_id(2) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)[None, :]
+    v = tl.program_id(1) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)[None, :]
     is_key = k < KEY_SIZE
     is_value = v < VALUE_SIZE
     RECORD: tl.constexpr = HEADS // GROUP * KEY_SIZE + HEADS * VALUE_SIZE
@@ -100,7 +101,7 @@ def recur_kernel(
     in_state = (head * KEY_SIZE + depth) * STATE_WIDTH + v
     is_state = (depth < KEY_SIZE) & is_value
 
-    for group in range(tl.program_id(0), groups, tl.num_programs(0)):
+    for group in range(tl.program_id(2), groups, tl.num_programs(2)):
         for number in range(tl.load(starts + group), tl.load(starts + group + 1)):
             block = starts + groups + 1 + 7 * number
             slot = tl.load(block).to(tl.int64)
@@ -196,7 +197,7 @@ def recur_kernel(
                 updates.to(kind),
                 (kept[:, None] >= 0) & is_value,
             )
-            is_first = (head % GROUP == 0) & (tl.program_id(2) == 0)
+            is_first = (head % GROUP == 0) & (tl.program_id(1) == 0)
             tl.store(
                 kept_keys + kept[:, None] * RECORD,
                 stored_keys,
@@ -261,9 +262,11 @@ def _recur(*arguments: Any) -> None:
     query, step, skips, states = (arguments[i] for i in (0, 3, 7, 12))
     # Without tensor cores a product needs more registers.
     block = min(block_size(value_size), _BLOCK_VALUES // (2 if query.dtype == torch.float32 else 1))
-    recur_kernel[min(len(query), _MOST_PROGRAMS), heads, triton.cdiv(value_size, block)](
+    # With the groups on the last axis, all the programs of the first group start first. A prompt
+    # is one long group, and most other programs then have nothing to do.
+    recur_kernel[heads, triton.cdiv(value_size, block), min(len(query), _MOST_PROGRAMS)](
         *arguments_of_kernel, query.stride(0), step.stride(0),
         heads, heads // key_heads, key_size, value_size, states.shape[-1], window, skips is None,
         "ieee" if query.dtype == torch.float32 else "tf32", block_size(key_size), block,
-        num_warps=8, num_stages=1,
+        num_warps=_WARPS, num_stages=1,
     )  # fmt: skip

@@ -18,10 +18,10 @@ class Quantised:
 
     data: Tensor  # uint8 [outputs, bytes]
     format: str
-    # FP8's are in float32, for each `scale_width` columns of a row. MXFP4_APART's are its exponents.
+    # FP8's are in float32, for each `scale_width` columns of a row. MXFP4_APART's are exponents.
     scales: Tensor | None = None
     scale_width: int = 0
-    levels: Tensor | None = None  # the 16 signed bytes of the format LEVELS, as uint8
+    levels: Tensor | None = None  # the 16 signed bytes of the format LEVELS, as uint8 on the CPU
 
     def __len__(self) -> int:
         return len(self.data)
@@ -33,8 +33,10 @@ class Quantised:
 
     def chunk(self, count: int, index: int) -> Self:
         """Return one of `count` equal runs of rows."""
-        rows = slice(index * len(self) // count, (index + 1) * len(self) // count)
-        return self._taken(lambda tensor: tensor[rows])
+        return self.rows(slice(index * len(self) // count, (index + 1) * len(self) // count))
+
+    def rows(self, some: slice) -> Self:
+        return self._taken(lambda tensor: tensor[some])
 
     def to(self, device: torch.device) -> Self:
         return self._taken(lambda tensor: tensor.to(device))
@@ -44,11 +46,13 @@ class Quantised:
         if rows is not None:
             some = self._taken(lambda tensor: tensor.index_select(0, rows.flatten()))
             return some.expanded(dtype).view(*rows.shape, -1)
-        if self.scales is not None and self.format == "FP8" and not self.data.is_cpu:
-            scales = self.scales.repeat_interleave(self.scale_width, -1)[:, : self.shape[1]]
-            return (self.data.view(torch.float8_e4m3fn).float() * scales).to(dtype)
         values = self.data.new_empty(self.shape, dtype=dtype)
-        _C.expand(self, values)
+        if self.data.is_cpu:
+            _C.expand(self, values)
+        else:
+            from pyuqfast.engine.kernels import expand_kernel  # which needs Triton
+
+            expand_kernel.expand(self, values)
         return values
 
     def _taken(self, take: Callable[[Tensor], Tensor]) -> Self:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pyuqfast.engine.kernels import checks
+from pyuqfast.engine.kernels import checks, twins
 from pyuqfast.engine.kernels.transfer import packed_size
 from pyuqfast.engine.local.inputs import PassInputs
 from pyuqfast.engine.models.pool import HIDDEN_ROWS, KVPool
@@ -188,5 +188,12 @@ class Graphs:
         self._graphs[key].replay()
         replayed = hidden.index_select(2, slots)
         eagerly()
+        if hidden.is_meta:
+            self._unchecked.discard(key)
+            return True
+        expected = hidden.index_select(2, slots)
+        # NaN in the eager pass is a job's own fault. It proves nothing, so the check is made again.
+        if not expected.isfinite().all():
+            return True
         self._unchecked.discard(key)
-        return hidden.is_meta or checks.is_close(replayed, hidden.index_select(2, slots))
+        return twins.is_close(replayed, expected)

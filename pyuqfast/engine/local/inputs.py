@@ -16,16 +16,17 @@ class Drawn(NamedTuple):
 
     values: Tensor
     places: NDArray[np.int64]
+    rows: NDArray[np.int64]  # of the pass, that get them
 
 
 class PassInputs(NamedTuple):
     columns: NDArray[np.int64]  # tokens, positions and slots
     words: NDArray[np.int32]  # attention's plans, on the Triton route
     has_chains: bool
-    drawn: Drawn | None  # in place of the first tokens
+    drawn: Drawn | None
 
     def arrays(self, extras: Arrays) -> Arrays:
-        return [self.columns, self.words, *extras, *([self.drawn.places] if self.drawn else [])]
+        return [self.columns, self.words, *extras, *(self.drawn[1:] if self.drawn else ())]
 
     def upload(
         self, extras: Arrays, device: torch.device, buffer: Tensor | None = None
@@ -33,6 +34,7 @@ class PassInputs(NamedTuple):
         """Return the columns, the words and `extras` on the device."""
         columns, words, *rest = transfer.upload(self.arrays(extras), device, buffer)
         if self.drawn:
-            tokens = self.drawn.values.index_select(0, rest.pop()).clamp_(min=0)
-            columns[0, : len(tokens)].copy_(tokens)
+            *rest, places, rows = rest
+            tokens = self.drawn.values.index_select(0, places).clamp_(min=0)
+            columns[0].index_copy_(0, rows, tokens.long())
         return columns, words, rest

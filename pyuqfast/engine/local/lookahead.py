@@ -10,7 +10,6 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from pyuqfast.engine.local.inputs import Drawn
 from pyuqfast.engine.local.readout import DRAWN, Readout, Results, Values
 from pyuqfast.engine.local.shared import SharedBackend
 from pyuqfast.engine.local.store import Store
@@ -48,17 +47,22 @@ class Lookahead:
             readout.truncate(start)
         return bool(missing)
 
-    def finish(self, readout: Readout, results: Results) -> Values:
-        """Start the next pass, and only then wait for this step's values."""
+    def start_next_pass(self, readout: Readout, results: Results) -> None:
+        """Forward the drawn tokens, without waiting to learn them."""
         # With drafts, only the host can tell which of the draws the paths go on from.
         room = self._backend.pass_tokens if self._backend.runs_ahead and not readout.drafting else 0
-        reads = np.array(readout.continued[:room], np.int64)
-        parents = [readout.nodes[read] for read in reads.tolist()]
-        nodes = self._lease.step(parents, range(-1, -1 - len(parents), -1))  # no token is negative
-        drawn = Drawn(*results.on_device(reads, DRAWN)) if nodes else None
+        self._reads = np.array(readout.continued[:room], np.int64)
+        parents = [readout.nodes[read] for read in self._reads.tolist()]
+        provisional = range(-1, -1 - len(parents), -1)  # No real token is negative.
+        self._nodes = self._lease.step(parents, provisional)
         self._is_ahead = False
-        self._backend.forward([*nodes, *dict.fromkeys(self._put_off)], drawn)
-        values = results.wait()
-        self._store.tree.rename(nodes, values[reads, DRAWN].astype(np.int64).tolist())
-        self._is_ahead = bool(nodes)
-        return values
+        drawn = None
+        places: dict[int, int] = {}
+        if self._nodes:
+            drawn, among_them = results.on_device(self._reads, DRAWN)
+            places = dict(zip(self._nodes, among_them.tolist(), strict=True))
+        self._backend.forward([*self._nodes, *dict.fromkeys(self._put_off)], drawn, places)
+
+    def learn_draws(self, values: Values) -> None:
+        self._store.tree.rename(self._nodes, values[self._reads, DRAWN].astype(np.int64).tolist())
+        self._is_ahead = bool(self._nodes)

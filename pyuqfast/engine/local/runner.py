@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyuqfast._C import History
+from pyuqfast.engine.device import why_no_triton
 from pyuqfast.engine.kernels import checks
 from pyuqfast.engine.kernels.spec import Spec
 from pyuqfast.engine.kernels.tiles import AttentionShape, HostTiling, NativeTiles, TorchTiles
@@ -42,7 +43,7 @@ class Findings:
 class Pass(NamedTuple):
     nodes: list[int]  # parents first
     read: list[int]  # the places among them whose logits are wanted
-    drawn: Drawn | None = None  # the first nodes' tokens, if only the device knows them yet
+    drawn: Drawn | None = None  # the tokens that only the device knows yet
 
 
 def best_route(model: ModelInfo) -> str:
@@ -50,7 +51,7 @@ def best_route(model: ModelInfo) -> str:
     if model.dtype not in linear.NATIVE_DTYPES:
         return "torch"
     route = model.hardware.route
-    if route == "triton" and (cause := checks.why_no_triton(model.device)):
+    if route == "triton" and (cause := why_no_triton(model.device)):
         checks.warn_of_fallback("its GPU route", cause)
         return "torch"
     return route
@@ -153,6 +154,11 @@ class Runner:
             self._plans.words(tree, nodes, history) if self._plans else (_NO_WORDS, False)
         )
         columns = np.array([tree.tokens(nodes), tree.positions(nodes), nodes])
+        unknown = columns[0] < 0
+        if one.drawn:
+            unknown[one.drawn.rows] = False
+        if unknown.any():  # On a GPU, the embedding would end the process's whole context.
+            raise RuntimeError("A pass holds a token that has not been drawn.")
         inputs = PassInputs(columns, words, has_chains, one.drawn)
         if (
             self._graphs

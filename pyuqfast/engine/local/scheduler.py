@@ -1,6 +1,8 @@
 """The local executor's batch: which jobs are in it, and their shared forward passes."""
 
+import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -37,6 +39,30 @@ class _Entry:
 
     def __init__(self, job: RunningJob) -> None:
         self.job = job
+
+
+class _Load:
+    """What the jobs of a batch need. Admitting one adds to the sums, and counts no other again."""
+
+    def __init__(self, entries: list[_Entry], typical_path: float) -> None:
+        self._typical_path = typical_path
+        self._jobs_by_paths = Counter[int]()
+        self.likely_tokens = 0.0
+        self.most_growth = 0.0
+        for entry in entries:
+            self.add(entry)
+
+    def add(self, entry: _Entry) -> None:
+        self._jobs_by_paths[entry.task.paths] += 1
+        self.likely_tokens += self.likely_tokens_of(entry)
+        self.most_growth += entry.task.growth(np.inf)
+
+    def likely_tokens_of(self, entry: _Entry) -> float:
+        return entry.lease.size + entry.task.growth(self._typical_path)
+
+    def paths(self, up_to: float = np.inf) -> int:
+        """Count the paths of the jobs that have no more than so many."""
+        return sum(paths * jobs for paths, jobs in self._jobs_by_paths.items() if paths <= up_to)
 
 
 def _or_fault(function: Callable[[Any], object], argument: Any) -> Any:
@@ -80,6 +106,7 @@ class Scheduler:
         self._last_prompt: list[Lease] = []  # outlives its job, so the next finds their preamble
         self._root = store.tree.new_root()
         self._uses_cache = False
+        self._take: Take = lambda: None  # of this turn of the loop
         self._lookahead: Lookahead | None = None
         if isinstance(backend, SharedBackend) and backend.runs_ahead:
             self._lookahead = Lookahead(backend, store)
@@ -96,30 +123,44 @@ class Scheduler:
 
     def fill(self, take: Take) -> None:
         """Admit jobs: first those that wait, and then new ones."""
+        self._take = take
+        load = functools.cache(lambda: _Load(self._active, self._typical_path))
         passed = new_tokens = 0
         while new_tokens < self._width * tasks.TOKENS_PER_PATH:
-            if self._in_order and self._paths(up_to=np.inf) >= self._width:
+            if self._in_order and (load().paths() if new_tokens else self._paths()) >= self._width:
                 break
-            if passed == len(self._waiting):
-                if (job := take()) is None:
-                    break
-                self._waiting.append(_Entry(job))
-                self._new_task(self._waiting[-1])
+            if passed == len(self._waiting) and not self._take_a_job():
+                break
             entry = self._waiting[passed]
             # Much larger jobs do not count against this one, or one of them would shut it out.
-            if self._paths(up_to=2 * entry.task.paths) >= self._width:
+            if load().paths(up_to=2 * entry.task.paths) >= self._width:
                 passed += 1
                 continue
             with self._store.locked():
-                if not self._admit(entry):
+                if not self._admit(entry, load()):
                     break
             is_given = isinstance(entry.work, requests.TokenStatsRequest)  # and forwarded at once
             new_tokens += entry.lease.size + (entry.work.most_tokens if is_given else 0)
 
-    def _paths(self, up_to: float) -> int:
-        return sum(entry.task.paths for entry in self._active if entry.task.paths <= up_to)
+    def _take_a_job(self) -> bool:
+        """Run a new job up to its first request, and let it wait."""
+        if (job := self._take()) is None:
+            return False
+        self._waiting.append(_Entry(job))
+        self._new_task(self._waiting[-1])
+        return True
 
-    def _admit(self, entry: _Entry) -> bool:
+    def _prepare_next_batch(self) -> None:
+        """Render and tokenise the next jobs' prompts, while the device runs this step."""
+        paths = sum(entry.task.paths for entry in self._waiting)
+        most = min(self._width, max(self._paths(), 1))
+        while paths < most and self._take_a_job():
+            paths += self._waiting[-1].task.paths
+
+    def _paths(self) -> int:
+        return sum(entry.task.paths for entry in self._active)
+
+    def _admit(self, entry: _Entry, load: _Load) -> bool:
         """Move a waiting job into the batch, and return whether there was room for it."""
         store = self._store
         prefix = entry.work.prefix
@@ -132,18 +173,20 @@ class Scheduler:
         entry.readings = {} if self._backend.incremental else None
         entry.prompt = entry.lease.enter(prefix)
         entry.later_prompts = set()
-        batch = [*self._active, entry]
-        expected = sum(e.lease.size + e.task.growth(self._typical_path) for e in batch)
+        expected = load.likely_tokens + load.likely_tokens_of(entry)
         if self._active and expected + entry.task.known_tokens() > self._max_tokens:
             store.release(entry.lease)
             return False
         entry.task.begin(entry.lease, entry.prompt, entry.readings)
         self._waiting.remove(entry)
         self._active.append(entry)
-        at_most = len(store.tree) - len(store.cached) + sum(e.task.growth(np.inf) for e in batch)
+        load.add(entry)
+        at_most = len(store.tree) - len(store.cached) + load.most_growth
         cache = store.capacity if self._uses_cache else len(store.cached)
         store.pool.expected_slots = int(min(at_most, self._max_tokens)) + cache + self._draft_rows
         store.pool.budget = self._max_tokens + cache + self._draft_rows
+        if history := store.pool.history:
+            history.expect(len(self._active) + load.paths(), store.pool.expected_slots)
         return True
 
     def _preempt(self, entries: list[_Entry]) -> None:
@@ -201,9 +244,12 @@ class Scheduler:
             with self._model.inference():
                 results = readout.launch(self._backend)
                 if self._lookahead:
-                    values = self._lookahead.finish(readout, results)
-                else:
-                    values = results.wait()
+                    self._lookahead.start_next_pass(readout, results)
+            if self._lookahead:
+                self._prepare_next_batch()
+            values = results.wait()
+            if self._lookahead:
+                self._lookahead.learn_draws(values)
             self._model.watch.check_files()  # in case it was written during the pass
             return values
         except (MemoryError, RuntimeError) as error:

@@ -1,7 +1,7 @@
 """The shared backend: every node of the token tree goes through the model once."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from torch import Tensor
@@ -39,10 +39,18 @@ class SharedBackend:
         """Whether launching a pass leaves the host free while the device works."""
         return self.runner.has_graphs
 
-    def forward(self, nodes: list[int], drawn: Drawn | None) -> None:
-        """Start the passes that give these nodes their hidden rows."""
-        for number, one in enumerate(self._passes(nodes, None)):
-            self.runner.run(one._replace(drawn=None if number else drawn), [])
+    def forward(self, nodes: list[int], values: Tensor | None, places: Mapping[int, int]) -> None:
+        """Start the passes that give these nodes their hidden rows.
+
+        A node that has one of the `places` takes its token from there among the `values`. It may be
+        anywhere in any pass, since recurrent layers may need ancestors to be forwarded first.
+        """
+        for one in self._passes(nodes, None):
+            rows = [row for row, node in enumerate(one.nodes) if node in places]
+            if rows and values is not None:
+                own = np.array([places[one.nodes[row]] for row in rows])
+                one = one._replace(drawn=Drawn(values, own, np.array(rows)))
+            self.runner.run(one, [])
 
     def row_keys(self, nodes: list[int], ends: list[int]) -> list[int]:
         return nodes

@@ -67,8 +67,8 @@ def widened(loaded: Any, auto: Any) -> Any:
 
 def float32_twin(model: Any) -> Any:
     """Return a model that computes in float32 on the weights of `model`, in whatever format."""
-    is_causal = type(model) is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
-    auto = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+    causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    auto = AutoModelForCausalLM if type(model) is causal else AutoModelForImageTextToText
     return _rebuilt(model, auto, torch.float32, model.device, lambda _, weight: weight)
 
 
@@ -87,7 +87,7 @@ def quantised(loaded: Any, auto: Any, dtype: torch.dtype, device: torch.device) 
         return result
 
     model = _rebuilt(loaded, auto, dtype, device, convert)
-    is_kept = device_of(device).reads_gguf
+    is_kept = device_of(device).reads_quantised()
     formats = f"Q8_0, quantised as it was loaded{'' if is_kept else ', and then expanded'}"
     tensors += [buffer.clone() for buffer in stored.saved_buffers(loaded).values()]
     stored.note_origin(model, loaded.name_or_path, tensors, formats, quantize="q8_0")
@@ -150,7 +150,7 @@ def _rebuilt(
         is_transposed = stored_experts.is_transposed(module, own)
         return Stored([convert(name, weight.mT if is_transposed else weight)])
 
-    keeps_formats = device_of(device).reads_gguf
+    keeps_formats = device_of(device).reads_quantised()
     stored.fill(model, read, loaded.name_or_path, device, keeps_formats=keeps_formats)
     if not stored.is_of_a_known_family(model.config):
         _check_that_it_runs(model, device)

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from pyuqfast.engine.kernels import checks
+from pyuqfast.engine.kernels.check_cases import Product
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.engine.models.linear import is_plain_weight
 
@@ -25,7 +26,18 @@ def can_be_grouped(model: ModelInfo) -> bool:
         is_plain = all(is_plain_weight(x) and x.dtype == model.dtype for x in weights)
         if not is_plain or any(vars(block).get(name) for name in _NOT_COVERED):
             return False
-    return bool(blocks) and checks.passes("experts", model.device, model.dtype)
+    cases = set()
+    for block in blocks:
+        for name, weight in block.named_parameters():
+            if weight.dim() == 3:
+                outputs, inputs = (weight.mT if block.is_transposed else weight).shape[1:]
+                pairs = (
+                    1 if name == "down_proj" else getattr(model.config, "num_experts_per_tok", 2)
+                )
+                cases.add(Product(inputs, outputs, pairs, block.has_bias, 0, block.is_transposed))
+    return bool(blocks) and all(
+        checks.passes("experts", model.device, model.dtype, x) for x in cases
+    )
 
 
 def _forward(block: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:

@@ -74,7 +74,7 @@ def load(
     text.tie_word_embeddings = is_tied and not any(x.endswith("lm_head.weight") for x in tensors)
     model = stored.empty_model(text, dtype)
     reader = _Reader(tensors, block, name, device)
-    stored.fill(model, reader, name, device, keeps_formats=device_of(device).reads_fp8)
+    stored.fill(model, reader, name, device, keeps_formats=device_of(device).reads_quantised())
     idle = getattr(model.model, "_keys_to_ignore_on_load_unexpected", None) or ()
     unread = [key for key in reader.unread if not any(re.search(x, key) for x in idle)]
     unused_weights.refuse(name, unread, config)
@@ -98,20 +98,19 @@ class _Reader:
         embeddings = (key for key in tensors if key.endswith(_EMBEDDINGS) and "mtp" not in key)
         embedding = next(embeddings, f"model.{_EMBEDDINGS[0]}")
         self._prefix = re.sub(r"\w+\.weight$", "", embedding)
-        self._is_native = device_of(device).route == "native"
-        self.is_kept = device_of(device).reads_fp8
+        self.is_kept = device_of(device).reads_quantised()
         self.unread = set(tensors)
         self.hashes: list[Tensor] = []  # of what has been read, which may then leave the host
 
     def __call__(self, name: str) -> Stored | None:
         if not name.startswith("model."):
             key = next((x for x in self._tensors if x.endswith(name)), None)
-            return Stored([self._weight(key, may_be_kept=self._is_native)]) if key else None
+            return Stored([self._weight(key)]) if key else None
         own = self._prefix + name.removeprefix("model.")
         keys = [own, own.replace(".mlp.", ".block_sparse_moe.")]
         keys += [own.replace(new, old) for new, old in _OLDER_NAMES.items()]
         if key := next((x for x in keys if x in self._tensors), None):
-            return Stored([self._weight(key, may_be_kept=self._is_native or "embed" not in key)])
+            return Stored([self._weight(key)])
         stems = [x.rpartition(".")[0] for x in keys[:2]]
         ending = own.rpartition(".")[2]
         parts = [self._experts(stems, names.split()) for names in _OF_ONE_EXPERT.get(ending, ())]
@@ -126,7 +125,7 @@ class _Reader:
         numbered = sorted(
             (int(found[1]), x) for x in self._tensors if (found := pattern.fullmatch(x))
         )
-        each: list[Any] = [self._weight(key, may_be_kept=True) for _, key in numbered]
+        each: list[Any] = [self._weight(key) for _, key in numbered]
         if not all(isinstance(one, Quantised) for one in each):
             return torch.stack(
                 [x.expanded(torch.float32) if isinstance(x, Quantised) else x for x in each]
@@ -140,7 +139,7 @@ class _Reader:
         self.hashes.append(torch.tensor([*bytes.fromhex(hash_of(values))], dtype=torch.uint8))
         return values
 
-    def _weight(self, key: str, *, may_be_kept: bool) -> Weight:
+    def _weight(self, key: str) -> Weight:
         values = self._read(key)
         if values.itemsize > 1:
             return values
@@ -159,7 +158,7 @@ class _Reader:
         if scales.shape[-2:] != (-(-rows // max(height, 1)), -(-columns // width)):
             raise ValueError(f"{of_scales} in {self._name} does not fit its weight")
         scales = scales.repeat_interleave(height, -2)[..., :rows, :]
-        if may_be_kept and columns % FORMATS["FP8"][0] == width % FORMATS["FP8"][0] == 0:
+        if columns % FORMATS["FP8"][0] == width % FORMATS["FP8"][0] == 0:
             return Quantised(
                 values.view(torch.uint8).flatten(0, -2),
                 "FP8",

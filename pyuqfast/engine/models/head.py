@@ -46,7 +46,7 @@ class Head:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         if self.native or isinstance(self.weight, Quantised) or self.weight.dtype != hidden.dtype:
-            return self.finish(linear.native(hidden, self.weight, self.bias, torch.float32))
+            return self.finish(linear.product(hidden, self.weight, self.bias, torch.float32))
         return self.finish(nn.functional.linear(hidden, self.weight, self.bias))
 
     @property

@@ -41,6 +41,19 @@ def native(
     return output
 
 
+def product(
+    x: Tensor, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """The same for a stored weight on any device. Only a CPU heeds `dtype`."""
+    if x.is_cpu:
+        return native(x, weight, bias, dtype)
+    if isinstance(weight, Tensor):
+        return nn.functional.linear(x, weight, bias)
+    from pyuqfast.engine.kernels import gpu_products  # which needs Triton
+
+    return gpu_products.linear(x, weight, bias)
+
+
 def use_native_kernel(modules: Iterable[Any]) -> str:
     """Give a view's linear layers our kernel. Return what runs them, and why."""
     layers = [m for m in modules if type(m) in (nn.Linear, Conv1D) and "forward" not in vars(m)]

@@ -24,7 +24,8 @@ class KVPool:
         self.history: History | None = None  # of the layers that have no keys and values
         self.expected_slots = 0  # allocated at once, since growing copies the pool
         self.budget = 0  # the slots that a full batch needs
-        self._has_grown = False
+        self._has_grown = False  # beyond the size that it got when a call first needed it
+        self._idle_slots = 0  # that it kept when it last shrank
         self.graphs: WeakSet[Any] = WeakSet()  # sets of graphs that hold the addresses of `layers`
         self._tree = tree
         self._stream: torch.cuda.Stream | None = None
@@ -89,7 +90,7 @@ class KVPool:
                 used = min(slots, self._tree.slots)
                 new[:, :, :used] = in_use(old)[:, :, :used]
             self.layers[number] = new
-            self._has_grown = self._has_grown or old is not None
+            self._has_grown = self._has_grown or slots > self._idle_slots
             self.follow_last_step()
         return self.layers[number]
 
@@ -122,6 +123,7 @@ class KVPool:
         old = self.layers
         self.layers = {}
         self.expected_slots = 0
+        self._idle_slots = len(slots)
         self._drop_graphs()
         if self.history:
             self.history.compact()

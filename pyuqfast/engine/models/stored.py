@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from pyuqfast.engine.device import device_of
+from pyuqfast.engine.kernels import checks
 from pyuqfast.engine.kernels.quantised import Quantised
 from pyuqfast.engine.kernels.spec import Stored, Weight
 from pyuqfast.engine.models import linear, stored_experts
@@ -31,23 +32,22 @@ class Origin(NamedTuple):
     quantize: str | None = None  # the option that it was loaded with
 
 
-def _product(x: Tensor, weight: Weight) -> Tensor:
-    if x.is_cpu:
-        return linear.native(x, weight, None)
-    return x @ (weight.expanded(x.dtype) if isinstance(weight, Quantised) else weight).T
-
-
 class StoredLinear(nn.Module):
     def __init__(self, weight: Stored, bias: nn.Parameter | None) -> None:
         super().__init__()
         self.weight = weight
         self.bias = bias
+        # On the weight's device, since a CUDA graph can hold no transfer.
+        first = weight.parts[0]
+        device = first.data.device
+        _, rows, columns = weight
+        self._inputs = None if columns is None else columns.argsort().to(device)
+        self._outputs = None if rows is None else rows.to(device)
 
     def forward(self, x: Tensor) -> Tensor:
-        parts, rows, columns = self.weight
-        x = x if columns is None else x[..., columns.argsort()]
-        y = torch.cat([_product(x, part) for part in parts], -1)
-        y = y if rows is None else y[..., rows]
+        x = x if self._inputs is None else x.index_select(-1, self._inputs)
+        y = torch.cat([linear.product(x, part) for part in self.weight.parts], -1)
+        y = y if self._outputs is None else y.index_select(-1, self._outputs)
         return y if self.bias is None else y + self.bias
 
 
@@ -145,6 +145,14 @@ def fill(
     elif is_tied:
         head.weight = embedding.weight
     model.to(device)
+    if device.type == "cuda":
+        checks.require_expansion(quantised_weights(model), device, dtype)
+
+
+def quantised_weights(model: nn.Module) -> list[Quantised]:
+    held = [value for module in model.modules() for value in vars(module).values()]
+    parts = [part for weight in held if isinstance(weight, Stored) for part in weight.parts]
+    return [weight for weight in [*held, *parts] if isinstance(weight, Quantised)]
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -163,7 +171,7 @@ def _stored_form(module: Any, weights: dict[str, Stored], dtype: torch.dtype) ->
     if isinstance(module, nn.Embedding):
         (table,) = weights["weight"].parts
         return StoredEmbedding(table, dtype, getattr(module, "embed_scale", None))
-    return stored_experts.StoredExperts(weights, module, _product)
+    return stored_experts.StoredExperts(weights, module)
 
 
 def is_widened(own: torch.dtype, dtype: torch.dtype, device: torch.device) -> bool:

@@ -161,9 +161,10 @@ async def _lists_along_a_prompt(served: Served, words: Tokens) -> bool:
             listings = await dialect.attempt_along(prompt, rows, 1)
             if not listings or not listings[-1].logprobs:
                 return False
+            along = listings[0]
         (plain,) = await dialect.attempt([long[:first]], Generation(named=rows[0]))
         found, expected = (
-            x[0].logprobs.get(long[first], -math.inf) for x in (listings, plain.listings)
+            x.logprobs.get(long[first], -math.inf) for x in (along, plain.listings[0])
         )
         return abs(found - expected) < _SAME
     return False

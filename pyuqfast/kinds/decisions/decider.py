@@ -6,7 +6,6 @@ A question's prompt depends on that question alone, so questions never see each 
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from pyuqfast.engine.requests import Bounds, Job, Query, ScoreRequest
 from pyuqfast.errors import ModelError
 from pyuqfast.estimate import Decision, Estimate, Usage
 from pyuqfast.kinds.answer import AnswerReader
+from pyuqfast.kinds.decisions.frame import Frame, once
 from pyuqfast.kinds.decisions.probabilities import unfitted, with_probabilities
 from pyuqfast.kinds.decisions.questions import Option, TypedQuestion
 from pyuqfast.method import events
@@ -30,7 +30,6 @@ from pyuqfast.prompts.vocabulary import Vocabulary, common_length
 # From so many options on, the question comes first, so that all inputs share its list. Otherwise
 # the input comes first, so that all questions share that.
 _QUESTION_FIRST = 5
-_MARKER = "Zq7marker"
 _LEAST_LOGPROB = -1e4
 _TOLERANCE = 0.01  # on a server. It is relative, since a policy also reads the unlikely options.
 _OPTIONS_IN_A_STEP = 1024  # that are prepared, or scored, before other jobs get a turn
@@ -74,20 +73,11 @@ class _Options:
         return [bounds.high for bounds in events.answer_logprobs(found, self._names)]
 
 
-# Rows end on the same cue, so all the inputs of a batch share these.
-_KNOWN_OPTIONS = WeakKeyDictionary[Vocabulary, dict[object, _Options]]()
-_MOST_KNOWN = 1024
-
-
 def _options_after(vocabulary: Vocabulary, question: TypedQuestion, row: _Row) -> _Options:
-    known = _KNOWN_OPTIONS.setdefault(vocabulary, {})
+    """Rows end on the same cue, so all the inputs of a batch share these."""
     tail = tuple(row.stem[-TAIL // 2 :])
-    key = question.digest, tail, row.gap
-    if (options := known.get(key)) is None:
-        if len(known) >= _MOST_KNOWN:
-            known.clear()
-        options = known[key] = _Options(vocabulary, question, tail, row.gap)
-    return options
+    key = _Options, question.digest, tail, row.gap
+    return once(vocabulary, key, lambda: _Options(vocabulary, question, tail, row.gap))
 
 
 class _Scored(NamedTuple):
@@ -153,35 +143,40 @@ class Decider:
         self._system = system
         self._text = member.prompter.quoted(text)
         member.prompter.refuse_far_too_long("The input", text)
-        frame = member.prompter.frame(_MARKER, system)
-        self._opening, _, closing = frame.text.rpartition(_MARKER)
-        self._is_chat = bool(frame.messages)
-        thoughts = member.thoughts
-        self._closing = closing + thoughts.skipped(frame.text) if self._is_chat else "\n"
+        self._frame = Frame.of(member, system)
         self._input_first: list[int] | None = None
 
     def _tokens(self, text: str) -> list[int]:
         prompter = self._member.prompter
-        text = self._opening + text
+        text = self._frame.opening + text
         prompter.refuse_far_too_long(_WHAT, text)
-        tokens = self._vocabulary.encode(text) if self._is_chat else prompter.plain_tokens(text)
+        tokens = (
+            self._vocabulary.encode(text) if self._frame.is_chat else prompter.plain_tokens(text)
+        )
         self._vocabulary.check(tokens)
         return tokens
 
-    def _row(self, question: TypedQuestion, order: Sequence[Option]) -> _Row:
-        before, after = map(self._member.prompter.quoted, _around_the_input(question, order))
+    def _rows(self, question: TypedQuestion, n_orders: int) -> list[_Row]:
+        def texts() -> list[list[str]]:
+            around = (_around_the_input(question, order) for order in orders(question, n_orders))
+            return [[*map(self._member.prompter.quoted, both)] for both in around]
+
+        known = once(self._vocabulary, (_Row, question.digest, n_orders), texts)
+        return [self._row(question, before, after) for before, after in known]
+
+    def _row(self, question: TypedQuestion, before: str, after: str) -> _Row:
+        closing = self._frame.closing + _CUES[question.type]
         if _is_question_first(question):
-            head = self._tokens(before.rstrip())
+            listing = before.rstrip()
+            head = once(self._vocabulary, (self._frame, listing), lambda: self._tokens(listing))
             rest = f" {self._text}{after}"
         else:
             head = self._input_first = self._input_first or self._tokens(before + self._text)
             rest = after
         self._member.prompter.refuse_far_too_long(_WHAT, rest)
-        rest += self._closing + _CUES[question.type]
+        rest += closing
         if BREAK in self._text:  # a join would read the end of the input again, without the break
-            tokens = self._tokens(
-                before + self._text + after + self._closing + _CUES[question.type]
-            )
+            tokens = self._tokens(before + self._text + after + closing)
             shared = common_length([head[:-TAIL], tokens])
             return _Row(tokens[:shared], tokens[shared:])
         keep, more = self._vocabulary.join(head[-TAIL:], rest)
@@ -217,7 +212,7 @@ class Decider:
                 rows, count = yield from self._paths(question, sampling)
                 drawn += count
             else:
-                rows = [self._row(question, order) for order in orders(question, n_orders)]
+                rows = self._rows(question, n_orders)
             for row in rows:
                 by_prefix.setdefault(tuple(row.prefix), []).append(self._ready(name, question, row))
             prepared += len(rows) * len(question.options)

@@ -18,15 +18,22 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from pyuqfast.engine.kernels import attention_kernel, expert_kernel, history_kernels, layer_kernels
-from pyuqfast.engine.kernels.quantised import Quantised
+from pyuqfast.engine.kernels import (
+    attention_kernel,
+    expand_kernel,
+    expert_kernel,
+    history_kernels,
+    layer_kernels,
+)
+from pyuqfast.engine.kernels.quantised import FORMATS, Quantised
 from pyuqfast.engine.kernels.spec import Filter, Norm, Recurrent, RecurrentShape
 from pyuqfast.engine.kernels.tiles import AttentionShape, LayerAttention
 from pyuqfast.engine.kernels.triton_tiles import TritonPlans
 
 SHARED_BYTES = 99 << 10  # the least that a block may have since Ampere
 MOST_SPILLED_BYTES = 96  # ptxas may spill a few registers by choice, to fit one more block
-MOST_FOR_EXACT_STATES = 256  # the recurrence in float32 holds a state beside its products
+# The recurrence holds a state beside its products, in the registers of four warps.
+MOST_FOR_STATES = {torch.bfloat16: 192, torch.float16: 192, torch.float32: 2304}
 SHAPES = {
     "Llama-3-8B": AttentionShape(32, 8, 128, 128, 0, 0.0, False),
     "SmolLM2-1.7B": AttentionShape(32, 32, 64, 64, 0, 0.0, False),
@@ -68,6 +75,11 @@ def launches(shape, dtype, *, every_kernel):
             torch.empty(2048, 4096, dtype=torch.uint8), "FP8", torch.empty(2048, 32), 128
         )
         groups.product(rows.new_empty(tokens, 4096), fp8)
+    for kind, (size, size_in_bytes) in FORMATS.items():
+        data = torch.empty(64, 4096 // size * size_in_bytes, dtype=torch.uint8)
+        scales = {"FP8": torch.empty(64, 32), "MXFP4_APART": data}.get(kind)
+        weight = Quantised(data, kind, scales, 128, torch.zeros(16, dtype=torch.uint8))
+        expand_kernel.expand(weight, rows.new_empty(64, 4096), slots[:3] if "K" in kind else None)
     for sizes in (True, 32, 16, 128, 128), (False, 48, 1, 128, 64):  # Qwen3.5's and Granite 4's
         channels, heads = 2 * (sizes := RecurrentShape(*sizes)).keys + sizes.values, rows[0]
         taps, given = Filter(rows.new_empty(channels, 1, 4), None), rows.new_empty(16, 2 * channels)
@@ -116,8 +128,8 @@ def main():
                 cores = re.search(r"wgmma|mma(?=\.sync)|$", binary.asm["ptx"])[0] or "no"
                 cells = binary.name, name, str(dtype)[6:], f"sm_{architecture}", registers, spills
                 print(f"| {' | '.join(map(str, (*cells, shared >> 10, cores)))} |", flush=True)
-                is_exact = binary.name == "recur_kernel" and dtype == torch.float32
-                most = MOST_FOR_EXACT_STATES if is_exact else MOST_SPILLED_BYTES
+                is_recurrent = binary.name == "recur_kernel"
+                most = MOST_FOR_STATES[dtype] if is_recurrent else MOST_SPILLED_BYTES
                 faults += spills > most or shared > SHARED_BYTES
     return bool(faults)
 

@@ -5,6 +5,8 @@ import pytest
 from benchmarks import decode_step
 from pyuqfast.engine.device import Device
 from pyuqfast.engine.kernels import triton_tiles
+from tests.engine.local.test_scheduler import sampling_job
+from tests.models import ids
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +29,23 @@ def test_the_count_sees_a_head_and_a_prompt_that_are_read_again(monkeypatch):
     step = decode_step.count()
     assert (step.uploads, step.launches > 12, step.weight_passes > 1.2) == (5, True, True)
     assert step.key_value_bytes > step.least_bytes
+
+
+@pytest.mark.parametrize(("prompts", "paths", "tokens"), [(1, 16, 768), (8, 4, 200)])
+def test_a_hybrids_first_call_keeps_the_graphs_that_it_captures(prompts, paths, tokens):
+    device = decode_step.Device("random-hybrid")
+    pool = device.executor.store.pool
+
+    def captures_that_are_dropped():
+        device.captures = 0
+        jobs = (sampling_job(prefix, paths, 96, ()) for prefix in ids(*[tokens] * prompts))
+        with device.running():
+            list(device.executor.run(jobs))
+        return device.captures - sum(len(graphs._graphs) for graphs in pool.graphs)
+
+    assert captures_that_are_dropped() == 0
+    device.executor.store.shrink()  # as after an idle minute
+    assert captures_that_are_dropped() == 0
 
 
 def test_score_is_one_graph():

@@ -5,7 +5,9 @@ import torch
 from torch.testing import assert_close
 
 from pyuqfast.engine.kernels import checks, history, history_kernels
+from pyuqfast.engine.kernels.check_cases import Recall
 from pyuqfast.engine.kernels.spec import RecurrentShape
+from pyuqfast.engine.local.runner import Pass
 from tests.engine.gpu.stand_ins import DEVICE, ON_GPU, mutate, triton_engine, use_graphs
 from tests.engine.local.test_hybrids import assert_greedy
 from tests.hybrids import HYBRIDS, hybrid
@@ -14,7 +16,8 @@ from tests.ops.contract import every_dtype
 
 NARROW = {"num_attention_heads": 2, "num_key_value_heads": 1}
 NARROW |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "mamba_n_heads": 2}
-DELTA, MAMBA = RecurrentShape(True, 2, 1, 24, 40), RecurrentShape(False, 4, 2, 16, 8)
+DELTA = Recall(RecurrentShape(True, 2, 1, 24, 40), 128, 4, True)
+MAMBA = Recall(RecurrentShape(False, 4, 2, 16, 8), 96, 4, True)
 
 
 def assert_scores(name, tokens):
@@ -39,9 +42,26 @@ def test_it_does_over_a_thousand_tokens(name):
 
 
 @every_dtype
-@pytest.mark.parametrize("shape", [DELTA, MAMBA, None])
-def test_the_check_on_first_use_passes(shape, dtype, unchecked):
-    assert checks.passes("history", DEVICE, dtype, shape, 4)
+@pytest.mark.parametrize("case", [DELTA, MAMBA, Recall(None, 48, 3, False)])
+def test_the_check_on_first_use_passes(case, dtype, unchecked):
+    assert checks.passes("history", DEVICE, dtype, case)
+
+
+def test_drawn_tokens_go_to_their_own_rows_when_ancestors_are_forwarded_again(monkeypatch):
+    use_graphs(monkeypatch)
+    engine = triton_engine(model := hybrid("qwen3_5", **NARROW), draft_rows=0)
+    (prefix,) = ids(40)
+    how = {"n_paths": 1, "max_new_tokens": 3, "temperature": 0, "stop_token_ids": ()}
+    for prompt in prefix, prefix[:12]:
+        assert_greedy(model, prompt, *engine.sample(prompt, **how))
+
+
+def test_the_host_refuses_a_token_that_was_never_drawn():
+    engine = triton_engine(hybrid("qwen3_5", **NARROW))
+    runner = engine._executor._backend().runner
+    nodes = runner.store.tree.step([runner.store.tree.new_root()], [-1])
+    with pytest.raises(RuntimeError, match="has not been drawn"):
+        runner.run(Pass(runner.to_forward(nodes), [0]), [])
 
 
 @pytest.mark.parametrize(
@@ -73,4 +93,4 @@ MUTANTS = {
 def test_a_mutant_fails_the_check_on_first_use(name, monkeypatch, tmp_path, unchecked):
     mutate(monkeypatch, tmp_path, history_kernels, *MUTANTS[name])
     with pytest.warns(RuntimeWarning, match="its history kernel, because its numbers differ"):
-        assert not checks.passes("history", DEVICE, torch.float32, DELTA, 4)
+        assert not checks.passes("history", DEVICE, torch.float32, DELTA)

@@ -10,11 +10,12 @@ import torch
 from torch.testing import assert_close
 
 from pyuqfast import Engine, Scorer
-from pyuqfast.engine.device import Device
+from pyuqfast.engine.device import Cpu, Device
 from pyuqfast.engine.kernels import transfer, triton_tiles
-from pyuqfast.engine.local import graphs, runner
+from pyuqfast.engine.local import graphs, readout, runner
 from pyuqfast.engine.models import pool
-from pyuqfast.engine.requests import HiddenMeansRequest
+from pyuqfast.engine.requests import HiddenMeansRequest, Query, ScoreRequest
+from tests.engine.gpu import stand_ins
 from tests.engine.gpu.stand_ins import DEVICE, ON_GPU, triton_engine, use_graphs
 from tests.engine.local.test_device_discipline import Watch
 from tests.engine.local.test_scheduler import sampling_job
@@ -198,7 +199,7 @@ def graphs_kept_when_the_pool_moves(monkeypatch):
 @pytest.mark.long
 def test_a_mutant_is_caught(replays, monkeypatch, fault):
     fault(monkeypatch)
-    monkeypatch.setattr(graphs.checks, "is_close", lambda *_: True)  # so that nothing falls back
+    monkeypatch.setattr(graphs.twins, "is_close", lambda *_: True)  # so that nothing falls back
     engine = triton_engine(model := tiny(**SMALL))
     with pytest.raises(AssertionError, match="not close"):
         for _ in range(2):
@@ -256,16 +257,46 @@ def test_the_rows_that_pad_a_bucket_hold_no_leftover_memory(replays, monkeypatch
 
 
 def test_a_graph_that_gives_nan_fails_its_check(replays, monkeypatch):
-    run = runner.Runner._whole_trunk
+    kind = torch.cuda.CUDAGraph if ON_GPU else stand_ins.Recording
+    replay = kind.replay
 
-    def spoilt(self, *arguments):
-        run(self, *arguments)
-        self.store.pool.layers[pool.HIDDEN_ROWS].fill_(torch.nan)
+    def spoilt(graph):
+        replay(graph)
+        engine._executor.store.pool.layers[pool.HIDDEN_ROWS].fill_(torch.nan)
 
-    monkeypatch.setattr(runner.Runner, "_whole_trunk", spoilt)
+    monkeypatch.setattr(kind, "replay", spoilt)
     engine = triton_engine(model := tiny(**SMALL))
     with pytest.warns(RuntimeWarning, match="CUDA graphs, because its numbers differ"):
         assert_scores_are_right(engine, model)
+
+
+def test_one_jobs_nan_in_a_first_replay_fails_that_job_and_leaves_the_graphs_on(replays):
+    model = tiny(**SMALL)
+    engine = triton_engine(model, prefix_cache_tokens=0)
+    engine.score(*ids(40), [[]], [[3]])  # after which the pool has stopped growing
+    engine.score(*REQUESTS[0])
+    model.get_input_embeddings().weight.data[0] = torch.nan
+    replays.clear()
+    with pytest.raises(ValueError, match="NaN"):
+        engine.score([5, 0, 6], [[]], [[3]])
+    assert replays
+    assert_scores_are_right(engine, model)
+    assert engine._executor._runner.has_graphs
+
+
+def test_the_next_batch_is_prepared_before_the_host_waits_for_this_one(replays, monkeypatch):
+    monkeypatch.setattr(Device, "paths_per_step", 2)
+    monkeypatch.setattr(Cpu, "paths_per_step", 2)
+    engine, events, wait = triton_engine(tiny(**SMALL)), [], readout.Results.wait
+    engine.score(*REQUESTS[0])
+    monkeypatch.setattr(readout.Results, "wait", lambda self: events.append("wait") or wait(self))
+
+    def job(prefix):
+        events.append("prepare")
+        yield ScoreRequest(prefix, [[]], [[Query([3])]])
+
+    list(engine._executor.run(map(job, ids(2, 3, 4, 5, 6, 7))))
+    assert events[:8] == ["prepare"] * 4 + ["wait", "prepare", "prepare", "wait"]
 
 
 @pytest.mark.skipif(ON_GPU, reason="it stands in for torch's graphs")

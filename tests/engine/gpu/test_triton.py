@@ -1,5 +1,6 @@
 """The Triton kernels against float64: in the interpreter, or on a GPU if there is one."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -15,7 +16,6 @@ from pyuqfast import _C
 from pyuqfast.engine.kernels import (
     attention_kernel,
     chain_kernel,
-    checks,
     expert_kernel,
     layer_kernels,
     triton_tiles,
@@ -312,7 +312,7 @@ def test_a_mutant_of_another_kernel_is_caught(name, monkeypatch, tmp_path):
         ("attention", attention_kernel, "tl.trans(keys)", "tl.nothing(keys)", "failed with"),
         ("attention", chain_kernel, *OTHER_MUTANTS["a chain sees ahead"][2:], "numbers differ"),
         ("layer", layer_kernels, "(below - above)", "(above - below)", "numbers differ"),
-        ("experts", expert_kernel, "if BIASED:", "if False:", "numbers differ"),
+        ("experts", expert_kernel, "pair // PAIRS_PER_ROW", "0 * pair", "numbers differ"),
     ],
 )
 @pytest.mark.long
@@ -328,7 +328,7 @@ def test_a_kernel_that_is_wrong_on_the_device_gives_way_to_torch(
 
 def test_info_says_when_triton_is_missing(cli, monkeypatch):
     assert "not used" not in cli("info")[1]
-    monkeypatch.setattr(checks.importlib.util, "find_spec", lambda name, *_: None)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *_: None)
     assert "Triton is not installed, so a GPU takes the torch route" in cli("info")[1]
 
 

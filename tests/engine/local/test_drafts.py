@@ -10,10 +10,10 @@ from pyuqfast.engine.local import drafts
 from pyuqfast.engine.local.executor import LocalExecutor
 from pyuqfast.engine.local.sample_task import SampleTask
 from pyuqfast.options import Batching
-from tests.calibration.test_probe import random_probe
 from tests.engine.local.test_lookahead import ahead
 from tests.engine.local.test_scheduler import sampling_job
 from tests.models import SMOL, count_tokens, ids, tiny, tiny_tokenizer, tiny_writer
+from tests.probes import random_probe
 from tests.release.cases import EVERY_MEASURE
 from tests.release.test_release import assert_close
 

@@ -13,12 +13,12 @@ from pyuqfast.engine.device import Cpu
 from pyuqfast.engine.kernels import history
 from pyuqfast.engine.models.loading import adopt
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
-from tests.calibration.test_probe import random_probe
 from tests.engine.local.test_cached import distinct
 from tests.engine.local.test_scheduler import sampling_job
 from tests.hybrids import CPU_HYBRIDS, HYBRIDS, hybrid
 from tests.models import count_tokens, ids, plain_logprobs, plain_table, tiny_tokenizer
 from tests.ops.contract import every_dtype
+from tests.probes import random_probe
 
 pytestmark = pytest.mark.filterwarnings("error:pyuqfast is not using")
 KINDS = ["qwen3_5", "granite_4", "lfm2"]

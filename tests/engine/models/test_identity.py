@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from pyuqfast import Policy, Scorer
 from pyuqfast.calibration.confidence import Regression
 from pyuqfast.engine.models import identity
-from tests.calibration.test_probe import random_probe
 from tests.models import CHAT, SMOL, tiny_tokenizer, tiny_writer
+from tests.probes import random_probe
 from tests.release.cases import model_of
 
 

@@ -12,9 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyuqfast.engine.kernels import expert_kernel, history_kernels, layer_kernels, tiles
+from pyuqfast.engine.kernels import (
+    expert_kernel,
+    gpu_products,
+    history_kernels,
+    layer_kernels,
+    tiles,
+)
 from pyuqfast.engine.kernels.layer_kernels import Update, add_and_norm, gate
-from pyuqfast.engine.kernels.quantised import Quantised
 from pyuqfast.engine.kernels.spec import (
     Attention,
     Experts,
@@ -66,6 +71,8 @@ class GpuDecoder:
                 x = self._attend(number, mixing, x, own_angles, tiling, output)
             else:
                 x = self._recall(number, mixing, x, tiling, output)
+            if mixing.output.input_order is not None:
+                x = x.index_select(1, mixing.output.input_order)
             update = Update(_linear(x, mixing.output.parts[0]), mixing.after, residual_scale)
             stream, x = add_and_norm(stream, update, feed_forward.before)
             x = _feed_forward(feed_forward, x, activation)
@@ -142,10 +149,13 @@ def _prepared(layer: Layer, device: torch.device) -> _Layer:
     assert layer.mixing and layer.feed_forward
     parts, _, order = layer.mixing.input
     given = Projection(merged(parts), None, None if order is None else order.to(device))
+    output = layer.mixing.output
+    if output.input_order is not None:
+        output = output._replace(input_order=output.input_order.to(device))
     dense = layer.feed_forward.dense
     merged_dense = dense._replace(gate_up=merged(dense.gate_up)) if dense else None
     return _Layer(
-        layer.mixing._replace(input=given),
+        layer.mixing._replace(input=given, output=output),
         layer.feed_forward._replace(dense=merged_dense),
         layer.activation,
         layer.residual_scale,
@@ -153,9 +163,7 @@ def _prepared(layer: Layer, device: torch.device) -> _Layer:
 
 
 def _linear(x: Tensor, layer: Linear) -> Tensor:
-    if isinstance(layer.weight, Quantised):
-        return expert_kernel.Groups.of_one(x).product(x, layer.weight, layer.bias)
-    return torch.nn.functional.linear(x, layer.weight, layer.bias)
+    return gpu_products.linear(x, *layer)
 
 
 def _products(x: Tensor, given: Projection, widths: list[int] | None = None) -> Sequence[Tensor]:
@@ -192,5 +200,7 @@ def _routed(experts: Experts, x: Tensor, activation: str) -> Tensor:
     weights, chosen = _linear(x, router.linear).float().softmax(-1).topk(router.top_k)
     weights = weights / weights.sum(-1, keepdim=True) if router.renormalises else weights
     groups = expert_kernel.Groups.of(chosen, len(router.linear.weight))
-    rows = _mlp(experts.stacked, x, activation, lambda rows, part: groups.product(rows, *part))
+    rows = _mlp(
+        experts.stacked, x, activation, lambda rows, part: gpu_products.grouped(groups, rows, *part)
+    )
     return groups.weighted_sum(rows, weights)

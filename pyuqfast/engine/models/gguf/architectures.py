@@ -181,7 +181,7 @@ def _gpt_oss(own: Settings, fields: dict[str, Any]) -> dict[str, Any]:
     return {
         "sliding_window": own["attention.sliding_window"],
         "layer_types": _sliding_layers(own, every=2),
-        # It was trained so. A file has no place for this, and llama.cpp rounds YaRN's ramp outwards.
+        # It was trained so. A file has no place for this, and llama.cpp rounds YaRN's ramp.
         "rope_parameters": fields["rope_parameters"] | {"truncate": False},
     }
 

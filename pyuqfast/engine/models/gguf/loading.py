@@ -33,7 +33,7 @@ def load(
         model = stored.empty_model(config, dtype)
         names = {*dict(model.named_parameters()), *stored.saved_buffers(model)}
         read = weights.Weights(file, config, names, name)
-        stored.fill(model, read, name, device, keeps_formats=device_of(device).reads_gguf)
+        stored.fill(model, read, name, device, keeps_formats=device_of(device).reads_quantised())
         rotation.set_frequencies(model, file, name)
     model.generation_config.eos_token_id = end_ids(file)
     tensors = [weights.raw_bytes(file.tensors[x]) for x in sorted(file.tensors)]
@@ -76,10 +76,10 @@ def _in_words(file: GgufFile, device: torch.device, dtype: torch.dtype) -> str:
 
 
 def _fate(kind: str, device: torch.device, dtype: torch.dtype) -> str:
-    if device_of(device).reads_gguf:
+    if device_of(device).reads_quantised():
         own = weights.PLAIN_DTYPES.get(kind)
         if kind in FORMATS or (own and (own == dtype or stored.is_widened(own, dtype, device))):
-            return "mapped"
+            return "mapped" if device.type == "cpu" else "kept as they are"
         if kind in levels.OF_TYPES:
             size, size_in_bytes = FORMATS["LEVELS"]
             return f"repacked with no loss, to {size_in_bytes / size:g} bytes for each weight"

@@ -72,7 +72,9 @@ _PLACES = {
     "ffn_down_exps": _of_experts("down_proj"),
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     "ffn_gate_shexp": "mlp.shared_expert.gate_proj shared_mlp.input_linear",
-    "ffn_up_shexp": "mlp.shared_expert.up_proj shared_mlp.input_linear mixer.shared_experts.up_proj",
+    "ffn_up_shexp": (
+        "mlp.shared_expert.up_proj shared_mlp.input_linear mixer.shared_experts.up_proj"
+    ),
     "ffn_down_shexp": (
         "mlp.shared_expert.down_proj shared_mlp.output_linear mixer.shared_experts.down_proj"
     ),
@@ -136,7 +138,7 @@ def weight_of(entry: Entry) -> Weight:
 
 
 class Weights:
-    """`names` are those of the model's parameters and buffers. Each is read only when it is asked for."""
+    """`names` are the model's parameters and buffers. Each is read when it is asked for."""
 
     def __init__(self, file: GgufFile, config: Any, names: Collection[str], name: str) -> None:
         self._file = file
