@@ -35,6 +35,7 @@ class Rotating(NamedTuple):
 class Gating(NamedTuple):
     activation: str
     size: int
+    padding: int = 0  # of the gate's rows. Triton compiles apart for rows that are not aligned.
 
 
 class Product(NamedTuple):
@@ -66,7 +67,8 @@ def cases_of(spec: Spec) -> set[_Case]:
         if isinstance(layer.mixing.mixer, Attention):
             cases.update(_of_attention(layer.mixing.mixer, spec))
         else:
-            cases.update(_of_a_recall(layer.mixing.mixer))
+            width = sum(part.weight.shape[0] for part in layer.mixing.input.parts)
+            cases.update(_of_a_recall(layer.mixing.mixer, width))
         linears = [*layer.mixing.input.parts, *layer.mixing.output.parts]
         if dense:
             cases.add(("layer", Gating(layer.activation, dense.down.weight.shape[-1])))
@@ -88,11 +90,13 @@ def _of_attention(mixer: Attention, spec: Spec) -> Iterator[_Case]:
         yield "layer", Gating("sigmoid", heads * size)
 
 
-def _of_a_recall(mixer: Recurrent | ShortConvolution) -> Iterator[_Case]:
+def _of_a_recall(mixer: Recurrent | ShortConvolution, width: int) -> Iterator[_Case]:
+    """`width` is that of the layer's input product, of which the gate is a part."""
     weight, bias = mixer.filter
     shape = mixer.shape if isinstance(mixer, Recurrent) else None
     yield "history", Recall(shape, len(weight), weight.shape[-1], bias is not None)
-    yield "layer", Gating("silu", shape.values) if shape else Gating("", len(weight))
+    gating = Gating("silu", shape.values) if shape else Gating("", len(weight))
+    yield "layer", gating._replace(padding=(width - gating.size) % 16)
     if shape and shape.is_delta_rule:
         yield "layer", Norming(shape.value_size, False)
 

@@ -126,7 +126,7 @@ def _rotating(noise: Noise, case: Rotating) -> bool:
 def _gating(noise: Noise, case: Gating) -> bool:
     from pyuqfast.engine.kernels.layer_kernels import gate
 
-    first = noise(_TOKENS, case.size)
+    first = noise(_TOKENS, case.size + case.padding)[:, : case.size]
     partner = noise(_TOKENS, case.size)
     expected = _ACTIVATIONS[case.activation](first.float()) * partner
     return is_close(gate(case.activation, first, partner), expected)

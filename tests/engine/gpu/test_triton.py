@@ -323,7 +323,7 @@ def test_a_kernel_that_is_wrong_on_the_device_gives_way_to_torch(
     model = family("qwen3_moe", num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
     with pytest.warns(RuntimeWarning, match=f"its {part} kernel, because .*{cause}") as caught:
         assert_engine_is_right(triton_engine(model), model)
-    assert sum("kernel, because" in str(warning.message) for warning in caught) == 1
+    assert len({str(x.message) for x in caught if "kernel, because" in str(x.message)}) == 1
 
 
 def test_info_says_when_triton_is_missing(cli, monkeypatch):
