@@ -32,7 +32,7 @@ test-long: $(VENV)/.dev  ## The slow tests: killed processes, broken kernels, mo
 	$(PYTEST) -m long $(ARGS)
 
 test-guarantee: $(VENV)/.dev  ## The policies' guarantee, over 1,000 simulated draws of each kind
-	PYUQFAST_DRAWS=1000 $(BIN)/pytest -s -k "draws or seldom" tests/calibration/test_guarantee.py tests/calibration/test_policy.py tests/calibration/test_parts.py $(ARGS)
+	PYUQFAST_DRAWS=1000 $(BIN)/pytest -s -k "draws or seldom" tests/calibration/test_guarantee.py tests/calibration/test_policy.py tests/calibration/test_parts.py tests/calibration/test_intervals.py tests/kinds/decisions/test_policy.py $(ARGS)
 
 lint: $(VENV)/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -1,9 +1,9 @@
-"""How often `decide` is right, with and without a policy. See docs/quality.md.
+"""How often `decide` is right, with nothing fitted. See docs/quality.md.
 
     python -m benchmarks.decisions_study INTENTS.jsonl [--model NAME] [--only SET] [--every N]
 
-A record has `set`, `input`, `questions` and `gold`. A policy is fitted on every other record of a
-set, and read on the rest. `--letters` compares with transformers' pipeline, which reads one letter.
+A record has `set`, `input`, `questions` and `gold`. `--letters` compares with transformers'
+pipeline, which reads one letter.
 """
 
 import json
@@ -15,7 +15,7 @@ import typer
 from sklearn.metrics import roc_auc_score
 from transformers import pipeline
 
-from pyuqfast import Policy, Scorer
+from pyuqfast import Scorer
 
 
 def graded(estimates, records):
@@ -65,18 +65,6 @@ def main(
         )
         if letters:
             print(f"  by letter: accuracy {by_letter(model, some):.3f}", flush=True)
-        try:
-            policy = Policy.fit(estimates[::2], [x["gold"] for x in some[::2]], risk=0.1)
-        except ValueError as error:
-            print(f"  {error}")
-            continue
-        rest = graded([*map(policy.apply, estimates[1::2])], some[1::2])
-        given = [grade for one, grade in rest if not one.abstain]
-        print(
-            f"  with a policy: accuracy {np.mean([grade for _, grade in rest]):.3f}, "
-            f"answers {len(given) / len(rest):.3f}, of which {1 - np.mean(given):.3f} are wrong",
-            flush=True,
-        )
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ from .measures.statistics import Summary as Summary
 from .measures.statistics import summarize as summarize
 from .method.vote import Vote as Vote
 from .probe import Probe as Probe
+from .results import read_results as read_results
+from .results import to_frame as to_frame
 from .scorer import Scorer as Scorer
 
 __version__: str

@@ -58,7 +58,7 @@ class Ensemble:
         base = pipeline_of(scorer)
         member = replace(base.method.members[0], sampler=None, probe=None)
         method = replace(base.method, members=[member])
-        plain = replace(base, method=method, policy=None, probe=None)
+        plain = replace(base, method=method, policy=None, probe=None, fallback=None)
         batching = _executor_of(scorer).batching
         members = [replace(plain, executor=LocalExecutor(view, batching)) for view in views]
         ensemble = object.__new__(cls)

@@ -108,6 +108,8 @@ class Decision:
     """``option_mass`` is how much of the model's probability went to any option at all."""
     logprobs: list[list[float]] = field(default_factory=list, repr=False)
     """Of each option, under each order or path. A policy is fitted on these."""
+    similarities: list[float] = field(default_factory=list, repr=False)
+    """Of the input's embedding to each option's. A policy is fitted on these too."""
     question_digest: str = field(default="", repr=False)
     levels: list[str] = field(default_factory=list, repr=False)
     """Of a score: what the user calls each level."""
@@ -120,6 +122,20 @@ class Decision:
     def name_of(self, value: Any) -> str:
         """Name a value as the user does. A score's value is only the index of its level."""
         return self.levels[value] if self.levels and isinstance(value, int) else str(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What an estimate is about. Only a stored result has more than its input."""
+
+    question: str | None = None
+    """The question, a chat's last message, or the input of decisions."""
+    context: str | None = None
+    kept: dict[str, Any] | None = None
+    gold: Any = None
+    correct: bool | None = None
+    grades: dict[str, bool] | list[bool] | None = None
+    grading: dict[str, Any] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +169,10 @@ class Estimate:
     """The probability that the answer is right. Only a `Policy` fills this in."""
     abstain: bool | None = None
     """Whether the policy says to give no answer."""
+    unfamiliar: bool | None = None
+    """With a policy for decisions: whether the input is unlike the graded ones, and abstains."""
+    escalated: "Estimate | None" = field(default=None, repr=False)
+    """The first model's estimate, if this is the fallback's."""
     seen_by_probe: bool = False
     """Whether the probe was fitted on this question. Such a result must not calibrate anything."""
     candidates: dict[str, float] = field(default_factory=dict)
@@ -173,17 +193,24 @@ class Estimate:
     """Equal for replies to one context, whose sentences are not independent."""
     input_digest: str | None = None
     """Equal for equal inputs, so that a calibration can tell repeats. A log may not show it."""
+    embedding: str | None = field(default=None, repr=False)
+    """Of the input of decisions, as base64 of float16. It can give away the input's text."""
     usage: Usage | None = None
     paths: tuple[Path, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict, repr=False)
     """The model and the options that shaped the numbers. A policy holds only for the same ones."""
     index: Any = None
     """In a `_many` call: the item's place, or its label in a pandas data frame or column."""
+    origin: Origin | None = field(default=None, repr=False, compare=False)
+    """Its input, which `to_frame` shows. `to_dict` leaves it out."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return it as plain JSON types. A number that is not finite becomes None."""
         parsed = json.loads(self.answer) if self.fields and self.answer else None
-        return _plain(vars(self) | {"parsed": parsed})
+        escalated = self.escalated and self.escalated.to_dict()
+        values = vars(self) | {"parsed": parsed, "escalated": escalated}
+        del values["origin"]
+        return _plain(values)
 
     def _repr_html_(self) -> str:
         from pyuqfast import views

@@ -31,6 +31,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_CHECKER = "cross-encoder/nli-deberta-v3-base"
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 NLI_MODEL = "facebook/bart-large-mnli"  # what the similarity "nli" stands for
 BUILT_IN_TEMPLATES = (None, "auto", "instruction")
 MAX_NEW_TOKENS = 1 << 20
@@ -168,6 +169,16 @@ class Checking(Options):
     )
 
 
+class Embedding(Options):
+    """What a policy for decisions reads of the input."""
+
+    heading = "Answers"
+
+    embedder: str | None = option(
+        DEFAULT_EMBEDDER, "The model that embeds the input of decisions, or none.", min_length=1
+    )
+
+
 class Deciding(Options):
     """How decisions are made."""
 
@@ -295,6 +306,18 @@ class Sampler(Options):
     sampler_url: Annotated[str | None, Role.FREE] = option(None, "An OpenAI-compatible /v1.")
     sampler_model: str | None = option(None, "The API's name for its model. Default: --model.")
     sampler_timeout: Annotated[float, Role.FREE] = option(120.0, "For each request, in seconds.")
+
+
+class Escalation(Options):
+    """The model that answers where a policy abstains."""
+
+    heading = "Answers"
+
+    fallback_model: str | None = option(None, "A larger model, for where the policy abstains.")
+    fallback_server: Annotated[str | None, Role.FREE] = option(
+        None, "The URL of a server that runs it. Its key is $PYUQFAST_FALLBACK_API_KEY."
+    )
+    fallback_tokenizer: str | None = option(None, "Default: the one that this server names.")
 
 
 class Calibration(Options):

@@ -48,16 +48,21 @@ class Scorer:
         policy: Policy | None = None,
         probe: Probe | None = None,
         sampler: OpenAISampler | None = None,
+        fallback: "Scorer | None" = None,
         **options: Any,
     ) -> None:
         """Wrap a transformers model and its tokenizer.
 
         A `policy` fills in each estimate's `confidence` and `abstain`. A `probe` rates each path. A
-        `sampler` draws the paths from an API, and the model only scores them.
+        `sampler` draws the paths from an API, and the model only scores them. A `fallback` is
+        another scorer, which answers where the policy abstains.
         """
-        checked = _checked_options(policy=policy, probe=probe, sampler=sampler, **options)
+        checked = _checked_options(
+            policy=policy, probe=probe, sampler=sampler, fallback=fallback, **options
+        )
         fitted = fitted_of(probe) if probe else None
-        self._pipeline = building.local(checked, policy, model, tokenizer, fitted, sampler)
+        pipeline = building.local(checked, policy, model, tokenizer, fitted, sampler)
+        self._pipeline: Pipeline = _with_fallback(pipeline, fallback)
 
     @classmethod
     def from_pretrained(
@@ -109,6 +114,7 @@ class Scorer:
         max_retries: int = 8,
         concurrency: int = 256,
         policy: Policy | None = None,
+        fallback: "Scorer | None" = None,
         **options: Any,
     ) -> Self:
         """Sample and score on a vLLM, SGLang or llama.cpp server. Only a tokenizer is loaded.
@@ -129,8 +135,10 @@ class Scorer:
             base_url, api_key, API_KEY_VARIABLE, timeout, max_retries, concurrency
         )
         checked = building.checked_options(options, policy, *building.ON_A_SERVER)
+        _check_fallback(fallback, policy)
+        pipeline = building.on_a_server(checked, policy, connection, model, tokenizer)
         scorer = object.__new__(cls)
-        scorer._pipeline = building.on_a_server(checked, policy, connection, model, tokenizer)
+        scorer._pipeline = _with_fallback(pipeline, fallback)
         return scorer
 
     @property
@@ -383,11 +391,22 @@ def _inputs(kind: str | None = None, /, **values: Any) -> Inputs:
 
 
 def _checked_options(
-    policy: Any = None, probe: Any = None, sampler: Any = None, **options: Any
+    policy: Any = None, probe: Any = None, sampler: Any = None, fallback: Any = None, **options: Any
 ) -> building.ScorerOptions:
     _checks.optional("sampler", sampler, OpenAISampler)
     _checks.optional("probe", probe, Probe)
+    _check_fallback(fallback, policy)
     return building.checked_options(options, policy, *building.LOCAL)
+
+
+def _check_fallback(fallback: Any, policy: Any) -> None:
+    _checks.optional("fallback", fallback, Scorer)
+    if fallback and not policy:
+        raise ValueError("A fallback answers where a policy abstains: give a policy too.")
+
+
+def _with_fallback(pipeline: Pipeline, fallback: Scorer | None) -> Pipeline:
+    return building.with_fallback(pipeline, pipeline_of(fallback) if fallback else None)
 
 
 def _deciding(n_orders: int | None, n_paths: int | None, options: dict[str, Any]) -> dict[str, Any]:

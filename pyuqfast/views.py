@@ -139,12 +139,18 @@ def table_of_paths(estimate: Estimate) -> Table:
     return Table.of(["path", "p(answer)", "its own", "text"], rows)
 
 
+def remarks_on(estimate: Estimate) -> list[str]:
+    remarks = {"unfamiliar input": estimate.unfamiliar, "from the fallback": estimate.escalated}
+    return [remark for remark, holds in remarks.items() if holds]
+
+
 def as_text(estimate: Estimate) -> str:
     if estimate.status == "error":
         return f"error: {estimate.error}"
     has_parts = estimate.status == "ok" and None not in parts_of(estimate)
     if has_parts or estimate.answer is not None:
-        return registry.kind_of(estimate).view.summary(estimate)
+        summary = registry.kind_of(estimate).view.summary(estimate)
+        return " ".join([summary, *(f"[{remark}]" for remark in remarks_on(estimate))])
     if estimate.reply is not None:
         return f"nothing to check in the reply. {estimate.error or ''}".rstrip(". ")
     cause = (estimate.error or "").removeprefix(NO_ANSWER).strip(". ")

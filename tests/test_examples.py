@@ -1,17 +1,20 @@
 """The README's samples and the examples run, and give what plain PyTorch gives."""
 
+import json
 import math
 import re
 import runpy
 import sys
 from pathlib import Path
 
+import openpyxl
+import pandas
 import pytest
 from torch.autograd import grad
 from torch.testing import assert_close
 
 from tests.models import SMOL, plain_score
-from tests.servers import served
+from tests.servers import metric, served
 
 ROOT = Path(__file__).parents[1]
 pytestmark = [pytest.mark.hub, pytest.mark.manual]
@@ -42,6 +45,42 @@ def test_the_recipes(default_dtype):
     assert supported.support > invented.support
     assert names["completion"].estimate["answer"] == "paris"
     assert [estimate.abstain for estimate in names["decided"]] == [False, True]
+
+
+def test_the_loop(cli):
+    """The commands run as the page has them. Only the grading is ours."""
+    teams = runpy.run_path(f"{ROOT}/examples/make_tickets.py")["teams"]
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "loop.md").read_text(), re.S)
+    *commands, serve = (line.split() for block in blocks for line in block.splitlines())
+    for command in commands:
+        status, out, err = cli(*command[1:])
+        assert status == 0, err
+        if "--to-grade" in command:
+            workbook = openpyxl.load_workbook("sheet.xlsx")
+            headings, *rows = workbook.active.iter_rows()
+            place = {cell.value: i for i, cell in enumerate(headings)}
+            for row in rows:
+                row[place["gold_team"]].value = teams[row[place["input"]].value]
+            workbook.save("sheet.xlsx")
+    assert out.startswith("Verdict: The traffic has drifted")
+
+    answers = pandas.read_csv("answers.csv")
+    is_new = ~answers["input"].isin(teams)
+    assert answers["escalated"][is_new].tolist() == [True] * 9
+    kept = answers[~answers["escalated"]]
+    assert len(kept) > 20
+    assert (kept["team"] == kept["input"].map(teams)).mean() >= 0.9
+
+    questions = json.loads(Path("questions.json").read_text())
+    with served("-m", *serve) as (_, http):
+        bodies = [
+            {"state": x, "questions": questions} for x in (kept["input"].iloc[0], "Any jobs?")
+        ]
+        replies = [http.post("/v1/systemone", json=body).json() for body in bodies]
+        assert [reply["x_escalated"] for reply in replies] == [False, True]
+        assert metric(http, "pyuqfast_escalated_total") == 1
+        assert metric(http, 'pyuqfast_sign_shown_total{sign="unfamiliar"}') == 1
+        assert metric(http, 'pyuqfast_sign_watched_total{sign="unfamiliar"}') == 2
 
 
 def test_dpo_step():
@@ -88,7 +127,7 @@ def test_route_tickets(monkeypatch):
     assert all(set(team.probabilities) == set(found["PATTERNS"]) for team in teams)
     right = [team.value == gold for team, (_, gold) in zip(teams, found["graded"], strict=True)]
     assert sum(right) > len(right) / 2  # chance is a third
-    assert found["team"].abstain == (found["team"].confidence < found["policy"].threshold)
+    assert found["team"].abstain  # The last ticket is for no team.
 
 
 def test_answer_from_context(monkeypatch):

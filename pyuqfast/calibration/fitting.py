@@ -1,5 +1,6 @@
 """From graded estimates to a confidence and a threshold: for each part, and for a whole record."""
 
+import math
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -100,13 +101,14 @@ def warn_of_unproven(halves: list[list[Graded]], parts: Parts, rule: Rule) -> No
 def _graded_record(one: Graded, parts: Parts, model: PartModel) -> _GradedRecord:
     own = parts_of(one.estimate)
     grades = parts.grades(one.estimate, one.grades)
+    is_familiar = model.familiarity(one.estimate) in (None, 1)
     rows = []
     for name, part in own.items():
         if name not in grades:
             continue
         row = _Row(None, grades[name], one.group, one.is_repeat, parts.stratum(part))
         if parts.can_be_wrong(part):
-            weakest = float(model.may_pass(part))
+            weakest = float(is_familiar and model.may_pass(part))
             rows.append(row._replace(features=parts.features(part, name), weakest=weakest))
         elif not row.is_right:  # it always passes, so it counts, but only against us
             rows.append(row)
@@ -178,7 +180,10 @@ def _rule(
     if rule.lowest is not None:
         return rule
     coverages = {other: at(other).coverage for other in _RISKS if other > risk}
-    return rule._replace(advice=_advice(halves, coverages))
+    factors = (threshold.factor_needed(own, risk) for own in (pooled, *splits.values()) if own)
+    return rule._replace(
+        advice=_advice(halves, coverages, min(filter(None, factors), default=None))
+    )
 
 
 def _splits(halves: list[list[_Row]], regression: Regression) -> Halves:
@@ -197,7 +202,7 @@ def _splits(halves: list[list[_Row]], regression: Regression) -> Halves:
     return split(halves[0]), split(halves[1])
 
 
-def _advice(halves: list[list[_Row]], coverages: dict[float, float]) -> str:
+def _advice(halves: list[list[_Row]], coverages: dict[float, float], factor: float | None) -> str:
     rows = halves[0] + halves[1]
     wrong = sum(not row.is_right for row in rows) / len(rows)
     held_out = len({row.group for row in halves[1] if not row.is_repeat})
@@ -205,7 +210,12 @@ def _advice(halves: list[list[_Row]], coverages: dict[float, float]) -> str:
         f"of {len(rows):,}, {wrong:.0%} are wrong, and the {held_out:,} held-out inputs or "
         "contexts prove no threshold safe."
     )
-    lines = [f"\n  risk {risk:g}: {x:.0%} answered" for risk, x in coverages.items() if x]
+    more = "Even the surest are wrong too often, so more graded results are unlikely to help."
+    if factor:
+        records = sum(len({row.group for row in half}) for half in halves)
+        count = 10 * math.ceil(records * (factor - 1) / 10)
+        more = f"At these error rates, about {count:,} more graded results would do."
+    lines = [f"\n  - risk {risk:g}: {x:.0%} answered" for risk, x in coverages.items() if x]
     if not lines:
-        return f"{found} They support no higher risk either: give more graded results."
-    return f"{found} Give more graded results, or accept one of these risks:{''.join(lines)}"
+        return f"{found} {more} They support no higher risk either."
+    return f"{found} {more} You may accept one of these risks:{''.join(lines)}"

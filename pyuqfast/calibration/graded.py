@@ -20,6 +20,7 @@ from pyuqfast._digests import digest_of_input
 from pyuqfast.estimate import Estimate, parts_of
 from pyuqfast.measures.catalog import SEEN_BY_PROBE
 from pyuqfast.records.results import Result
+from pyuqfast.records.sheets.gold import of_the_first_model
 from pyuqfast.settings import OF_THE_INPUT, Settings
 
 LEAST_ANSWERS = 20
@@ -56,7 +57,7 @@ def graded_results(results: Iterable[Result]) -> tuple[list[Estimate], list[Any]
     truths = []
     seen = set[tuple[str, str]]()
     reruns = 0
-    for result in results:
+    for result in map(of_the_first_model, results):
         estimate = result.estimate
         truth = result.truth
         if truth is None:
@@ -89,6 +90,11 @@ def answered(estimates: Iterable[Estimate], correct: Iterable[Any]) -> tuple[lis
     if seen := sum(estimate.seen_by_probe for estimate in estimates):
         warnings.warn(SEEN_BY_PROBE.format(seen), stacklevel=1)
 
+    if any(estimate.escalated for estimate in estimates):
+        raise ValueError(
+            "Some estimates are the fallback's: give their `escalated`, with its grade."
+        )
+
     graded = []
     inputs = set[object]()
     for estimate, label in zip(estimates, labels, strict=True):
@@ -106,7 +112,7 @@ def answered(estimates: Iterable[Estimate], correct: Iterable[Any]) -> tuple[lis
     if len(inputs) < LEAST_ANSWERS:
         raise ValueError(
             f"Answers to {len(inputs)} distinct inputs cannot support a policy: give at least "
-            f"{LEAST_ANSWERS}, and better several hundred."
+            f"{LEAST_ANSWERS - len(inputs)} more, and better several hundred."
         )
     return graded, len(graded) / (len(estimates) - seen)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from pyuqfast import registry
 from pyuqfast.calibration import features
 from pyuqfast.calibration.confidence import PART_TERM, Features, Form
 from pyuqfast.estimate import Estimate, parts_of
@@ -24,15 +25,27 @@ class PartModel:
     def check(self, estimate: Estimate, fitted_with: Mapping[str, Any]) -> None:
         """Raise OtherRequestError for an estimate with parts that the graded ones did not have."""
 
-    def revised(self, part: Any) -> Any:
+    def revised(self, part: Any, estimate: Estimate) -> Any:
         """Return the part as the policy has it, or None if no such part was graded."""
         return part
 
     def may_pass(self, part: Any) -> bool:
         return True
 
-    def best_guess(self, part: Any) -> Any:
+    def best_guess(self, part: Any, estimate: Estimate) -> Any:
         """Return a better value for a part that does not pass, or None if there is none."""
+        return None
+
+    def distance(self, estimate: Estimate) -> float | None:
+        """Say how far the input is from the graded ones, or None if it cannot tell."""
+        return None
+
+    def usual_distances(self) -> list[float]:
+        """Return those of the graded inputs, each from a fit that left it out."""
+        return []
+
+    def familiarity(self, estimate: Estimate) -> float | None:
+        """Return 1 for an input like the graded ones, less for others, or None if unknown."""
         return None
 
     def as_stored(self) -> dict[str, Any]:
@@ -51,6 +64,8 @@ class Parts:
     needs_every_grade: ClassVar[bool] = True  # whether a graded record must grade all its parts
     # If one of these differs from the policy's, that still judges the parts, but not their whole.
     settings_of_the_whole: ClassVar[tuple[str, ...]] = ()
+    # A policy that was fitted without one of these also holds with it.
+    optional_settings: ClassVar[tuple[str, ...]] = ()
 
     def can_be_wrong(self, part: Any) -> bool:
         return True
@@ -81,6 +96,19 @@ class Parts:
         """Fit a `PartModel` on the first half, and return both halves as it revises them."""
         return halves, PartModel()
 
+    def bounding_each_option(
+        self, model: PartModel, halves: list[list["Graded"]], risk: float
+    ) -> PartModel:
+        """Return a model that also bounds the misses of each option.
+
+        `halves` have the estimates as `learn` revised them, and the grades as they were given.
+        """
+        raise ValueError(f"each_option is for decisions, and these are {self.noun}.")
+
+    def signs(self, estimate: Estimate) -> dict[tuple[str, str], bool]:
+        """Say what else is so of a judged estimate that may show drift, by its key and its name."""
+        return {}
+
     def stored_model(self, stored: Mapping[str, Any]) -> PartModel | None:
         """Read its `PartModel` from a policy's file, if that has one."""
         return None
@@ -103,6 +131,7 @@ class Parts:
         group = whole.context_digest or whole.input_digest or str(result.id)
         unanswered = Estimate(status="no_answer", abstain=True, seen_by_probe=whole.seen_by_probe)
 
+        golds = registry.kind_of(whole).grader.golds(result)
         results = []
         named_grades = grades.items() if isinstance(grades, dict) else enumerate(grades)
         for name, is_right in named_grades:
@@ -110,7 +139,7 @@ class Parts:
                 numbers: dict[str, Any] = {own: getattr(part, own, None) for own in _COMPARED}
                 measures = self.compared_measures(part)
                 alone = replace(unanswered, status="ok", measures=measures, **numbers)
-                results.append(Result(name, None, is_right, alone, group=group))
+                results.append(Result(name, golds.get(name), is_right, alone, group=group))
             elif isinstance(grades, dict):  # only the gold has this part
                 results.append(Result(name, None, is_right, unanswered, group=group))
         return results

@@ -7,20 +7,24 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from statistics import fmean
+from typing import Any, Self, TypeVar
 
 from pyuqfast import _checks, _files, registry
 from pyuqfast.calibration import features, input_sample, policy_file
 from pyuqfast.calibration.confidence import Regression
+from pyuqfast.calibration.guarantee import least_records
 from pyuqfast.calibration.parts import PartModel, Parts
+from pyuqfast.calibration.traffic import Traffic, drift
 from pyuqfast.estimate import Estimate, least_confidence, parts_of, with_parts
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.options import Options
 from pyuqfast.records import model_identity
 from pyuqfast.settings import Settings, options_in
 
+_P = TypeVar("_P", bound="Policy")
 _REFUSAL = (
     "The policy was fitted with {stored} and cannot be applied with {current}: use the same, or "
     "calibrate again."
@@ -48,15 +52,24 @@ class Policy:
     # By stratum, where there are several. One that has None, or is not here, never passes.
     _thresholds: dict[str, float | None] | None = field(default=None, repr=False)
     _inputs: str | None = field(default=None, repr=False)  # see `input_sample`
+    each_option: bool = False
+    """Whether `risk` bounds, for each option, the share of its records that get another answer."""
+    _traffic: Traffic | None = field(default=None, repr=False)  # of the held-out records
 
     @classmethod
     def fit(
-        cls, estimates: Iterable[Estimate], correct: Iterable[Any], *, risk: float = 0.1
+        cls,
+        estimates: Iterable[Estimate],
+        correct: Iterable[Any],
+        *,
+        risk: float = 0.1,
+        each_option: bool = False,
     ) -> Self:
         """Fit the confidence on one half of the estimates, and set the threshold on the other.
 
         `correct` has True or False for each estimate. For one with fields it has a dict of those by
         name, and for one with sentences a list. For decisions it has the right values by name.
+        With `each_option`, the risk is that of missing each option, however rare it is.
         If the data cannot support `risk`, the ValueError lists the risks that they can.
         Needs the `eval` extra.
         """
@@ -65,11 +78,20 @@ class Policy:
 
         if not 0 < _checks.real_number("risk", risk) < 1:
             raise ValueError(f"risk must be between 0 and 1, and it is {risk}.")
+        _checks.optional("each_option", each_option, bool)
+        estimates = list(_checks.items(estimates))
         answered, answer_rate = graded.answered(estimates, correct)
         settings = graded.common_settings(answered)
         parts = registry.kind_of(answered[0].estimate).parts
-        halves, part_model = parts.learn(graded.halves(answered))
+        as_given = graded.halves(answered)
+        halves, part_model = parts.learn(as_given)
         for_parts, for_records = fitting.rules(halves, parts, part_model, risk, answer_rate)
+        if each_option:
+            with_golds = [
+                [one._replace(grades=given.grades) for one, given in zip(*both, strict=True)]
+                for both in zip(halves, as_given, strict=True)
+            ]
+            part_model = parts.bounding_each_option(part_model, with_golds, risk)
         if for_parts.lowest is None:
             raise ValueError(f"These data cannot support a risk of {risk:g}: {for_parts.advice}")
         fitting.warn_of_unproven(halves, parts, for_parts)
@@ -77,7 +99,7 @@ class Policy:
             message = f"At a risk of {risk:g} the policy passes parts, but no whole record"
             warnings.warn(f"{message}: {for_records.advice}", stacklevel=2)
 
-        return cls(
+        policy = cls(
             risk=float(risk),
             threshold=for_parts.lowest,
             coverage=for_parts.coverage,
@@ -89,7 +111,12 @@ class Policy:
             _part_model=part_model,
             _thresholds=None if "" in for_parts.thresholds else for_parts.thresholds,
             _inputs=input_sample.of(graded.input_of(one.estimate) for one in answered),
+            each_option=each_option,
         )
+        unanswered = [one for one in estimates if one.status == "no_answer"][::2]  # as in a half
+        held_out = [_Judge(policy, parts).judged(one.estimate) for one in as_given[1]]
+        policy = replace(policy, _traffic=Traffic.of(held_out + unanswered))
+        return _with_coverage_of(held_out, policy, answer_rate) if each_option else policy
 
     def apply(self, estimate: Estimate) -> Estimate:
         """Return `estimate` with `confidence` and `abstain`, unless its settings are others."""
@@ -123,6 +150,8 @@ class Policy:
             _part_model=part_model,
             _thresholds=stored.thresholds,
             _inputs=stored.inputs,
+            each_option=stored.each_option,
+            _traffic=stored.traffic,
         )
 
     @functools.cached_property
@@ -139,21 +168,33 @@ class _Judge:
 
     def judged(self, estimate: Estimate) -> Estimate:
         given = parts_of(estimate)
-        judged = {name: self._judged_part(name, part) for name, part in given.items()}
+        judged = {name: self._judged_part(name, part, estimate) for name, part in given.items()}
         confidence, abstain = self._of_the_whole(estimate, list(judged.values()))
+
+        familiarity = self._policy._part_model.familiarity(estimate)
+        is_unfamiliar = None if familiarity is None else familiarity < 1
+        if is_unfamiliar:
+            abstain = True
+            judged = {name: replace(part, abstain=True) for name, part in judged.items()}
         if abstain:
             for name, part in judged.items():
                 if part.abstain and part.confidence is not None:
-                    judged[name] = self._best_guess(name, given[name], part)
-        return replace(with_parts(estimate, judged), confidence=confidence, abstain=abstain)
+                    judged[name] = self._best_guess(name, given[name], part, estimate)
+        if is_unfamiliar:  # The confidence was fitted on other inputs, so it counts for less.
+            confidence = _lowered(confidence, familiarity)
+            for name, part in judged.items():
+                judged[name] = replace(part, confidence=_lowered(part.confidence, familiarity))
+
+        estimate = with_parts(estimate, judged)
+        return replace(estimate, confidence=confidence, abstain=abstain, unfamiliar=is_unfamiliar)
 
     def _confidence(self, name: Any, part: Any) -> float:
         return self._policy._regression.confidence(self._parts.features(part, name))
 
-    def _judged_part(self, name: Any, part: Any) -> Any:
+    def _judged_part(self, name: Any, part: Any, estimate: Estimate) -> Any:
         if not self._parts.can_be_wrong(part):
             return replace(part, confidence=1.0, abstain=False)
-        revised = self._policy._part_model.revised(part)
+        revised = self._policy._part_model.revised(part, estimate)
         if revised is None:
             return replace(part, confidence=None, abstain=True)
         confidence = self._confidence(name, revised)
@@ -170,9 +211,9 @@ class _Judge:
             return policy.threshold
         return policy._thresholds.get(self._parts.stratum(part))
 
-    def _best_guess(self, name: Any, given: Any, judged: Any) -> Any:
+    def _best_guess(self, name: Any, given: Any, judged: Any, estimate: Estimate) -> Any:
         """The guarantee was not tested on such a guess, so it never passes."""
-        guess = self._policy._part_model.best_guess(given)
+        guess = self._policy._part_model.best_guess(given, estimate)
         if guess is None:
             return judged
         confidence = min(self._confidence(name, guess), judged.confidence)
@@ -209,6 +250,24 @@ class _Judge:
         )
 
 
+def _lowered(confidence: float | None, familiarity: float | None) -> float | None:
+    return confidence and confidence * (familiarity or 0)
+
+
+def _with_coverage_of(held_out: list[Estimate], policy: _P, answer_rate: float) -> _P:
+    """Count again what a policy answers, since it passes less than its thresholds would."""
+    passes = [not part.abstain for one in held_out for part in parts_of(one).values()]
+    if not any(passes):
+        raise ValueError(
+            f"These data cannot support a risk of {policy.risk:g} for each option: it would answer "
+            f"nothing. Grade until each option has at least {least_records(policy.risk)} records, "
+            "and better three times as many."
+        )
+    whole = answer_rate * fmean(not one.abstain for one in held_out)
+    of_records = None if policy.record_coverage is None else whole
+    return replace(policy, coverage=answer_rate * fmean(passes), record_coverage=of_records)
+
+
 # The rest of the package uses these, which are no part of the public class.
 
 
@@ -217,7 +276,7 @@ def as_json(policy: Policy) -> dict[str, Any]:
     of_records = policy._record_regression
     fields = {
         "kind": policy_file.KIND,
-        "schema": policy_file.SCHEMA,
+        "schema": policy_file.schema_for(policy.settings, policy.each_option),
         "risk": policy.risk,
         "threshold": policy.threshold,
         "coverage": policy.coverage,
@@ -229,12 +288,34 @@ def as_json(policy: Policy) -> dict[str, Any]:
         "thresholds": policy._thresholds,
         **policy._part_model.as_stored(),
         "inputs": policy._inputs,
+        "each_option": policy.each_option or None,
+        "traffic": policy._traffic and asdict(policy._traffic),
     }
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def part_model_of(policy: Policy) -> PartModel:
     return policy._part_model
+
+
+def traffic_of(policy: Policy) -> Traffic | None:
+    """Return what the policy did on its held-out records. An earlier release did not record it."""
+    return policy._traffic
+
+
+def drift_under(policy: Policy, judged: Iterable[Estimate]) -> dict[str, Any]:
+    """Test whether the traffic of these estimates differs from that which the policy knows."""
+    model = policy._part_model
+    distances: list[float | None] = []
+
+    def measured() -> Iterator[Estimate]:
+        for estimate in judged:
+            distances.append(model.distance(estimate) if estimate.status == "ok" else None)
+            yield estimate
+
+    now = Traffic.of(measured())
+    known = [distance for distance in distances if distance is not None]
+    return drift(policy._traffic, now, model.usual_distances(), known)
 
 
 def has_several_thresholds(policy: Policy) -> bool:
@@ -259,6 +340,6 @@ def defaults(policy: Policy | None, probe: Any, *classes: type[Options]) -> dict
 def check_settings(policy: Policy, current: Settings) -> None:
     """Raise InputError if the policy was fitted with other settings."""
     ignored = [name for kind in registry.kinds() for name in kind.parts.settings_of_the_whole]
-    if not policy.settings.get("probe"):  # then it also holds with one
-        ignored.append("probe")
+    optional = ["probe", *(x for kind in registry.kinds() for x in kind.parts.optional_settings)]
+    ignored += [name for name in optional if not policy.settings.get(name)]
     policy._compared.check(current, _REFUSAL, ignored)

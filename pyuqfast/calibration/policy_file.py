@@ -6,18 +6,26 @@ import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from pyuqfast import _checks, registry
 from pyuqfast.calibration import features
 from pyuqfast.calibration.parts import PartModel
+from pyuqfast.calibration.traffic import Traffic
 from pyuqfast.records import migration
 
-SCHEMA = 1
+SCHEMAS = 1, 2
 KIND = "pyuqfast policy"
 _MAX_BYTES = 1 << 28
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Weight = Annotated[float, Field(ge=-1e100, le=1e100)]
+
+
+def _traffic(stored: Any) -> Traffic:
+    traffic = TypeAdapter(Traffic).validate_python(stored)
+    if not all(0 <= x.shown <= x.among > 0 for x in traffic.shares.values()):
+        raise ValueError("Its traffic has a share that is not between 0 and 1.")
+    return traffic
 
 
 class StoredRegression(BaseModel, strict=True, defer_build=True):
@@ -35,6 +43,13 @@ class StoredPolicy(StoredRegression):
     record_coverage: _Share | None = None
     thresholds: dict[str, _Share | None] | None = None
     inputs: str | None = None
+    each_option: bool = False
+    traffic: Annotated[Traffic | None, BeforeValidator(_traffic)] = None
+
+
+def schema_for(settings: dict[str, Any], each_option: bool) -> int:
+    """A release that reads only schema 1 would misread a policy that has either of these."""
+    return 2 if settings.get("embedder") or each_option else 1
 
 
 def read(path: str | os.PathLike[str]) -> tuple[StoredPolicy, PartModel]:
@@ -47,9 +62,9 @@ def read(path: str | os.PathLike[str]) -> tuple[StoredPolicy, PartModel]:
         fields = None
     if not isinstance(fields, dict) or fields.get("kind") != KIND:
         raise ValueError(f"{path} is not a policy: make one with `pyuqfast calibrate`.")
-    if fields.get("schema") != SCHEMA:
+    if fields.get("schema") not in SCHEMAS:
         raise ValueError(
-            f"{path} has schema {fields.get('schema')!r}, and this release reads {SCHEMA}: "
+            f"{path} has schema {fields.get('schema')!r}, and this release reads 1 and 2: "
             "upgrade pyuqfast."
         )
 

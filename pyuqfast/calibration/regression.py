@@ -1,5 +1,6 @@
 """The one regression behind a confidence, a probe and a question's model of its options."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,15 @@ _LOG_SCALES = -5, 3
 
 class Fit(NamedTuple):
     weights: Array  # [features, classes], or [features, 1] for right and wrong
-    scale: float  # of the log-probabilities that it was given
+    scales: list[float]  # of the scores that it was given
+
+
+class Scores(NamedTuple):
+    """Numbers that are added to the logits, times a scale whose log has a normal prior."""
+
+    values: Array  # [rows, classes]
+    usual_scale: float = 1.0
+    precision: float = 1.0
 
 
 def fit_softmax(
@@ -20,7 +29,8 @@ def fit_softmax(
     classes: NDArray[Any],
     penalties: Array,
     *,
-    logprobs: Array | None = None,
+    scores: Sequence[Scores] = (),
+    is_free: NDArray[np.bool_] | None = None,
     row_weights: Array | None = None,
     tolerance: float = 1e-10,
 ) -> Fit:
@@ -30,35 +40,42 @@ def fit_softmax(
         table: [rows, features], dense or sparse.
         classes: Each row's right class.
         penalties: The precision of the prior on each feature's weights.
-        logprobs: [rows, classes]. These are added to the logits, times a scale whose log has a
-            unit normal prior. Without them there are two classes, and the first's logit is 0.
+        scores: Without any there are two classes, and the first's logit is 0.
+        is_free: [features, classes]. The other weights stay 0.
         tolerance: The fit ends when a step gains less than this share of the loss.
     """
     from scipy.optimize import minimize
 
-    base = np.zeros((table.shape[0], 2)) if logprobs is None else logprobs
-    free = slice(1, None) if logprobs is None else slice(None)  # the classes that have weights
-    wanted = np.eye(base.shape[1])[classes.astype(int)]
-    counts = np.ones((len(base), 1)) if row_weights is None else row_weights[:, None]
-    shape = len(penalties), base[:, free].shape[1]
+    size = scores[0].values.shape if scores else (table.shape[0], 2)
+    fitted = slice(None) if scores else slice(1, None)  # the classes that have weights
+    wanted = np.eye(size[1])[classes.astype(int)]
+    counts = np.ones((size[0], 1)) if row_weights is None else row_weights[:, None]
+    shape = len(penalties), size[1] if scores else 1
+    usual = np.array([one.usual_scale for one in scores])
+    precisions = np.array([one.precision for one in scores])
 
     def unpacked(values: Array) -> Fit:
-        return Fit(values[1:].reshape(shape), float(np.exp(np.clip(values[0], *_LOG_SCALES))))
+        scales = usual * np.exp(np.clip(values[: len(scores)], *_LOG_SCALES))
+        return Fit(values[len(scores) :].reshape(shape), scales.tolist())
 
     def loss_and_gradient(values: Array) -> tuple[float, Array]:
-        weights, scale = unpacked(values)
-        logits = scale * base
-        logits[:, free] += table @ weights
+        weights, scales = unpacked(values)
+        log_scales = values[: len(scores)]
+        scaled = [scale * one.values for scale, one in zip(scales, scores, strict=True)]
+        logits = sum(scaled, np.zeros(size))
+        logits[:, fitted] += table @ weights
         logits -= np.logaddexp.reduce(logits, axis=1, keepdims=True)
-        prior = (values[0] ** 2 + (penalties[:, None] * weights**2).sum()) / 2
+        prior = (precisions @ log_scales**2 + (penalties[:, None] * weights**2).sum()) / 2
 
         errors = counts * (np.exp(logits) - wanted)
-        by_scale = scale * (errors * base).sum() + values[0]
-        by_weights = table.T @ errors[:, free] + penalties[:, None] * weights
-        return prior - (counts * logits * wanted).sum(), np.append(by_scale, by_weights)
+        by_scales = np.array([(errors * one).sum() for one in scaled]) + precisions * log_scales
+        by_weights = table.T @ errors[:, fitted] + penalties[:, None] * weights
+        if is_free is not None:
+            by_weights *= is_free
+        return prior - (counts * logits * wanted).sum(), np.append(by_scales, by_weights)
 
-    start = np.zeros(1 + shape[0] * shape[1])
-    limits = {"maxiter": 200 if logprobs is not None else 1000, "ftol": tolerance}
+    start = np.zeros(len(scores) + shape[0] * shape[1])
+    limits = {"maxiter": 200 if scores else 1000, "ftol": tolerance}
     return unpacked(
         minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=limits).x
     )

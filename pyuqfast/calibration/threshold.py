@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
+from pyuqfast.calibration.guarantee import MISS
 from pyuqfast.estimate import least_confidence
 
 Array = NDArray[np.float64]
 
-MISS = 0.1  # the probability that the guarantee fails
 _CANDIDATES = 100
+_CLEAR_GAIN = 0.05  # in the chance that the first test passes
+_FACTORS = 1.5, 2, 3, 4, 6, 10, 20
 _STAKES = np.linspace(0.03, 0.95, 24)  # the shares of its wealth that a bet may lose
 
 
@@ -73,9 +75,22 @@ def choose(fitted: Split, held_out: Split, risk: float) -> float | None:
         distinct = _p_values(fitted.without_repeats(), held_out.without_repeats(), thresholds, risk)
         p_values = np.maximum(p_values, distinct)  # so that a threshold must pass both tests
 
-    start = np.argmin(p_values[0])
+    start = int(np.argmin(p_values[0]))
+    if fitted.groups is None:  # A few lucky answers must not put the start too low.
+        power = _chances_to_pass(fitted.without_repeats(), thresholds[: start + 1], risk)
+        if power.max() > power[start] + _CLEAR_GAIN:
+            start = int(np.argmax(power))
     passed = np.logical_and.accumulate(p_values[1, start:] <= MISS)
     return float(thresholds[start:][passed][-1]) if passed.any() else None
+
+
+def _chances_to_pass(fitted: Split, thresholds: Array, risk: float) -> Array:
+    """Say how often each threshold's test would pass, if the confidences are right."""
+    given = fitted.is_given(thresholds, least_confidence(risk))
+    counts = given.sum(1)
+    rates = given @ (1 - fitted.confidence) / np.maximum(counts, 1)
+    allowed = stats.binom.ppf(MISS, counts, risk) - 1
+    return stats.binom.cdf(allowed, counts, rates)
 
 
 def with_one_shared(
@@ -109,6 +124,26 @@ def _bears_out(halves: Halves, threshold: float, risk: float) -> bool:
         if given < fewest or wrong > risk * given:
             return False
     return True
+
+
+def factor_needed(halves: Halves, risk: float) -> float | None:
+    """Estimate how many times as many rows would prove a threshold, or None if none would.
+
+    It takes the surest answers to stay as often wrong as they are now.
+    """
+    confidence = np.concatenate([half.confidence for half in halves])
+    if not len(confidence):
+        return None
+    least = least_confidence(risk)
+    thresholds = np.unique(np.maximum(np.quantile(confidence, np.linspace(0, 0.9, 19)), least))
+    counts = [half.without_repeats().counts(thresholds, least) for half in halves]
+    given, wrong = (sum(own[i].sum(1) for own in counts) for i in (0, 1))
+    rates = (wrong + 0.5) / (given + 1)
+    for factor in _FACTORS:
+        held_out = np.floor(factor * given / 2)
+        if (stats.binom.cdf(np.ceil(rates * held_out), held_out, risk) <= MISS).any():
+            return float(factor)
+    return None
 
 
 def _p_values(fitted: Split, held_out: Split, thresholds: Array, risk: float) -> Array:

@@ -5,26 +5,48 @@ import gc
 import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
-from pyuqfast.cli import ask, calibrate, evaluate, flags, info, probe, run, serve
+from pyuqfast import __version__
+from pyuqfast.cli import ask, calibrate, evaluate, export, flags, info, probe, run, serve
+from pyuqfast.cli.short_help import ShortHelp
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(
-    help="Say how far to trust a language model's answer.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.command()(ask.ask)
-app.command()(run.run)
+
+
+def _show_the_version(is_asked_for: bool) -> None:
+    if is_asked_for:
+        print(f"pyuqfast {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_a_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_the_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Say how far to trust a language model's answer."""
+
+
+app.command(cls=ShortHelp)(ask.ask)
+app.command(cls=ShortHelp)(run.run)
+app.command()(export.export)
 app.command("eval")(evaluate.evaluate)
 app.command()(calibrate.calibrate)
-app.command()(probe.probe)
-app.command()(serve.serve)
-app.command()(info.info)
+app.command(cls=ShortHelp)(probe.probe)
+app.command(cls=ShortHelp)(serve.serve)
+app.command(cls=ShortHelp)(info.info)
 
 
 def main() -> None:
@@ -48,5 +70,5 @@ def main() -> None:
 
 def _say(kind: str, message: object) -> None:
     """Print a message. Only the indented lines of a list keep their line breaks."""
-    lines = map(flags.printable, str(message).split("\n  risk "))
-    print(f"{kind}:", "\n  risk ".join(lines), file=sys.stderr)
+    lines = map(flags.printable, str(message).split("\n  - "))
+    print(f"{kind}:", "\n  - ".join(lines), file=sys.stderr)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from pyuqfast.cli import flags
 from pyuqfast.cli.shared_options import Shared
-from pyuqfast.options import Deciding, Sampling
+from pyuqfast.options import Deciding, Embedding, Sampling
 
 
 @flags.with_shared
@@ -39,7 +39,7 @@ def ask(
         questions, reply=reply, schema=schema, sentences=sentences
     )
     if not questions:
-        shared.refuse(Deciding.names(), "without --questions")
+        shared.refuse([*Deciding.names(), *Embedding.names()], "without --questions")
     values["schema"] = shared.schema_in(schema, sentences=sentences)
     if schema:
         Schema.of(values["schema"]).grammar()  # which refuses a bad one before the slow load

@@ -26,6 +26,9 @@ def show(estimate: Estimate, console: Console) -> None:
         verdict = "abstain" if estimate.abstain else "answer"
         console.print(Text(f"confidence {estimate.confidence:.3f}: {verdict}", "bold"))
 
+    for remark in views.remarks_on(estimate):
+        console.print(_literal(remark, "bold"))
+
     parts = view.table(estimate)
     if parts.rows:
         console.print("", in_rich(_with_bars(parts, console)))
@@ -76,7 +79,9 @@ def _with_ends_of_texts(paths: views.Table, console: Console) -> views.Table:
 
 def in_rich(content: views.Table) -> Table:
     widths = {"candidate": 24, "its own": 12}
-    columns = (Column(x, max_width=widths.get(x), no_wrap=x in widths) for x in content.headings)
+    columns = (
+        Column(_literal(x), max_width=widths.get(x), no_wrap=x in widths) for x in content.headings
+    )
     table = Table(*columns, box=None, pad_edge=False)
     for number, row in enumerate(content.rows):
         table.add_row(*map(_literal, row), style="red" if content.is_doubtful(number) else None)

@@ -3,9 +3,9 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
@@ -24,8 +24,15 @@ QuestionsFile = Annotated[
 Sentences = Annotated[
     bool, Option("--sentences", help="Check each sentence of the reply against the context.")
 ]
-Results = Annotated[Path, Argument(help="The output of `run` on records that have `gold`.")]
+Results = Annotated[Path, Argument(help="The output of `run`.")]
+Gold = Annotated[
+    Path | None, Option(help="Grade the results by this sheet, or by another run's results.")
+]
+Decimal = Annotated[
+    Literal["point", "comma"] | None, Option(help="The decimal mark of numbers in that sheet.")
+]
 
+_HELD = 32 << 20  # bytes of results that are kept in memory
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
@@ -66,7 +73,7 @@ def _parameter(options: type[Options], name: str) -> inspect.Parameter:
     elif "dict" in str(value_type):
         value_type = str
         text = f"{text} As a JSON object."
-    flag = Option(flag_of(name), help=text, rich_help_panel=options.heading)
+    flag = Option(flag_of(name), help=text)
     return inspect.Parameter(
         name, _KEYWORD, default=default, annotation=Annotated[value_type, flag]
     )
@@ -74,7 +81,7 @@ def _parameter(options: type[Options], name: str) -> inspect.Parameter:
 
 def parsed(name: str, typed: Any) -> Any:
     """Read an option's value as it was typed. A label that holds a comma needs a flag for each."""
-    if name in ("template", "checker") and typed == "none":
+    if name in ("template", "checker", "embedder") and typed == "none":
         return None
     if name == "labels":
         return [label.strip() for label in (typed[0].split(",") if len(typed) == 1 else typed)]
@@ -95,6 +102,28 @@ def kind_asked_for(sentences: bool, questions: Path | None) -> str | None:
     if questions:
         return "decisions"
     return "sentences" if sentences else None
+
+
+def reader(results: Path, gold: Path | None, decimal: str | None) -> Callable[[], Iterable[Any]]:
+    """Return what reads the results, as often as need be, with the gold joined to them."""
+    from pyuqfast.records.results import read
+    from pyuqfast.records.sheets.gold import joined
+
+    if decimal and not gold:
+        raise ValueError("--decimal has no effect without --gold: leave it out.")
+    if gold and not (gold.is_file() or gold.is_dir()):
+        raise ValueError(f"{gold} is not a file.")
+    if gold and results.exists() and gold.samefile(results):
+        raise ValueError("--gold names the results themselves, which would all be right.")
+
+    # A pipe can be read only once, and reading takes longer than all else.
+    is_small = not results.is_dir() and not (results.is_file() and results.stat().st_size > _HELD)
+    held = list(read(results)) if is_small else None
+
+    def stored() -> Iterable[Any]:
+        return held or read(results)
+
+    return joined(stored, gold, decimal) if gold else stored
 
 
 def check_replaceable(path: Path, mark: str, kind: str, within: int = 1024) -> None:

@@ -13,21 +13,17 @@ Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines"]
 Decimal = Literal["point", "comma"]
 
 
-def _input(text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel="Input")
+def _flag(text: str, *names: str) -> Any:
+    return Option(*names, help=text)
 
 
-def _ray(text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel="Many machines")
-
-
-FormatOption = Annotated[Format | None, _input("Default: by its name and its start.", "--format")]
-EncodingOption = Annotated[str | None, _input("Default: Unicode, or else Windows-1252.")]
-DecimalOption = Annotated[Decimal | None, _input("The decimal mark of `gold` in a CSV file.")]
-QuestionColumn = Annotated[str | None, _input("The field that holds the prompt.")]
-GoldColumn = Annotated[str, _input("The field that holds the right answer.")]
-PathsColumn = Annotated[str, _input("The field that holds paths to score.")]
-ReplyColumn = Annotated[str | None, _input("The field that holds a reply to check.")]
+FormatOption = Annotated[Format | None, _flag("Default: by its name and its start.", "--format")]
+EncodingOption = Annotated[str | None, _flag("Default: Unicode, or else Windows-1252.")]
+DecimalOption = Annotated[Decimal | None, _flag("The decimal mark of `gold` in a CSV file.")]
+QuestionColumn = Annotated[str | None, _flag("The field that holds the prompt.")]
+GoldColumn = Annotated[str, _flag("The field that holds the right answer.")]
+PathsColumn = Annotated[str, _flag("The field that holds paths to score.")]
+ReplyColumn = Annotated[str | None, _flag("The field that holds a reply to check.")]
 
 
 @flags.with_shared
@@ -35,30 +31,33 @@ def run(
     shared: Shared,
     source: Annotated[Path, Argument(metavar="IN", help="A file, or - for standard input.")],
     output: Annotated[
-        Path | None, Option("--output", "-o", help="JSON Lines. Default: standard output.")
+        Path | None,
+        Option(
+            "--output", "-o", help="JSON Lines, or a .csv or .xlsx sheet. Default: standard output."
+        ),
     ] = None,
     kind: FormatOption = None,
     encoding: EncodingOption = None,
     decimal: DecimalOption = None,
     question_column: QuestionColumn = None,
     gold_column: GoldColumn = "gold",
-    id_column: Annotated[str, _input("The field that names the record.")] = "id",
+    id_column: Annotated[str, _flag("The field that names the record.")] = "id",
     paths_column: PathsColumn = "paths",
     reply_column: ReplyColumn = None,
     sentences: flags.Sentences = False,
     schema: flags.SchemaFile = None,
     questions: flags.QuestionsFile = None,
     keep: Annotated[
-        list[str] | None, _input("A field to copy into the result's `input`. Repeatable.")
+        list[str] | None, _flag("A field to copy into the result's `input`. Repeatable.")
     ] = None,
     group_by: Annotated[
-        str | None, _input("Each row is one sample, and this field names its question.")
+        str | None, _flag("Each row is one sample, and this field names its question.")
     ] = None,
     no_model: Annotated[
-        bool, _input("Use the records' own replies and log-probabilities alone.", "--no-model")
+        bool, _flag("Use the records' own replies and log-probabilities alone.", "--no-model")
     ] = False,
-    ray: Annotated[bool, _ray("Run on Ray Data. The output is a folder.", "--ray")] = False,
-    actors: Annotated[int | None, _ray("Copies of the model. Default: one a GPU or node.")] = None,
+    ray: Annotated[bool, _flag("Run on Ray Data. The output is a folder.", "--ray")] = False,
+    actors: Annotated[int | None, _flag("Copies of the model. Default: one a GPU or node.")] = None,
 ) -> None:
     """Sample and score every record of a file. A record that brings `paths` is only scored.
 
@@ -77,6 +76,8 @@ def run(
         shared.refuse(shared.given.keys() - used, "with --no-model")
     if ray and (no_model or "server" in shared.given):
         raise ValueError("--ray spreads copies of a local model, and here there is none.")
+    if ray and shared.has_a_fallback:
+        raise ValueError("A fallback does not work with --ray: run it in one process.")
     if (reply_column and no_model and not sentences) or ((reply_column or sentences) and group_by):
         raise ValueError("A check needs a model and a row for each reply: see --reply-column.")
 
@@ -106,6 +107,8 @@ def run(
         counts = batch.on_ray(shared, records, output, actors)
     elif ray or actors is not None:
         raise ValueError("A run on Ray needs --ray, a file as input, and a folder as --output.")
+    elif output and batch.names_a_sheet(output):
+        counts = batch.to_a_sheet(shared, records, output, no_model=no_model)
     else:
         counts = batch.here(shared, records, output, no_model=no_model)
     raise Exit(1 if counts["error"] else 0)

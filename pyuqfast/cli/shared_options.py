@@ -20,6 +20,8 @@ from pyuqfast.options import (
     Checking,
     Checkpoint,
     Deciding,
+    Embedding,
+    Escalation,
     Options,
     Prompts,
     Role,
@@ -35,7 +37,9 @@ if TYPE_CHECKING:
 _O = TypeVar("_O", bound=Options)
 
 CLASSES: list[type[Options]] = [Checkpoint, Batching, Server, Sampler, Prompts]
-CLASSES += [Scoring, Sampling, Answers, Checking, Deciding, Calibration]
+CLASSES += [Scoring, Sampling, Answers, Checking, Embedding, Deciding, Calibration, Escalation]
+_FALLBACK_KEY_VARIABLE = "PYUQFAST_FALLBACK_API_KEY"
+_FALLBACK_RETRIES = 4  # A record already has an estimate, so it should not wait for long.
 # Of --model-kwargs: secrets, and what only says where files and weights go.
 _NOT_RECORDED = {"token", "proxies", "cache_dir", "local_files_only", "device_map", "max_memory"}
 
@@ -102,6 +106,10 @@ class Shared:
     def check(self) -> None:
         """Refuse bad options, and those with no effect, before the slow load."""
         self.keywords(*CLASSES)
+        if "policy" not in self.given:
+            self.refuse(Escalation.names(), "without --policy")
+        if "fallback_server" not in self.given:
+            self.refuse(["fallback_tokenizer"], "without --fallback-server")
         if "probe" not in self.given:
             self.refuse(["weighted"], "without --probe")
         if "sampler_url" not in self.given:
@@ -126,7 +134,7 @@ class Shared:
         from pyuqfast.calibration.policy import defaults
 
         fitted = self.fitted["policy"], self.fitted.get("probe")
-        options = defaults(*fitted, Sampling, Answers, Prompts, Checking, Deciding)
+        options = defaults(*fitted, Sampling, Answers, Prompts, Checking, Embedding, Deciding)
         stored: dict[str, Any] = next((one.settings for one in fitted if one), {})
         if loads_a_model and "server" not in self.given:
             if source := stored.get("source"):
@@ -140,7 +148,7 @@ class Shared:
         """Return the keywords of `Scorer.from_pretrained`, or of `Scorer.from_server`."""
         from pyuqfast import OpenAISampler
 
-        options = self.keywords(Answers, Prompts, Checking) | self.fitted
+        options = self.keywords(Answers, Prompts, Checking, Embedding) | self.fitted
         server = self.of(Server)
         if server.server:
             options |= {"timeout": server.server_timeout, "concurrency": server.server_concurrency}
@@ -171,6 +179,8 @@ class Shared:
         return options | {
             # A server's model is compared by its weights.
             "model": None if "server" in self.given else resolved(options["model"]),
+            "fallback_model": options["fallback_model"] and resolved(options["fallback_model"]),
+            "fallback_server": True if "fallback_server" in self.given else None,
             "sampler_model": sampler_model if has_a_sampler else None,
             "model_kwargs": {name: loading[name] for name in loading.keys() - _NOT_RECORDED}
             or None,
@@ -187,9 +197,40 @@ class Shared:
 
             if not server:
                 importlib.import_module("pyuqfast.engine.models.loading")
-        if server:
-            return pipeline_of(Scorer.from_server(server, **options))
-        return pipeline_of(Scorer.from_pretrained(**options))
+        from pyuqfast.pipeline.building import with_fallback
+
+        fallback = self._fallback()
+        scorer = (
+            Scorer.from_server(server, **options) if server else Scorer.from_pretrained(**options)
+        )
+        return with_fallback(pipeline_of(scorer), fallback)
+
+    @property
+    def has_a_fallback(self) -> bool:
+        return bool(self.keywords(Escalation))
+
+    def _fallback(self) -> "Pipeline | None":
+        """It reads prompts as the first model does. With no policy, it needs no embedder."""
+        from pyuqfast.engine.remote.connection import Connection
+        from pyuqfast.pipeline import building
+        from pyuqfast.scorer import Scorer, pipeline_of
+
+        chosen = self.of(Escalation)
+        options = self.keywords(Answers, Prompts, Checking) | {"embedder": None}
+        if chosen.fallback_server:
+            # The first model's server may be another party's, so each has a key of its own.
+            server = self.of(Server)
+            limits = server.server_timeout, _FALLBACK_RETRIES, server.server_concurrency
+            connection = Connection(chosen.fallback_server, None, _FALLBACK_KEY_VARIABLE, *limits)
+            checked = building.checked_options(options, None, *building.ON_A_SERVER)
+            names = chosen.fallback_model, chosen.fallback_tokenizer
+            return building.on_a_server(checked, None, connection, *names)
+        if chosen.fallback_model:
+            device = self.given.get("device")
+            return pipeline_of(
+                Scorer.from_pretrained(chosen.fallback_model, device=device, **options)
+            )
+        return None
 
 
 @contextlib.contextmanager

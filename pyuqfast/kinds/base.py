@@ -9,12 +9,13 @@ from pyuqfast.calibration.parts import Parts
 from pyuqfast.calibration.probing.examples import Example
 from pyuqfast.engine.requests import Job
 from pyuqfast.errors import InputError, InputTypeError
-from pyuqfast.estimate import Estimate
+from pyuqfast.estimate import Estimate, Origin
 from pyuqfast.options import Options
 from pyuqfast.pipeline.pipeline import Pipeline
-from pyuqfast.prompts.prompter import Question
+from pyuqfast.prompts.prompter import Question, last_message
 from pyuqfast.records.columns import PROMPT_FIELDS, Columns
 from pyuqfast.records.inputs import Inputs, RowInputs
+from pyuqfast.records.sheets.grader import Grader
 from pyuqfast.views import View
 
 
@@ -100,6 +101,11 @@ class Record(ABC):
     def input_digest(self) -> str | None:
         """A digest of what was asked, without any paths. None if a log does not say."""
 
+    @property
+    def origin(self) -> Origin:
+        """Its input, as a sheet shows it."""
+        return Origin()
+
     @abstractmethod
     def run(self, pipeline: Pipeline) -> Job[Estimate]:
         """Make the estimate. Its `settings` hold only those that the work has shown."""
@@ -115,6 +121,10 @@ class Record(ABC):
 
     @abstractmethod
     def grade(self, pipeline: Pipeline, estimate: Estimate, truth: Any) -> Grade: ...
+
+    def grading(self, pipeline: Pipeline) -> dict[str, Any] | None:
+        """Return what its kind's `Grader` needs beyond the estimate, as JSON."""
+        return None
 
     def is_slow_to_grade(self, pipeline: Pipeline) -> bool:
         """Whether grading takes long enough to be done in another thread."""
@@ -132,6 +142,7 @@ class Kind:
     parts: Parts = field(default_factory=Parts)  # for policies and `eval`
     view: View = field(default_factory=View)  # for a terminal, a notebook and a report
     options: tuple[type[Options], ...] = ()  # that a call takes beside those of sampling
+    grader: Grader = field(default_factory=Grader)  # for sheets
     # Brings a result or a policy whose settings have no version up to date.
     upgraded: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
@@ -139,6 +150,10 @@ class Kind:
     def name(self) -> str:
         """Results and policies store it as the setting `parts`."""
         return self.record.kind_name
+
+
+def origin_of(question: Question) -> Origin:
+    return Origin(question=last_message(question.prompt), context=question.context)
 
 
 def question_in(inputs: Inputs, prompt_names: Iterable[str] = PROMPT_FIELDS) -> Question:

@@ -10,8 +10,8 @@ from typing import Any
 from pyuqfast._digests import digest_of_input
 from pyuqfast.engine.requests import Job
 from pyuqfast.errors import InputError
-from pyuqfast.estimate import Estimate, Usage
-from pyuqfast.kinds.base import Record
+from pyuqfast.estimate import Estimate, Origin, Usage
+from pyuqfast.kinds.base import Record, origin_of
 from pyuqfast.method.groups import ModelPaths
 from pyuqfast.method.member import Member
 from pyuqfast.method.path_reader import PathReader
@@ -75,6 +75,10 @@ class PathsRecord(Record):
     @property
     def input_digest(self) -> str | None:
         return self.digest_with(None)
+
+    @property
+    def origin(self) -> Origin:
+        return origin_of(self.question)
 
     def digest_with(self, form: str | None) -> str | None:
         """Digest the input together with the form that its reply must have."""

@@ -19,7 +19,16 @@ from pyuqfast.measures.catalog import of_source
 from pyuqfast.measures.similarity import Similarity
 from pyuqfast.method.member import Member, ProbeFacts
 from pyuqfast.method.steps import Method
-from pyuqfast.options import BUILT_IN_TEMPLATES, Answers, Batching, Checking, Options, Prompts
+from pyuqfast.options import (
+    BUILT_IN_TEMPLATES,
+    Answers,
+    Batching,
+    Checking,
+    Embedding,
+    Options,
+    Prompts,
+)
+from pyuqfast.pipeline.fallback import Fallback
 from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.prompts.prompter import Prompter
 from pyuqfast.prompts.thoughts import Thoughts
@@ -31,7 +40,7 @@ if TYPE_CHECKING:
 ScorerOptions = Mapping[type[Options], Any]  # by their class
 
 WITHOUT_A_MODEL = (Answers, Checking)
-ON_A_SERVER = (Prompts, Answers, Checking)
+ON_A_SERVER = (Prompts, Answers, Checking, Embedding)
 LOCAL = (*ON_A_SERVER, Batching)
 
 
@@ -119,6 +128,10 @@ def on_a_server(
     member = _member(options, tokenizer, served.context, vocab_size, stop_ids)
     executor = ServerExecutor(served)
     return _pipeline(options, executor, member, tokenizer, policy=policy, unavailable=unavailable)
+
+
+def with_fallback(pipeline: Pipeline, fallback: Pipeline | None) -> Pipeline:
+    return replace(pipeline, fallback=Fallback.of(fallback)) if fallback else pipeline
 
 
 def _similarity(options: ScorerOptions) -> Similarity:

@@ -13,11 +13,20 @@ from pyuqfast.calibration.probing.fitted import Fitted
 from pyuqfast.engine.background import Background
 from pyuqfast.engine.loop import Executor
 from pyuqfast.engine.requests import Job
-from pyuqfast.errors import InputError, SamplerError, cause_of, fails_every_record
+from pyuqfast.errors import (
+    CapacityError,
+    InputError,
+    ModelError,
+    SamplerError,
+    TooLongError,
+    cause_of,
+    fails_every_record,
+)
 from pyuqfast.estimate import Estimate
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.method.steps import Method
 from pyuqfast.options import Options, Sampling
+from pyuqfast.pipeline.fallback import Fallback, Receipt
 from pyuqfast.records.inputs import Inputs
 from pyuqfast.records.rows import indexed
 from pyuqfast.settings import Settings, as_stored
@@ -28,6 +37,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _O = TypeVar("_O", bound=Options)
 _S = TypeVar("_S", bound="KindState")
+_BEYOND_THE_MODEL = TooLongError, CapacityError, ModelError  # Another model may do better.
 
 
 class KindState:
@@ -50,6 +60,7 @@ class Pipeline:
     fixed_settings: Callable[[], dict[str, Any]]  # those of the scorer's options and its tokenizer
     policy: Policy | None = None
     probe: Fitted | None = None
+    fallback: Fallback | None = None
     unavailable: Mapping[str, str] = field(default_factory=dict)  # measures, and why
     settings: Mapping[str, Any] = field(default_factory=dict)  # of the scorer, at the call's start
     _states: dict[type, Any] = field(default_factory=dict)
@@ -94,7 +105,8 @@ class Pipeline:
                 for name in own.names():
                     for_sampling.pop(name, None)
         options[Sampling] = self._sampling_options(for_sampling)
-        return replace(self, options=options, settings=self.scorer_settings())
+        fallback = self.fallback and self.fallback.for_call(given)
+        return replace(self, options=options, settings=self.scorer_settings(), fallback=fallback)
 
     def _sampling_options(self, given: dict[str, Any]) -> Sampling:
         if given.get("max_new_tokens", 0) is None:
@@ -162,7 +174,24 @@ class Pipeline:
 
     # The job for one request.
 
-    def estimate(self, record: "Record") -> Job[Estimate]:
+    def estimate(self, record: "Record", receipt: Receipt | None = None) -> Job[Estimate]:
+        if not self.fallback:
+            return (yield from self._own_estimate(record))
+        try:
+            first = yield from self._own_estimate(record)
+        except _BEYOND_THE_MODEL as error:
+            failed = self.failure(error)
+            second = yield from self.fallback.estimate(
+                failed, lambda x: x.estimate(record), receipt
+            )
+            if not second.escalated:
+                raise
+            return second
+        if not first.abstain:
+            return first
+        return (yield from self.fallback.estimate(first, lambda x: x.estimate(record), receipt))
+
+    def _own_estimate(self, record: "Record") -> Job[Estimate]:
         self.check(record)
         estimate = yield from self.measure(record)
         if record.parts is None:  # the work has shown its kind only now
@@ -174,7 +203,8 @@ class Pipeline:
         settings = self.settings_for(record)
         estimate = yield from work or record.run(self)
         settings |= estimate.settings
-        return replace(estimate, settings=settings, input_digest=record.input_digest)
+        digest = record.input_digest
+        return replace(estimate, settings=settings, input_digest=digest, origin=record.origin)
 
     def or_failure(self, job: Job[Estimate]) -> Job[Estimate]:
         """Make a fault of one request its result, so that the rest of the batch goes on."""
@@ -193,8 +223,13 @@ class Pipeline:
 
     def run(self, jobs: Iterable[Job[_T]], **pacing: Any) -> Iterator[_T]:
         yield from self.executor.run(jobs, **pacing)
+        self.after_a_call()
+
+    def after_a_call(self) -> None:
         for state in list(self._states.values()):
             state.after_a_call()
+        if self.fallback:
+            self.fallback.pipeline.after_a_call()
 
     def one(self, inputs: Inputs, options: Mapping[str, Any]) -> Estimate:
         call = self.for_call(options)

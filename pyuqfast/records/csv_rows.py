@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -41,9 +41,7 @@ def rows(name: str, lines: Iterator[Line], fields: Columns, decimal: str | None)
     delimiter, names = numbered or _find_header(name, lines, fields)
     has_header = not numbered
     keys = [key(column) for column in names]
-    for column in filter(fields.is_used, keys):
-        if keys.count(column) > 1:
-            raise ValueError(f"{name} has two columns named `{column}`: rename or remove one.")
+    check_names(name, keys, fields)
     golds = GoldCells(decimal, delimiter)
     for number, cells, fault in _cells(lines, delimiter, len(names)):
         place = f"{name}, line {number}"
@@ -64,6 +62,12 @@ def rows(name: str, lines: Iterator[Line], fields: Columns, decimal: str | None)
             except ValueError as error:
                 fault = str(error)
         yield Row(place, values, fault)
+
+
+def check_names(name: str, keys: list[str], fields: Columns) -> None:
+    for column, count in Counter(filter(fields.is_used, keys)).items():
+        if count > 1:
+            raise ValueError(f"{name} has two columns named `{column}`: rename or remove one.")
 
 
 def _numbered_columns(

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pyuqfast import _checks
-from pyuqfast.records import csv_rows, json_rows, sample_tables, text_lines
+from pyuqfast.records import csv_rows, json_rows, sample_tables, text_lines, xlsx_rows
 from pyuqfast.records.columns import Columns
 from pyuqfast.records.rows import Row
 from pyuqfast.records.text_lines import STANDARD_INPUT
@@ -23,8 +23,8 @@ _T = TypeVar("_T")
 
 _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip or Excel file",
-    b"\xd0\xcf\x11\xe0": "an Excel file",
+    b"PK\x03\x04": "a zip file, or an Excel file by another name",
+    b"\xd0\xcf\x11\xe0": "an Excel file of the old kind",
 }
 
 
@@ -64,9 +64,12 @@ def _rows(path: Path, fields: Columns, layout: Layout | None) -> Iterator[Row]:
         if kind == "parquet" or (not layout.format and start.startswith(b"PAR1")):
             yield from _parquet(name, file, fields)
             return
+        if suffix == ".xlsx" and start.startswith(b"PK"):
+            yield from xlsx_rows.rows(name, file, fields)
+            return
         for mark, what in _NOT_TEXT.items():
             if start.startswith(mark):
-                raise ValueError(f"{name} is {what}: unpack it, or save it as CSV.")
+                raise ValueError(f"{name} is {what}: unpack it, or save it as .xlsx or CSV.")
         whole = kind == "json" or (not kind and suffix == ".json")
         limit = json_rows.MAX_DOCUMENT_CHARACTERS if whole else text_lines.MAX_LINE_CHARACTERS
         lines = text_lines.lines(name, file, encoding, limit)

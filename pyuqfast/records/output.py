@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from pyuqfast.records import sidecar
 from pyuqfast.records.entries import Entry
+from pyuqfast.records.receipts import receipts_of
 from pyuqfast.records.sidecar import Sidecar
 from pyuqfast.records.source import Source
 from pyuqfast.records.tally import Tally
@@ -25,6 +26,8 @@ class Counts(Counter[str]):
 
     def add(self, line: dict[str, Any]) -> None:
         self.update(["records", line["status"]])
+        self.update(escalated=int(bool(line.get("escalated"))))
+        self.update(abstained=int(bool(line.get("abstain")) and line["status"] == "ok"))
         if line.get("correct") is not None:
             self.update(graded=1, correct=int(line["correct"]))
 
@@ -33,18 +36,24 @@ def encoded(line: dict[str, Any]) -> bytes:
     return json.dumps(line, allow_nan=False).encode() + b"\n"
 
 
+def sidecar_of(output: Path) -> Path:
+    return output.with_name(f"{output.name}.run.json")
+
+
 class OutputFile:
     def __init__(self, path: Path) -> None:
         self.counts = Counts()
         self._path = path
+        # A fallback may have been paid before the first result was written.
+        was_paid = path.exists() and receipts_of(path).exists() and sidecar_of(path).exists()
         self._file = path.open("ab", buffering=0)
         self._intact_bytes = 0
         self._streamed: Tally | None = None  # of the rows that have results, for a stream
         self._next_sync = 0.0
         try:
             sidecar.lock(self._file.fileno(), path)
-            begun = os.fstat(self._file.fileno()).st_size > 0
-            self.sidecar = Sidecar(path.with_name(f"{path.name}.run.json"), path, begun=begun)
+            begun = os.fstat(self._file.fileno()).st_size > 0 or was_paid
+            self.sidecar = Sidecar(sidecar_of(path), path, begun=begun)
         except BaseException:
             self._file.close()
             raise

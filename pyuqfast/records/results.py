@@ -2,15 +2,16 @@
 
 import functools
 import math
+import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from pyuqfast import _checks, registry
-from pyuqfast.estimate import Estimate
+from pyuqfast.estimate import Estimate, Origin
 from pyuqfast.records import json_rows, migration, text_lines
 
 SCHEMA = 1
@@ -23,10 +24,23 @@ class Result:
     gold: Any
     correct: bool | None
     estimate: Estimate
-    question: str | None = None  # of a graded record, for the report
+    question: str | None = None
     kept: dict[str, Any] | None = None
     grades: dict[str, bool] | list[bool] | None = None  # of each field, or of each sentence
     group: str | None = None  # results that share one are not independent
+    context: str | None = None
+    grading: dict[str, Any] | None = None  # what its kind needs to grade it later, such as labels
+
+    @classmethod
+    def of(cls, estimate: Estimate, label: Any) -> Self:
+        return cls(id=label, estimate=estimate, **vars(estimate.origin or Origin()))
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(**{name: getattr(self, name) for name in vars(Origin())})
+
+    def without_gold(self) -> Self:
+        return replace(self, gold=None, correct=None, grades=None)
 
     @property
     def truth(self) -> Any:
@@ -39,7 +53,9 @@ class Result:
             "correct": self.correct,
             "grades": self.grades,
             "question": self.question,
+            "context": self.context,
             "input": self.kept,
+            "grading": self.grading,
         }
         about = {name: value for name, value in about.items() if value is not None}
         fields = {name: x for name, x in self.estimate.to_dict().items() if name != "index"}
@@ -48,6 +64,8 @@ class Result:
 
 def read(path: Path) -> Iterator[Result]:
     """Yield the results of a run, from its file or its folder of shards."""
+    if path.suffix.lower() == ".xlsx" and path.is_file() and zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is a sheet: give the results of `run`, and the sheet as --gold.")
     empty = True
     parts = sorted(path.glob(SHARDS)) if path.is_dir() else [path]
     for part in parts:
@@ -91,6 +109,8 @@ def from_line(line: dict[str, Any]) -> Result:
         kept=stored.input,
         grades=stored.grades,
         group=found.context_digest,
+        context=stored.context,
+        grading=stored.grading,
     )
 
 
@@ -102,7 +122,9 @@ class _Line(BaseModel, defer_build=True):
     correct: bool | None = None
     grades: dict[str, bool] | list[bool] | None = None
     question: str | None = None
+    context: str | None = None
     input: dict[str, Any] | None = None
+    grading: dict[str, Any] | None = None
 
 
 @functools.cache

@@ -73,6 +73,11 @@ class Sidecar:
     def settings(self) -> dict[str, Any]:
         return self._fields
 
+    @property
+    def lasting(self) -> dict[str, Any]:
+        """What shapes a result, and stays the same while the run lasts."""
+        return {name: x for name, x in self._fields.items() if name not in ("streamed", "date")}
+
     def get(self, name: str) -> Any:
         return self._fields.get(name)
 

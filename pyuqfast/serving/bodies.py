@@ -87,6 +87,7 @@ class Result(Estimate):
     """An output line, as of `pyuqfast run`."""
 
     index: SkipJsonSchema[None] = None
+    origin: SkipJsonSchema[None] = None
     schema: int
     id: str | int | float | None
     gold: _Answer | list[_Answer] | _Json | None = None

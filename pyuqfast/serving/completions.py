@@ -3,7 +3,7 @@
 import secrets
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyuqfast import registry
 from pyuqfast.engine.remote.connection import submit
@@ -20,10 +20,16 @@ from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.records import completions
 from pyuqfast.records.completions import Completion
 from pyuqfast.records.inputs import Inputs
-from pyuqfast.serving.any_request import estimate_of_any
+from pyuqfast.serving.any_request import estimate_of_any, own_estimate
 from pyuqfast.serving.chat import OF_THE_CHECK, Chat
 from pyuqfast.serving.choices import Deltas, Json, Send, choices
 from pyuqfast.serving.relay import Heard
+
+
+class _Vote(NamedTuple):
+    estimate: Estimate
+    choices: list[Json]
+    deltas: Deltas
 
 
 class Reply:
@@ -43,13 +49,27 @@ class Reply:
     def voted(self, pipeline: Pipeline) -> Job[Estimate]:
         """The choices are paths, each to its own end. The first gave the voted answer."""
         record = replace((yield from self._record(pipeline)), to_end=True)
+        votes = [(yield from self._vote(pipeline, record))]
+        estimate = votes[0].estimate
+
+        def second_vote(fallback: Pipeline) -> Job[Estimate]:
+            votes.append((yield from self._vote(fallback, record)))
+            return votes[-1].estimate
+
+        if pipeline.fallback and estimate.abstain:
+            estimate = yield from pipeline.fallback.estimate(estimate, second_vote)
+        vote = votes[-1 if estimate.escalated else 0]
+        self._finish(vote.choices, vote.deltas, estimate.usage, estimate)
+        return estimate
+
+    def _vote(self, pipeline: Pipeline, record: AnswerRecord | FieldsRecord) -> Job[_Vote]:
         groups: list[ModelPaths] = []
 
         def work() -> Job[Estimate]:
             groups.extend((yield from record.model_paths(pipeline)))
             return (yield from record.finish(pipeline, groups))
 
-        estimate = yield from estimate_of_any(pipeline, record, work())
+        estimate = yield from own_estimate(pipeline, record, work())
         reader = groups[0].reader
         written = [path.written for path in groups[0].paths if path.written]
 
@@ -60,8 +80,7 @@ class Reply:
 
         order = sorted(range(len(written)), key=rank) if estimate.answer else range(len(written))
         found = yield from choices(reader, [written[i] for i in order[: self._chat.n]], self._chat)
-        self._finish(found, self._deltas(reader, pipeline.sampling), estimate.usage, estimate)
-        return estimate
+        return _Vote(estimate, found, self._deltas(reader, pipeline.sampling))
 
     def checked(self, pipeline: Pipeline, sampling: Sampling) -> Job[Estimate]:
         """The reply is what the model writes for the request as it is."""

@@ -180,6 +180,9 @@ def _ours(part: Decision | Estimate) -> Json:
     numbers = {
         name: getattr(part, name) for name in ("mean", "std", "nll", "confidence", "abstain")
     }
+    if isinstance(part, Estimate):
+        first = part.escalated or part
+        numbers |= {"unfamiliar": first.unfamiliar, "escalated": part.escalated is not None}
     return {f"x_{name}": value for name, value in (numbers | part.measures).items()}
 
 

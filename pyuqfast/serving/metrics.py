@@ -5,11 +5,14 @@ from typing import Any
 
 import prometheus_client as prometheus
 
+from pyuqfast.calibration.traffic import Traffic, signs_of
+from pyuqfast.estimate import Estimate
+
 CONTENT_TYPE = prometheus.CONTENT_TYPE_LATEST
 
 
 class Metrics:
-    def __init__(self, held: Callable[[], int]) -> None:
+    def __init__(self, held: Callable[[], int], fitted: Traffic | None = None) -> None:
         registry = self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
 
@@ -31,12 +34,35 @@ class Metrics:
         gauge = prometheus.Gauge("pyuqfast_requests_held", "Waiting or running.", registry=registry)
         gauge.set_function(held)
 
-    def count(self, estimate: dict[str, Any]) -> None:
-        self._abstentions.inc(bool(estimate["abstain"]))
-        self._paths.inc(len(estimate["paths"]))
-        self._forced.inc(sum(path["status"] == "forced" for path in estimate["paths"]))
-        if estimate["mean"] is not None:
-            self._mean.observe(estimate["mean"])
+        self._results = counter("results", "All results.")
+        self._unfamiliar = counter("unfamiliar", "Results whose input the policy finds unfamiliar.")
+        self._escalated = counter("escalated", "Results that the fallback gave.")
+        # The signs have the policy's names, so that no client can add to them.
+        self._fitted = fitted.shares if fitted else {}
+        self._shown = counter("sign_shown", "Results that show a sign of drift.", "sign")
+        self._watched = counter("sign_watched", "Results that could have shown it.", "sign")
+        text = "The share that showed it when the policy was fitted."
+        shares = prometheus.Gauge("pyuqfast_sign_fitted_share", text, ["sign"], registry=registry)
+        for share in self._fitted.values():
+            shares.labels(share.name).set(share.value)
+
+    def count(self, estimate: Estimate) -> None:
+        first = estimate.escalated or estimate  # which the policy has judged
+        self._results.inc()
+        self._abstentions.inc(bool(first.abstain))
+        self._unfamiliar.inc(bool(first.unfamiliar))
+        self._escalated.inc(estimate.escalated is not None)
+        self._paths.inc(len(estimate.paths))
+        self._forced.inc(sum(path.status == "forced" for path in estimate.paths))
+        if estimate.mean is not None:
+            self._mean.observe(estimate.mean)
+
+        if first.confidence is None:  # The policy is for another kind of request.
+            return
+        for sign, is_so in signs_of(first).items():
+            if share := self._fitted.get(sign.key):
+                self._shown.labels(share.name).inc(is_so)
+                self._watched.labels(share.name).inc()
 
     def text(self) -> bytes:
         return prometheus.generate_latest(self._registry)

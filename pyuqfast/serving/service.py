@@ -7,7 +7,7 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fastapi import Request, Response
@@ -15,6 +15,7 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from pyuqfast import registry
+from pyuqfast.calibration.policy import traffic_of
 from pyuqfast.engine.background import Background
 from pyuqfast.engine.remote.connection import ReplyError
 from pyuqfast.engine.requests import Job, SampleRequest
@@ -23,8 +24,9 @@ from pyuqfast.estimate import Estimate
 from pyuqfast.kinds.answer import AnswerRecord
 from pyuqfast.options import Deciding, Options, Sampling
 from pyuqfast.pipeline.pipeline import Pipeline
-from pyuqfast.pipeline.result_lines import graded_line
+from pyuqfast.pipeline.result_lines import graded_result
 from pyuqfast.records.entries import Entry
+from pyuqfast.records.results import Result
 from pyuqfast.serving import bodies, chat, decisions
 from pyuqfast.serving.any_request import estimate_of_any
 from pyuqfast.serving.bodies import RefusalError
@@ -67,12 +69,15 @@ class Service:
         self._config = config
         self._held = 0  # requests
         self._started = int(time.time())
-        self.metrics = Metrics(lambda: self._held)
+        fitted = traffic_of(pipeline.policy) if pipeline.policy else None
+        self.metrics = Metrics(lambda: self._held, fitted)
 
         with_defaults = pipeline.for_call(config.sampling)
         mode = pipeline.policy and pipeline.policy.settings.get("mode")
         if mode in ("ask", "check"):  # so that defaults which do not suit the policy are refused
             with_defaults.check_kind(AnswerRecord, "check" if config.checks else mode, None)
+        if mode == "decide":  # so that the first request does not wait for the embedder
+            pipeline.for_call({}).check_kind(registry.named("decisions").record, mode, "decisions")
         self._settings = with_defaults.settings
         self._names = config.names or (self._settings["model"],)
         own_need = with_defaults.sampling.n_paths * with_defaults.sampling.max_new_tokens
@@ -108,17 +113,18 @@ class Service:
         names = {"prompt": prompt, "mode": "paths", "paths": paths, "n_paths": paths}
         done = self._submit(self._record_job(entry, body, bodies.options_class(kind), values))
         await _first_of(request, done)
-        line = _result(done, names)
-        self.metrics.count(line)
-        return _json(line)
+        result = _result(done, names)
+        self.metrics.count(result.estimate)
+        question = None if result.correct is None else result.question
+        return _json(replace(result, question=question).line())
 
     def _record_job(
         self, entry: Entry, body: bodies.Common, options: type[Options], values: dict[str, Any]
-    ) -> Job[dict[str, Any]]:
+    ) -> Job[Result]:
         self._check_template(body)
         given = options.among(values).given()
         pipeline = self._pipeline.for_call(self._config.sampling | given)
-        return (yield from graded_line(pipeline, entry))
+        return (yield from graded_result(pipeline, entry))
 
     async def decide(self, kind: type[_Decisions], request: Request) -> Response:
         values = bodies.by_key(await self._body(request))
@@ -128,7 +134,7 @@ class Service:
         done = self._submit(self._decision_job(body, values))
         await _first_of(request, done)
         estimate = _result(done, dict.fromkeys(["prompt", "input"], body.input_name))
-        self.metrics.count(estimate.to_dict())
+        self.metrics.count(estimate)
         return _json(body.reply(estimate, self._names[0]))
 
     def _decision_job(self, body: _Decisions, values: dict[str, Any]) -> Job[Estimate]:
@@ -185,7 +191,7 @@ class Service:
                 n_paths = max(Sampling.among(options).n_paths, body.n)
                 options |= {"n_paths": n_paths, "early_stop": False}
             estimate = yield from reply.voted(self._pipeline.for_call(options))
-        self.metrics.count(estimate.to_dict())
+        self.metrics.count(estimate)
 
     def _checked_chat(
         self,

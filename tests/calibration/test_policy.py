@@ -190,7 +190,7 @@ def test_a_stored_policy_of_schema_1_still_opens():
 
 @pytest.mark.parametrize(
     "change",
-    [{"schema": 2}, {"threshold": "x"}, {"threshold": 2}, {"weights": {"luck": 1}}, {"weights": 3}],
+    [{"schema": 3}, {"threshold": "x"}, {"threshold": 2}, {"weights": {"luck": 1}}, {"weights": 3}],
 )
 def test_a_damaged_policy_is_refused(tmp_path, change):
     (tmp_path / "p.json").write_text(json.dumps(json.loads(STORED.read_text()) | change))

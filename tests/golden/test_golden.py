@@ -26,7 +26,8 @@ IS_RECORDING = bool(os.environ.get("PYUQFAST_RECORD"))
 KINDS = ["answer", "fields", "sentences", "decisions"]
 SAMPLING = {"n_paths": 2, "max_new_tokens": 24, "seed": 0}
 MODEL = ["--model", "model", "--dtype", "float32"]
-FLAGS = {"sentences": ["--sentences", "--checker", "none"]}
+# An embedder computes in the processor's fastest dtype, so its numbers cannot be recorded.
+FLAGS = {"sentences": ["--sentences", "--checker", "none"], "decisions": ["--embedder", "none"]}
 SCHEMA = {
     "type": "object",
     "properties": {"ok": {"type": "boolean"}, "to": {"enum": ["Paris", "football"]}},
@@ -92,7 +93,7 @@ def holds(request):
 @pytest.fixture(scope="module")
 def scorer():
     tokenizer = cases.tokenizer_in(DATA / "39a4a9e", cases.CHAT)
-    return Scorer(cases.model_of("llama"), tokenizer, checker=None)
+    return Scorer(cases.model_of("llama"), tokenizer, checker=None, embedder=None)
 
 
 @pytest.fixture
@@ -152,7 +153,7 @@ def test_terminal(command, holds, kind):
         "answer": ["--reply", "The answer is 7.", *sampling],
         "fields": ["--schema", "schema.json", *sampling],
         "sentences": ["--reply", REPLY, "--context", CONTEXT, *FLAGS["sentences"]],
-        "decisions": ["--questions", "questions.json"],
+        "decisions": ["--questions", "questions.json", *FLAGS["decisions"]],
     }
     holds(words_and_numbers(command("ask", "How many?", *MODEL, *flags[kind])))
 

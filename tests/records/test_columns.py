@@ -38,7 +38,7 @@ def test_gold_lists_own_grades_and_kept_columns(cli, folder):
     write("in.jsonl", [base | fields for fields in [*more, {"correct": "A"}, {"gold": []}]])
     *lines, letter, empty = run(cli, folder, "in.jsonl", "--keep", "topic")
     assert [line.get("correct") for line in lines] == [True, True, False, True, False, None]
-    assert [line.get("question") for line in lines] == ["Who?"] * 5 + [None]
+    assert [line.get("question") for line in lines] == ["Who?"] * 6
     assert all(line["input"] == {"topic": {"a": 1}} for line in lines)
     assert ("--gold-column" in letter["error"], empty["status"]) == (True, "error")
     assert "check --keep" in cli("run", "in.jsonl", "--keep", "team")[2]
@@ -100,7 +100,7 @@ def test_eval_splits_by_a_field_and_shows_what_a_policy_really_does(cli):
         assert found == pytest.approx((len(given) / len(some), 1 - np.mean(given)))
     page = Path("r.html").read_text()
     assert ("&lt;b&gt;Is it" in page, "<b>Is it" in page, "By Team" in page) == (True, False, True)
-    assert cli("eval", "new.jsonl", *options)[1].count("The policy answers") == 3
+    assert cli("eval", "new.jsonl", *options)[1].count("The policy answers") == 4
     assert "--keep colour" in cli("eval", "new.jsonl", "--by", "colour")[2]
 
 

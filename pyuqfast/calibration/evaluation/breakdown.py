@@ -6,6 +6,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from scipy import stats
+
+from pyuqfast.calibration.evaluation import intervals
+from pyuqfast.calibration.evaluation.comparison import sureness
 from pyuqfast.calibration.graded import input_of
 from pyuqfast.calibration.parts import Parts
 from pyuqfast.calibration.policy import Policy, share_fitted_on
@@ -14,6 +19,7 @@ from pyuqfast.records.rows import key
 
 MAX_GROUPS = 100
 _FEW_SEEN = 0.1
+_NOT_BY_CHANCE = 0.001
 
 
 def groups(results: Iterable[Result], field: str) -> dict[str, list[Result]]:
@@ -59,43 +65,50 @@ def note_on_own_inputs(results: Iterable[Result], policy: Policy) -> list[str]:
 
 
 def policy_figures(results: Iterable[Result], policy: Policy) -> dict[str, Any]:
-    """Count what a policy has answered. The intervals are exact, and hold 95%.
-
-    The parts of a record are not independent, so they get no interval.
-    """
-    from scipy.stats import binomtest
-
-    total = answered = wrong = 0
-    are_independent = True
-    for result in results:
-        if result.correct is None or result.estimate.seen_by_probe:
-            continue
-        are_independent &= result.group is None
-        total += 1
-        if not result.estimate.abstain:
-            answered += 1
-            wrong += not result.correct
+    """Count what a policy has answered. The parts of a record are not taken as independent."""
+    groups: dict[Any, int] = {}
+    rows = []
+    for number, result in enumerate(results):
+        if result.correct is not None and not result.estimate.seen_by_probe:
+            group = groups.setdefault(result.group or number, len(groups))
+            rows.append((group, not result.estimate.abstain, not result.correct))
+    units, is_answered, is_wrong = np.array(rows, int).reshape(-1, 3).T
+    answered = is_answered == 1
 
     figures: dict[str, Any] = {
         "promised_risk": policy.risk,
         "threshold": policy.threshold,
-        "answered": answered,
+        "answered": int(answered.sum()),
     }
-    for name, count, size in ("coverage", answered, total), ("risk", wrong, answered):
-        figures[name] = count / size if size else None
-        has_interval = size and are_independent
-        figures[f"{name}_interval"] = (
-            list(binomtest(count, size).proportion_ci()) if has_interval else None
-        )
+    for name, is_so, own in (
+        ("coverage", answered, units),
+        ("risk", is_wrong[answered] == 1, units[answered]),
+    ):
+        own = np.unique(own, return_inverse=True)[1]
+        figures[name] = float(is_so.mean()) if len(own) else None
+        figures[f"{name}_interval"] = intervals.of_grouped_share(is_so, own) if len(own) else None
     return figures
+
+
+def note_on_the_sample(results: Iterable[Result]) -> list[str]:
+    """Say so if the graded results are plainly no random sample of all."""
+    graded: list[float] = []
+    others: list[float] = []
+    for result in results:
+        if result.estimate.status == "ok":
+            (others if result.correct is None else graded).append(sureness(result))
+    if not (graded and others and stats.mannwhitneyu(graded, others).pvalue < _NOT_BY_CHANCE):
+        return []
+    return [
+        "The model is more sure, or less, of the graded records than of the others, so they are no "
+        "random sample. What is found on them does not hold for all: grade the rows that "
+        "`pyuqfast export --to-grade` draws."
+    ]
 
 
 def policy_sentence(figures: dict[str, Any]) -> str:
     def share(name: str) -> str:
-        if not figures[f"{name}_interval"]:
-            return f"{figures[name]:.1%}"
-        low, high = figures[f"{name}_interval"]
-        return f"{figures[name]:.1%} ({low:.1%} to {high:.1%})"
+        return intervals.in_words(figures[name], figures[f"{name}_interval"])
 
     wrong = f", and {share('risk')} of those are wrong" if figures["answered"] else ""
     promise = f"It was fitted for a risk of {figures['promised_risk']:.1%}."

@@ -1,15 +1,17 @@
 """Every measure side by side, with bootstrap intervals."""
 
 import heapq
+import json
 import math
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from pyuqfast import registry
+from pyuqfast.calibration.evaluation import intervals
 from pyuqfast.calibration.metrics import Array, Ranking, ece_interval
 from pyuqfast.measures.catalog import FIELDS, MEASURES, SEEN_BY_PROBE, Measure
 from pyuqfast.records.results import Result
@@ -17,17 +19,24 @@ from pyuqfast.records.results import Result
 BASELINE = "vote_share"
 RESAMPLES = 1000
 _MISTAKES = 10
+NO_GOLD = (
+    "No result is graded: run on records that have `gold`, or grade a sample from `pyuqfast export "
+    "--to-grade` and give it as --gold."
+)
+PartOf = Callable[[Result], Any]
 
 
 class Comparison:
     """It keeps a few numbers of each result, and the most confident mistakes whole."""
 
-    def __init__(self, results: Iterable[Result]) -> None:
+    def __init__(self, results: Iterable[Result], part_of: PartOf = lambda _: None) -> None:
+        """`part_of` names a result's part, if the results are of parts."""
         self.notes: list[str] = []
         self.mistakes: list[Result] = []
         self._ungraded = self._seen = 0
         self._groups: list[str | None] = []
-        labels, scored, values = self._collect(results)
+        self._golds = defaultdict[Any, Counter[str | None]](Counter)  # by the name of their part
+        labels, scored, values = self._collect(results, part_of)
         scores = self._scores(values, scored)
         # One order, whatever the file's, so that the bootstrap draws the same rows.
         order = np.lexsort([labels, *scores.values()])
@@ -67,7 +76,9 @@ class Comparison:
             scores[name][scored] = np.nan_to_num(sign * np.array(values[name]), nan=-1e300)
         return scores
 
-    def _collect(self, results: Iterable[Result]) -> tuple[Any, Any, dict[str, "array[float]"]]:
+    def _collect(
+        self, results: Iterable[Result], part_of: PartOf
+    ) -> tuple[Any, Any, dict[str, "array[float]"]]:
         labels = array("b")
         scored = array("b")
         values: dict[str, array[float]] = defaultdict(lambda: array("d"))
@@ -80,6 +91,7 @@ class Comparison:
                 self._seen += 1
                 continue
             self._groups.append(result.group)
+            self._golds[part_of(result)][_gold_of(result)] += 1
             scored.append(estimate.status == "ok")
             labels.append(result.correct and scored[-1])
             if not scored[-1]:
@@ -95,10 +107,7 @@ class Comparison:
         if self._seen and not labels:
             raise ValueError(f"{self.notes[-1]} That leaves none: run on other questions.")
         if not labels:
-            raise ValueError(
-                "No result says whether it is `correct`: run on records that have `gold`, or name "
-                "that field with --gold-column."
-            )
+            raise ValueError(NO_GOLD)
         if self._ungraded:
             self.notes.append(f"Results with no gold answer are left out: {self._ungraded:,}.")
         return np.array(labels, dtype=bool), np.array(scored, dtype=bool), values
@@ -139,9 +148,24 @@ class Comparison:
             "n_ungraded": self._ungraded,
             "n_seen_by_probe": self._seen,
             "accuracy": float(self.correct.mean()),
+            "accuracy_interval": intervals.of_grouped_share(self.correct, self._units),
+            "commonest_accuracy": self._commonest_accuracy(),
             "measures": measures,
             "notes": self.notes,
         }
+
+    def _commonest_accuracy(self) -> float | None:
+        """Return the accuracy of always giving each part its commonest gold, if golds are known."""
+        known = [[x for gold, x in own.items() if gold is not None] for own in self._golds.values()]
+        total = sum(map(sum, known))
+        return sum(max(counts, default=0) for counts in known) / total if total else None
+
+
+def _gold_of(result: Result) -> str | None:
+    gold = result.gold
+    if gold is not None and result.estimate.answer is not None and not result.estimate.fields:
+        gold = registry.kind_of(result.estimate).grader.golds(result).get(None)
+    return None if gold is None else json.dumps(gold, sort_keys=True)
 
 
 def _measure(name: str) -> Measure:
@@ -178,6 +202,12 @@ COLUMNS = {
     "ece": "ECE",
     "brier": "Brier",
 }
+
+
+def columns_of(summary: dict[str, Any]) -> list[str]:
+    """Name the columns that some measure has a figure for."""
+    measures = summary["measures"].values()
+    return [name for name in COLUMNS if any(one.get(name) is not None for one in measures)]
 
 
 def cell(figures: dict[str, Any], column: str) -> tuple[str, str]:

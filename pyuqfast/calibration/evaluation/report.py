@@ -12,8 +12,15 @@ from matplotlib.figure import Figure
 
 from pyuqfast import registry
 from pyuqfast.calibration.evaluation.breakdown import policy_sentence
-from pyuqfast.calibration.evaluation.comparison import BASELINE, COLUMNS, Comparison, cell
+from pyuqfast.calibration.evaluation.comparison import (
+    BASELINE,
+    COLUMNS,
+    Comparison,
+    cell,
+    columns_of,
+)
 from pyuqfast.calibration.evaluation.figures import Evaluation
+from pyuqfast.calibration.evaluation.intervals import in_words
 from pyuqfast.measures.catalog import MEASURES
 
 _RIGHT = "#0072b2"
@@ -84,11 +91,15 @@ def page(title: str, evaluation: Evaluation) -> str:
         title=title,
         summary=evaluation.summary,
         kinds=evaluation.kinds,
-        plots=_plots(evaluation.plotted),
+        repeats_the_whole=evaluation.repeats_the_whole,
+        tables=evaluation.tables(),
+        plots=_plots(evaluation.plotted) if evaluation.plotted else [],
         replies=evaluation.marked,
-        mistakes=evaluation.whole.mistakes,
+        mistakes=evaluation.whole.mistakes if evaluation.whole else [],
         columns=COLUMNS,
+        columns_of=columns_of,
         cell=cell,
+        in_words=in_words,
         policy_sentence=policy_sentence,
         view_of=lambda result: registry.kind_of(result.estimate).view,
         exp=math.exp,

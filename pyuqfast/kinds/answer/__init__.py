@@ -5,6 +5,7 @@ Other kinds and the entry points use only the names here.
 
 from pyuqfast.kinds.answer.calibration import AnswerParts
 from pyuqfast.kinds.answer.extract import extract_answer
+from pyuqfast.kinds.answer.grader import AnswerGrader
 from pyuqfast.kinds.answer.model_reading import names_a_format
 from pyuqfast.kinds.answer.reader import AnswerReader
 from pyuqfast.kinds.answer.record import AnswerRecord
@@ -22,4 +23,4 @@ __all__ = [
     "vote",
 ]
 
-KIND = Kind(AnswerRecord, "short answers", AnswerParts(), AnswerView())
+KIND = Kind(AnswerRecord, "short answers", AnswerParts(), AnswerView(), grader=AnswerGrader())

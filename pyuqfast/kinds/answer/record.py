@@ -102,6 +102,10 @@ class AnswerRecord(PathsRecord):
         gold = Gold(truth, _extractor(pipeline))
         return Grade(estimate.status == "ok" and gold.accepts(estimate), gold=truth)
 
+    def grading(self, pipeline: Pipeline) -> dict[str, Any] | None:
+        labels = pipeline.options_of(Answers).labels
+        return {"labels": list(labels)} if labels else None
+
     def is_slow_to_grade(self, pipeline: Pipeline) -> bool:
         return pipeline.options_of(Answers).answer_type == "math"
 

@@ -6,6 +6,7 @@ The entry points use only the names here.
 from pyuqfast.kinds.base import Kind
 from pyuqfast.kinds.decisions.calibration import DecisionParts
 from pyuqfast.kinds.decisions.cells import inputs_of_input
+from pyuqfast.kinds.decisions.grader import DecisionGrader
 from pyuqfast.kinds.decisions.questions import (
     MAX_QUESTIONS,
     Option,
@@ -31,4 +32,11 @@ __all__ = [
     "typed_question",
 ]
 
-KIND = Kind(DecisionsRecord, "decisions", DecisionParts(), DecisionsView(), options=(Deciding,))
+KIND = Kind(
+    DecisionsRecord,
+    "decisions",
+    DecisionParts(),
+    DecisionsView(),
+    options=(Deciding,),
+    grader=DecisionGrader(),
+)

@@ -6,17 +6,25 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from pyuqfast.calibration.confidence import PART_TERM, Features, logit
 from pyuqfast.calibration.graded import Graded
+from pyuqfast.calibration.guarantee import least_records
 from pyuqfast.calibration.parts import PartModel, Parts
 from pyuqfast.errors import OtherRequestError
 from pyuqfast.estimate import Decision, Estimate, with_parts
+from pyuqfast.kinds.decisions.each_option import limit_of, rules_out_the_others
+from pyuqfast.kinds.decisions.embeddings import embedding_of
+from pyuqfast.kinds.decisions.familiarity import Familiarity
+from pyuqfast.kinds.decisions.grader import DecisionGrader
 from pyuqfast.kinds.decisions.option_model import OptionModel
-from pyuqfast.kinds.decisions.probabilities import with_probabilities
+from pyuqfast.kinds.decisions.probabilities import Array, with_probabilities
 from pyuqfast.kinds.decisions.questions import digest_of_set
 from pyuqfast.records.results import Result
+
+_ALWAYS_STORED = ("questions", "scale", "offsets", "weights")
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class QuestionModels:
 class FittedQuestions(PartModel):
     questions: dict[str, QuestionModels]  # by their digests
     ungraded_questions: list[str] = field(default_factory=list)  # that the graded records asked too
+    familiar: Familiarity | None = None  # if it was fitted with an embedder
+    limits: dict[str, list[float]] = field(default_factory=dict)  # with `each_option`, by question
 
     def check(self, estimate: Estimate, fitted_with: Mapping[str, Any]) -> None:
         digests = {name: one.question_digest for name, one in estimate.decisions.items()}
@@ -49,26 +59,42 @@ class FittedQuestions(PartModel):
                     "questions",
                 )
 
-    def revised(self, part: Decision) -> Decision | None:
-        models = self.questions.get(part.question_digest)
-        return with_probabilities(part, models.tested.probabilities(part)) if models else None
+    def _embedding(self, estimate: Estimate) -> Array | None:
+        return embedding_of(estimate) if self.familiar else None
+
+    def revised(self, part: Decision, estimate: Estimate) -> Decision | None:
+        if not (models := self.questions.get(part.question_digest)):
+            return None
+        return with_probabilities(
+            part, models.tested.probabilities(part, self._embedding(estimate))
+        )
 
     def may_pass(self, part: Decision) -> bool:
         """No record has shown that the model is ever right about an option that none had."""
         chosen = list(part.probabilities).index(part.value)
-        return chosen not in self.questions[part.question_digest].tested.unseen
+        if chosen in self.questions[part.question_digest].tested.unseen:
+            return False
+        limits = self.limits.get(part.question_digest)
+        return not limits or rules_out_the_others(part, limits)
 
-    def best_guess(self, part: Decision) -> Decision:
+    def best_guess(self, part: Decision, estimate: Estimate) -> Decision:
         model = self.questions[part.question_digest].final
-        return with_probabilities(part, model.probabilities(part))
+        return with_probabilities(part, model.probabilities(part, self._embedding(estimate)))
+
+    def distance(self, estimate: Estimate) -> float | None:
+        return self.familiar.distance(embedding_of(estimate)) if self.familiar else None
+
+    def usual_distances(self) -> list[float]:
+        return self.familiar.usual if self.familiar else []
+
+    def familiarity(self, estimate: Estimate) -> float | None:
+        return self.familiar.of(self.distance(estimate) or 0.0) if self.familiar else None
 
     def as_stored(self) -> dict[str, Any]:
-        """An empty list that an earlier release did not have is left out, as it was there."""
+        """An empty field that an earlier release did not have is left out, as it was there."""
 
         def without_empty(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {
-                name: x for name, x in fields if x or name not in ("unseen", "ungraded_questions")
-            }
+            return {name: x for name, x in fields if x or name in _ALWAYS_STORED}
 
         return asdict(self, dict_factory=without_empty)
 
@@ -77,6 +103,7 @@ class DecisionParts(Parts):
     noun = "decisions"
     feature_names = ("logit_probability", "logit_lead")
     settings_of_the_whole = ("questions",)
+    optional_settings = ("embedder",)
     needs_every_grade = False
     grouped_by = None  # its view has a section for each question
 
@@ -96,11 +123,24 @@ class DecisionParts(Parts):
         return result.gold if result.grades else None
 
     def regraded(self, result: Result) -> Result:
-        if not result.grades:
-            return result
-        decisions = result.estimate.decisions
-        grades = {name: decisions[name].value == gold for name, gold in result.gold.items()}
-        return replace(result, grades=grades, correct=all(grades.values()))
+        return DecisionGrader().graded(result, result.gold) if result.grades else result
+
+    def signs(self, estimate: Estimate) -> dict[tuple[str, str], bool]:
+        """Only a decision that passes counts for its option, since the others are best guesses."""
+        signs = {}
+        for name, decision in estimate.decisions.items():
+            for number, value in enumerate(decision.probabilities):
+                sign = f"{decision.question_digest} {number}", f"{name}: {decision.name_of(value)}"
+                signs[sign] = value == decision.value and not decision.abstain
+        return signs
+
+    def bounding_each_option(
+        self, model: PartModel, halves: list[list[Graded]], risk: float
+    ) -> PartModel:
+        assert isinstance(model, FittedQuestions)
+        by_question = _cases_by_question(halves, has_embeddings=False)
+        limits = {digest: _limits(cases, risk) for digest, cases in by_question.items()}
+        return replace(model, limits=limits)
 
     def stored_model(self, stored: Mapping[str, Any]) -> PartModel | None:
         if stored.get("questions") is None:
@@ -110,10 +150,11 @@ class DecisionParts(Parts):
     def learn(self, halves: list[list[Graded]]) -> tuple[list[list[Graded]], PartModel]:
         """Fit each question's model on the first half, and decide both halves again with it."""
         by_order = not halves[0][0].estimate.settings.get("n_paths")
+        has_embeddings = all(one.estimate.embedding for half in halves for one in half)
         models = {}
         decisions = defaultdict[tuple[int, int], dict[str, Decision]](dict)
         grades = defaultdict[tuple[int, int], dict[str, bool]](dict)
-        for digest, cases in _cases_by_question(halves).items():
+        for digest, cases in _cases_by_question(halves, has_embeddings).items():
             models[digest], probabilities = _fit(cases, by_order)
             for case, shares in zip(cases, probabilities, strict=True):
                 record = case.half, case.record
@@ -127,7 +168,22 @@ class DecisionParts(Parts):
                 estimate = with_parts(one.estimate, decisions[half, number])
                 regraded[half].append(one._replace(estimate=estimate, grades=grades[half, number]))
                 asked |= {decision.question_digest for decision in estimate.decisions.values()}
-        return regraded, FittedQuestions(models, sorted(asked - models.keys()))
+
+        familiar = None
+        if has_embeddings:
+            distinct = (
+                [embedding_of(x.estimate) for x in half if not x.is_repeat] for half in halves
+            )
+            first, held_out = map(np.array, distinct)
+            familiar = Familiarity.fit(first, held_out, _distance_from_options(halves[0]))
+        return regraded, FittedQuestions(models, sorted(asked - models.keys()), familiar)
+
+
+def _distance_from_options(records: list[Graded]) -> float:
+    """Most options have little to do with an input. One that has no text has a similarity of 0."""
+    decisions = (one for record in records for one in record.estimate.decisions.values())
+    similarities = [x for decision in decisions for x in decision.similarities if x]
+    return 1 - float(np.median(similarities or [1.0]))
 
 
 class _Case(NamedTuple):
@@ -139,14 +195,16 @@ class _Case(NamedTuple):
     decision: Decision
     gold: int | None  # the right option's index, or None if the right answer is no option
     is_repeat: bool
+    embedding: Array | None
 
 
-def _cases_by_question(halves: list[list[Graded]]) -> dict[str, list[_Case]]:
+def _cases_by_question(halves: list[list[Graded]], has_embeddings: bool) -> dict[str, list[_Case]]:
     cases = defaultdict[str, list[_Case]](list)
     for half, records in enumerate(halves):
         for record, one in enumerate(records):
             decisions = one.estimate.decisions
             golds = one.grades
+            embedding = embedding_of(one.estimate) if has_embeddings else None
             if not (isinstance(golds, Mapping) and golds.keys() <= decisions.keys()):
                 message = "For decisions, correct must hold a dict of the right value of each."
                 raise TypeError(message)
@@ -155,7 +213,7 @@ def _cases_by_question(halves: list[list[Graded]]) -> dict[str, list[_Case]]:
                     continue
                 decision = decisions[name]
                 index = _index_of(gold, decision, name)
-                case = _Case(half, record, name, decision, index, one.is_repeat)
+                case = _Case(half, record, name, decision, index, one.is_repeat, embedding)
                 cases[decision.question_digest].append(case)
     return cases
 
@@ -195,7 +253,9 @@ def _fit(cases: list[_Case], by_order: bool) -> tuple[QuestionModels, list[Any]]
 
     known = {case[:3]: shares for case, shares in zip(first, from_folds, strict=True)}
     probabilities = [
-        known[case[:3]] if case[:3] in known else tested.probabilities(case.decision)
+        known[case[:3]]
+        if case[:3] in known
+        else tested.probabilities(case.decision, case.embedding)
         for case in cases
     ]
     return QuestionModels(tested, final), probabilities
@@ -205,7 +265,28 @@ def _model_of(cases: list[_Case], example: Decision, by_order: bool) -> tuple[Op
     if not cases:
         return OptionModel(1.0, [0.0] * len(example.probabilities), []), []
     golds = [case.gold or 0 for case in cases]
-    return OptionModel.fit([case.decision for case in cases], golds, by_order=by_order)
+    embeddings = None if cases[0].embedding is None else np.array([x.embedding for x in cases])
+    return OptionModel.fit([case.decision for case in cases], embeddings, golds, by_order=by_order)
+
+
+def _limits(cases: list[_Case], risk: float) -> list[float]:
+    example = cases[0].decision
+    limits = []
+    unproven = []
+    for option, value in enumerate(example.probabilities):
+        records = [(case.decision, case.is_repeat) for case in cases if case.gold == option]
+        limits.append(limit_of(option, records, risk))
+        if not limits[-1]:
+            count = sum(not is_repeat for _, is_repeat in records)
+            unproven.append(f"{example.name_of(value)!r} ({count})")
+    if unproven:
+        warnings.warn(
+            f"A bound on an option's misses takes {least_records(risk)} of its records, and these "
+            f"options of `{cases[0].name}` have fewer: {', '.join(unproven):.500}. The policy "
+            "abstains wherever it would rule one of them out.",
+            stacklevel=1,
+        )
+    return limits
 
 
 def _warn_of_unseen(example: _Case, cases: list[_Case], tested: OptionModel) -> None:

@@ -13,6 +13,7 @@ from pyuqfast import _checks
 from pyuqfast._digests import text_digest
 from pyuqfast.errors import InputError, InputTypeError, checking
 from pyuqfast.parsing.yes_or_no import yes_or_no
+from pyuqfast.records.rows import key
 
 MAX_QUESTIONS = 400
 MAX_OPTIONS = 255
@@ -20,6 +21,7 @@ MAX_NAME = 200  # characters
 _LONGEST_LEVEL = 40  # characters. Longer levels are described, and answered by number.
 
 _NUMBER = re.compile(r"(?<![\w.])[-+]?\d{1,20}(?:\.\d{1,20})?")
+_YES_OR_NO = ("bool", "boolean", "yes_no", "predicate")  # other names of the type "noul"
 Value = str | bool | int
 
 
@@ -54,8 +56,7 @@ class TypedQuestion:
         """Name each level of a score briefly, for a display."""
         if self.type != "score":
             return []
-        names = [" ".join(name.split()) for name in self.names]
-        return [x if len(x) <= _LONGEST_LEVEL else f"{x[: _LONGEST_LEVEL - 3]}..." for x in names]
+        return [*map(shortened_level, self.names)]
 
     def value_of(self, gold: Any, name: str) -> Value:
         """Read a gold answer as people type it. One that is no option stays text, and is wrong."""
@@ -113,6 +114,31 @@ class TypedQuestion:
         return numbers if are_plain or are_consecutive else []
 
 
+def shortened_level(name: str) -> str:
+    name = " ".join(name.split())
+    return name if len(name) <= _LONGEST_LEVEL else f"{name[: _LONGEST_LEVEL - 3]}..."
+
+
+def gold_values(questions: Mapping[str, TypedQuestion], truth: Any) -> dict[str, Value]:
+    """Return the right value of each question that has one."""
+    if not isinstance(truth, Mapping):
+        if len(questions) > 1:
+            message = "`gold` must be an object with an answer for each question."
+            raise InputTypeError(message, "gold")
+        truth = dict.fromkeys(questions, truth)
+
+    by_key = {key(name): name for name in questions}
+    golds = {}
+    for given, gold in truth.items():
+        if gold is None or not str(gold).strip():
+            continue
+        name = given if given in questions else by_key.get(key(str(given)))
+        if name is None:
+            raise InputError(f"`gold` has `{given!s:.80}`, which is no question.", "gold")
+        golds[name] = questions[name].value_of(gold, name)
+    return golds
+
+
 def digest_of_set(digests: Iterable[str]) -> str:
     """Digest the questions that are asked together, in whatever order."""
     return text_digest(" ".join(sorted(digests)))
@@ -165,9 +191,10 @@ def _question(name: str, given: Any) -> TypedQuestion:
             advice = "use `type`, `instructions` and `criteria`"
             raise InputError(f"The question {name} has `{field!s:.40}`: {advice}.")
     kind = given.get("type")
+    kind = "noul" if kind in _YES_OR_NO else kind
     criteria = given.get("criteria")
     if kind == "box":
-        raise InputError(f"The question {name} is about an image, and only text is read.")
+        raise InputError(f"The question {name} asks for a box, and only options can be scored.")
     _checks.one_of(f"The type of {name}", kind, ("choice", "noul", "score"))
     if isinstance(criteria, (Mapping, list, tuple)) and kind != "noul":
         _checks.whole_number(f"The number of options of {name}", len(criteria), 2, MAX_OPTIONS)

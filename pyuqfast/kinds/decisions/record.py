@@ -7,19 +7,24 @@ from typing import Any, Self
 from pyuqfast._digests import digest_of_input
 from pyuqfast.calibration.policy import part_model_of
 from pyuqfast.engine.requests import Job
-from pyuqfast.errors import InputError, InputTypeError, checking
-from pyuqfast.estimate import Estimate
+from pyuqfast.errors import InputError, checking
+from pyuqfast.estimate import Estimate, Origin
 from pyuqfast.kinds.base import Grade, Record, question_in
 from pyuqfast.kinds.decisions import cells
 from pyuqfast.kinds.decisions.calibration import FittedQuestions
 from pyuqfast.kinds.decisions.decider import Decider
+from pyuqfast.kinds.decisions.embedder import Embedder
 from pyuqfast.kinds.decisions.input_text import text_of_input
-from pyuqfast.kinds.decisions.questions import TypedQuestion, Value, digest_of_set, parse_questions
+from pyuqfast.kinds.decisions.questions import (
+    TypedQuestion,
+    digest_of_set,
+    gold_values,
+    parse_questions,
+)
 from pyuqfast.options import Deciding
 from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.records.columns import Columns
 from pyuqfast.records.inputs import Inputs, RowInputs
-from pyuqfast.records.rows import key
 
 
 @dataclass(frozen=True)
@@ -78,10 +83,11 @@ class DecisionsRecord(Record):
             if pipeline.sampler:
                 message = "A decision's paths are the model's own: leave out the sampler."
                 raise InputError(message, "n_paths")
-            return pipeline.sampling.settings()
+            return pipeline.sampling.settings() | pipeline.state(Embedder).settings()
         if unused := sorted(given - {"seed", "max_new_tokens"}):
             raise InputError(f"{unused[0]} has no effect on a decision without n_paths.", unused[0])
-        return {"n_paths": 0, "n_orders": pipeline.options_of(Deciding).n_orders}
+        settings = {"n_paths": 0, "n_orders": pipeline.options_of(Deciding).n_orders}
+        return settings | pipeline.state(Embedder).settings()
 
     @classmethod
     def check_defaults(cls, pipeline: Pipeline, mode: str, defaults: Mapping[str, Any]) -> None:
@@ -102,38 +108,24 @@ class DecisionsRecord(Record):
         asked = sorted(question.digest for question in self.questions.values())
         return digest_of_input(self.text, self.system, asked)
 
+    @property
+    def origin(self) -> Origin:
+        return Origin(question=self.text)
+
     def run(self, pipeline: Pipeline) -> Job[Estimate]:
         decider = Decider(pipeline.method.members[0], self.text, self.system)
         sampling = pipeline.sampling if _reasons_first(pipeline) else None
-        return decider.estimate(self.questions, pipeline.options_of(Deciding).n_orders, sampling)
+        job = decider.estimate(self.questions, pipeline.options_of(Deciding).n_orders, sampling)
+        return pipeline.state(Embedder).beside(job, self.text, self.questions)
 
     def check_truth(self, pipeline: Pipeline, truth: Any) -> None:
-        if not self._gold_values(truth):
+        if not gold_values(self.questions, truth):
             raise InputError("`gold` answers none of the questions.", "gold")
 
     def grade(self, pipeline: Pipeline, estimate: Estimate, truth: Any) -> Grade:
-        golds = self._gold_values(truth)
+        golds = gold_values(self.questions, truth)
         grades = {name: estimate.decisions[name].value == gold for name, gold in golds.items()}
         return Grade(all(grades.values()), grades, golds)
-
-    def _gold_values(self, truth: Any) -> dict[str, Value]:
-        """Return the right value of each question that has one."""
-        if not isinstance(truth, Mapping):
-            if len(self.questions) > 1:
-                message = "`gold` must be an object with an answer for each question."
-                raise InputTypeError(message, "gold")
-            truth = dict.fromkeys(self.questions, truth)
-
-        by_key = {key(name): name for name in self.questions}
-        golds = {}
-        for given, gold in truth.items():
-            if gold is None or not str(gold).strip():
-                continue
-            name = given if given in self.questions else by_key.get(key(str(given)))
-            if name is None:
-                raise InputError(f"`gold` has `{given!s:.80}`, which is no question.", "gold")
-            golds[name] = self.questions[name].value_of(gold, name)
-        return golds
 
 
 def _reasons_first(pipeline: Pipeline) -> bool:

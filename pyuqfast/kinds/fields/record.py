@@ -164,6 +164,10 @@ class FieldsRecord(PathsRecord):
         grades = grade_fields(estimate if estimate.fields else Estimate(), gold, self.schema.typed)
         return Grade(all(grades.values()), grades, truth)
 
+    def grading(self, pipeline: Pipeline) -> dict[str, Any] | None:
+        """Only a schema can say that the order of a list does not count."""
+        return {"schema": self.schema.text} if '"uniqueItems"' in self.schema.text else None
+
     def is_slow_to_grade(self, pipeline: Pipeline) -> bool:
         return self._as_text.is_slow_to_grade(pipeline)
 

@@ -11,8 +11,8 @@ from pyuqfast._digests import digest_of_input
 from pyuqfast.calibration.probing.examples import Example
 from pyuqfast.engine.requests import Job
 from pyuqfast.errors import InputError, checking
-from pyuqfast.estimate import Estimate
-from pyuqfast.kinds.base import Grade, Record, question_in
+from pyuqfast.estimate import Estimate, Origin
+from pyuqfast.kinds.base import Grade, Record, origin_of, question_in
 from pyuqfast.kinds.sentences.grading import checked_spans, grade_sentences
 from pyuqfast.kinds.sentences.lazy_checker import LazyChecker
 from pyuqfast.kinds.sentences.long_reply import LongReply
@@ -87,6 +87,10 @@ class SentencesRecord(Record):
     @property
     def input_digest(self) -> str:
         return digest_of_input(self.question.prompt, self.question.context, self.reply)
+
+    @property
+    def origin(self) -> Origin:
+        return origin_of(self.question)
 
     def _long_reply(self, pipeline: Pipeline) -> LongReply:
         member = _scoring_member(pipeline)

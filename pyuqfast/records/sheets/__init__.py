@@ -1,0 +1,1 @@
+"""Results as a spreadsheet, and gold answers from one."""
