@@ -9,7 +9,7 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu
 # A file's tests stay in one process, since they share models, servers and builds.
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 ARM_CXX := aarch64-linux-gnu-g++ -std=c++17 -O2 -Wall -Wextra -Werror -Wno-psabi -Icsrc -DPYUQFAST_LANES=4
-FLOOR_TESTS := $(addprefix tests/,calibration cli kinds method prompts records serving test_ensemble.py engine/models/test_checkpoints.py engine/models/test_identity.py)
+FLOOR_TESTS := $(addprefix tests/,calibration cli kinds method prompts records serving test_ensemble.py test_images.py engine/models/test_checkpoints.py engine/models/test_identity.py)
 
 .PHONY: demo test test-manual test-other-dtype test-long test-guarantee lint pins format bench wheels gpu-packages gpu-check gpu-collect gpu-proofs test-arm test-emulated test-sanitized test-floors test-peers test-servers test-templates test-vocabularies test-llama-cpp test-families clean
 
@@ -102,7 +102,7 @@ test-floors:
 	build/floors/bin/pip install -q -c constraints.txt torch
 	$(PYTHON) .ci/floors.py > build/floors/floors.txt
 	PYUQFAST_CUDA=OFF build/floors/bin/pip install -q -c constraints.txt -c build/floors/floors.txt \
-	  ".[eval,math,parquet,peft,serve]" accelerate datasets httpx hypothesis jsonschema openai pandas pytest
+	  ".[eval,images,math,parquet,peft,serve]" accelerate datasets httpx hypothesis jsonschema openai pandas pytest
 	build/floors/bin/pytest --tb=short -m "not long and not manual and not hub and not isa" $(FLOOR_TESTS)
 
 # Against LM-Polygraph and minicons. They bring 150 packages, so they get their own environment.
@@ -118,8 +118,8 @@ test-families: $(VENV)/.dev  ## A tiny model of every causal type in transformer
 	$(BIN)/python -m tests.families $(ARGS)
 
 # Against a real vLLM and a real llama.cpp. PYUQFAST_RECORD=1 renews what the other tests replay.
-test-servers: $(VENV)/.dev build/servers/model.gguf
-	PYUQFAST_SERVERS=build/servers $(BIN)/pytest tests/engine/remote/test_real_servers.py $(ARGS)
+test-servers: $(VENV)/.dev build/servers/mmproj.gguf
+	PYUQFAST_SERVERS=build/servers $(BIN)/pytest $(addprefix tests/engine/remote/test_real_,servers.py images.py) $(ARGS)
 
 # Tool calls under the real chat templates that llama.cpp keeps.
 test-templates: $(VENV)/.dev | $(LLAMA_CPP)
@@ -141,6 +141,9 @@ build/servers/llama.cpp/bin/llama-tokenize: | $(VENV)/.dev
 
 build/servers/model.gguf: | $(VENV)/.dev
 	.ci/servers install build/servers $(BIN)/python
+
+build/servers/mmproj.gguf: | build/servers/model.gguf
+	.ci/servers install-seeing build/servers $(BIN)/python
 
 clean:
 	rm -rf $(VENV) .venv-peers build dist

@@ -1,5 +1,6 @@
 """Options, the fixture that times a contender, and the closing table."""
 
+import json
 import os
 from collections import defaultdict
 from contextlib import nullcontext
@@ -41,7 +42,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--server", help="the URL of a vLLM, without /v1")
     add("--questions", type=Path, help="JSON Lines of `question`, such as SVAMP")
     add("--hard-questions", type=Path, help="the same, such as GSM8K, for a GGUF file's drafts")
-    add("--count", type=int, help="of the questions to take, for drafts")
+    add("--count", type=int, help="of the questions to take, for drafts, or of the images")
+    add("--images", type=Path, help="JSON Lines of `image`, `question` and a number as `gold`")
+    add("--processor-kwargs", type=json.loads, help="for the images, on every side")
     add("--typed", type=Path, help="JSON Lines of `messages` and `schema`, such as SNIPS")
     add("--replies", type=Path, help="JSON Lines of `question`, `context` and `reply`")
     add("--intents", type=Path, help="JSON Lines of `input` and `questions`, such as NLU++")

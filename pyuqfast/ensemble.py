@@ -17,6 +17,7 @@ from pyuqfast.options import Sampling, takes
 from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.prompts.prompter import Prompt
 from pyuqfast.records.columns import Columns
+from pyuqfast.records.images import FILES
 from pyuqfast.records.inputs import Inputs, inputs_of_item
 from pyuqfast.scorer import Scorer, pipeline_of
 
@@ -71,7 +72,7 @@ class Ensemble:
     ) -> Estimate:
         """Ask as `Scorer.ask` does. By default each member gives one greedy path."""
         options |= {"n_paths": n_paths, "temperature": temperature}
-        return self._pipeline.one(Inputs({"prompt": prompt}), options)
+        return self._pipeline.one(Inputs({"prompt": prompt}, sources=FILES), options)
 
     @takes(Sampling)
     def ask_many(
@@ -79,7 +80,7 @@ class Ensemble:
     ) -> Iterator[Estimate]:
         """`ask` for each prompt, in the manner of `Scorer.ask_many`."""
         options |= {"n_paths": n_paths, "temperature": temperature}
-        inputs_of = functools.partial(inputs_of_item, columns=Columns())
+        inputs_of = functools.partial(inputs_of_item, columns=Columns(sources=FILES))
         return self._pipeline.many(prompts, inputs_of, options, mode="ask")
 
 

@@ -131,6 +131,8 @@ class Origin:
     question: str | None = None
     """The question, a chat's last message, or the input of decisions."""
     context: str | None = None
+    images: list[dict[str, str | None]] | None = field(default=None, repr=False)
+    """Each one's `name`, its `digest`, and a `thumbnail` as a data URL."""
     kept: dict[str, Any] | None = None
     gold: Any = None
     correct: bool | None = None

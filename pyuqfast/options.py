@@ -246,6 +246,16 @@ class Prompts(Options):
     ] = option(None, "Variables for the model's chat template.")
 
 
+class Imaging(Options):
+    """How a local model's images are prepared."""
+
+    heading = "Prompts"
+
+    processor_kwargs: dict[str, Any] | None = option(
+        None, "Settings for the model's image processor, such as its size."
+    )
+
+
 class Batching(Options):
     """How a local model is run. None of these changes a result."""
 

@@ -10,6 +10,7 @@ from pyuqfast.calibration.probing.fitted import Fitted
 from pyuqfast.options import Draws, takes
 from pyuqfast.prompts.prompter import Prompt
 from pyuqfast.records.columns import Columns
+from pyuqfast.records.images import FILES
 from pyuqfast.records.inputs import Inputs, inputs_of_item
 from pyuqfast.records.rows import indexed
 
@@ -96,7 +97,7 @@ class Probe:
 
 def _inputs(question: Any, paths: Any, schema: Any, gold: Any) -> Inputs:
     if not isinstance(question, Mapping):
-        return Inputs({"prompt": question, "paths": paths, "schema": schema})
+        return Inputs({"prompt": question, "paths": paths, "schema": schema}, sources=FILES)
     are_spans = isinstance(gold, list) and all(isinstance(x, (list, tuple, dict)) for x in gold)
     if "reply" in question and are_spans and schema is None and "schema" not in question:
         return inputs_of_item(question, Columns(reply="reply", kind="sentences"), "reply")
@@ -104,7 +105,7 @@ def _inputs(question: Any, paths: Any, schema: Any, gold: Any) -> Inputs:
     if paths is not None:
         question = {"paths": list(_checks.items(paths, "paths")), **question}
     second = "paths" if "paths" in question else None
-    return inputs_of_item(question, Columns(defaults={"schema": schema}), second)
+    return inputs_of_item(question, Columns(defaults={"schema": schema}, sources=FILES), second)
 
 
 def fitted_of(probe: Probe) -> Fitted:

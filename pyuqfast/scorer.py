@@ -25,12 +25,14 @@ from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.probe import Probe, fitted_of
 from pyuqfast.prompts.prompter import Prompt
 from pyuqfast.records.columns import Columns
+from pyuqfast.records.images import FILES
 from pyuqfast.records.inputs import Inputs, inputs_of_item
 
 if TYPE_CHECKING:
     import torch
 
 Context = str | Sequence[str] | None
+Images = Any  # a path, bytes or a PIL image, or a list of those
 Row = Mapping[str, Any]
 Questions = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
@@ -51,7 +53,7 @@ class Scorer:
         fallback: "Scorer | None" = None,
         **options: Any,
     ) -> None:
-        """Wrap a transformers model and its tokenizer.
+        """Wrap a transformers model and its tokenizer, or its processor.
 
         A `policy` fills in each estimate's `confidence` and `abstain`. A `probe` rates each path. A
         `sampler` draws the paths from an API, and the model only scores them. A `fallback` is
@@ -156,19 +158,21 @@ class Scorer:
         prompt: Prompt,
         *,
         context: Context = None,
+        images: Images = None,
         schema: Any = None,
         tools: Tools = None,
         **options: Unpack[SamplingKeywords],
     ) -> Estimate:
         """Sample paths for a string or a list of chat messages, vote, and score.
 
-        A `context` is a passage that the question is about, or a list of passages. With a `schema`
+        A `context` is a passage that the question is about, or a list of passages. `images` are
+        paths, bytes or PIL images, which come before the question. With a `schema`
         (a pydantic model or a JSON Schema) every path is such an object, and with `tools` it is a
         call of one. Each field then gets its own numbers. A path that reaches `max_new_tokens`
         before its answer casts no vote. With a policy, the options default to those that it was
         fitted with. So does that limit with a probe.
         """
-        inputs = _inputs(prompt=prompt, context=context, schema=schema, tools=tools)
+        inputs = _inputs(prompt=prompt, context=context, images=images, schema=schema, tools=tools)
         return self._pipeline.one(inputs, options)
 
     @takes(Sampling)
@@ -177,12 +181,13 @@ class Scorer:
         prompt: Prompt,
         *,
         context: Context = None,
+        images: Images = None,
         schema: Any = None,
         tools: Tools = None,
         **options: Unpack[SamplingKeywords],
     ) -> Estimate:
         """`ask`, in one batch with all other awaited calls. If cancelled, it leaves the batch."""
-        inputs = _inputs(prompt=prompt, context=context, schema=schema, tools=tools)
+        inputs = _inputs(prompt=prompt, context=context, images=images, schema=schema, tools=tools)
         return await self._pipeline.awaited(inputs, options)
 
     @takes(Sampling)
@@ -208,6 +213,7 @@ class Scorer:
         reply: Any,
         *,
         context: Context = None,
+        images: Images = None,
         schema: Any = None,
         tools: Tools = None,
         **options: Unpack[SamplingKeywords],
@@ -218,7 +224,9 @@ class Scorer:
         `vote_share` is the share of paths that agree with it, and `candidates` has their answers.
         """
         reply = _given(reply)
-        inputs = _inputs(prompt=prompt, reply=reply, context=context, schema=schema, tools=tools)
+        inputs = _inputs(
+            prompt=prompt, reply=reply, context=context, images=images, schema=schema, tools=tools
+        )
         return self._pipeline.one(inputs, options)
 
     @takes(Sampling)
@@ -228,13 +236,16 @@ class Scorer:
         reply: Any,
         *,
         context: Context = None,
+        images: Images = None,
         schema: Any = None,
         tools: Tools = None,
         **options: Unpack[SamplingKeywords],
     ) -> Estimate:
         """`check`, in the manner of `aask`."""
         reply = _given(reply)
-        inputs = _inputs(prompt=prompt, reply=reply, context=context, schema=schema, tools=tools)
+        inputs = _inputs(
+            prompt=prompt, reply=reply, context=context, images=images, schema=schema, tools=tools
+        )
         return await self._pipeline.awaited(inputs, options)
 
     @takes(Sampling)
@@ -249,13 +260,17 @@ class Scorer:
         """`check` for each ``(prompt, reply)`` or record, in the manner of `ask_many`."""
         return self._many(pairs, "check", schema, options, progress)
 
-    def check_sentences(self, prompt: Prompt, reply: Any, *, context: Context = None) -> Estimate:
+    def check_sentences(
+        self, prompt: Prompt, reply: Any, *, context: Context = None, images: None = None
+    ) -> Estimate:
         """Give each sentence of a long reply its `support`, a `verdict` and the `evidence`.
 
         Nothing is sampled. They say that a sentence follows from the `context`, and not that it is
-        true.
+        true. They cannot be checked against `images`.
         """
-        inputs = _inputs("sentences", prompt=prompt, reply=_given(reply), context=context)
+        inputs = _inputs(
+            "sentences", prompt=prompt, reply=_given(reply), context=context, images=images
+        )
         return self._pipeline.one(inputs, {})
 
     def check_sentences_many(
@@ -282,6 +297,7 @@ class Scorer:
         paths: Iterable[str],
         *,
         context: Context = None,
+        images: Images = None,
         schema: Any = None,
         answer: str | float | None = None,
         **options: Unpack[ScoringKeywords],
@@ -291,7 +307,9 @@ class Scorer:
         An answer is likely after its own reasoning, right or wrong. So for one reply, use `check`.
         """
         _checks.items(paths, "paths")
-        inputs = _inputs(prompt=prompt, context=context, paths=paths, schema=schema, answer=answer)
+        inputs = _inputs(
+            prompt=prompt, context=context, images=images, paths=paths, schema=schema, answer=answer
+        )
         return self._pipeline.one(inputs, Scoring.of(**options).given())
 
     @takes(Scoring)
@@ -311,6 +329,7 @@ class Scorer:
         input: Any,
         questions: Questions,
         *,
+        images: Images = None,
         n_orders: int | None = None,
         n_paths: int | None = None,
         **options: Any,
@@ -320,9 +339,9 @@ class Scorer:
         A question has a `type` (``"choice"``, ``"noul"`` for yes or no, or ``"score"``),
         `instructions` and `criteria`. Its options are scored by name, in `n_orders` orders (3).
         Nothing is sampled, unless `n_paths` has the model reason first. `options` are then those of
-        `ask`.
+        `ask`. With `images`, the input may be None.
         """
-        inputs = _inputs("decisions", prompt=input, questions=questions)
+        inputs = _inputs("decisions", prompt=input, questions=questions, images=images)
         return self._pipeline.one(inputs, _deciding(n_orders, n_paths, options))
 
     async def adecide(
@@ -330,12 +349,13 @@ class Scorer:
         input: Any,
         questions: Questions,
         *,
+        images: Images = None,
         n_orders: int | None = None,
         n_paths: int | None = None,
         **options: Any,
     ) -> Estimate:
         """`decide`, in the manner of `aask`."""
-        inputs = _inputs("decisions", prompt=input, questions=questions)
+        inputs = _inputs("decisions", prompt=input, questions=questions, images=images)
         return await self._pipeline.awaited(inputs, _deciding(n_orders, n_paths, options))
 
     def decide_many(
@@ -355,7 +375,9 @@ class Scorer:
         defaults = {} if questions is None else {"questions": parse_questions(questions)}
         return self._pipeline.many(
             items,
-            partial(inputs_of_input, columns=Columns(kind="decisions", defaults=defaults)),
+            partial(
+                inputs_of_input, columns=Columns(kind="decisions", defaults=defaults, sources=FILES)
+            ),
             _deciding(n_orders, n_paths, options),
             mode="decide",
             kind="decisions",
@@ -373,7 +395,9 @@ class Scorer:
     ) -> Iterator[Estimate]:
         """Ask, check or score each item. An item's own schema or tools come before `schema`."""
         defaults = {"schema": schema}
-        columns = Columns(reply="reply" if mode == "check" else None, defaults=defaults)
+        columns = Columns(
+            reply="reply" if mode == "check" else None, defaults=defaults, sources=FILES
+        )
         second = {"check": "reply", "score": "paths"}.get(mode)
         return self._pipeline.many(
             items,
@@ -387,7 +411,7 @@ class Scorer:
 
 
 def _inputs(kind: str | None = None, /, **values: Any) -> Inputs:
-    return Inputs(values, kind)
+    return Inputs(values, kind, FILES)
 
 
 def _checked_options(

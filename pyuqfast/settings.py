@@ -11,7 +11,7 @@ from pyuqfast.records import migration, model_identity
 from pyuqfast.records.model_identity import Difference, ModelIdentity
 
 OF_THE_KIND = ("mode", "parts")
-OF_THE_INPUT = ("schema", "prompt", "questions")
+OF_THE_INPUT = ("schema", "prompt", "questions", "vision")
 _ARE_NO_OPTIONS = {*model_identity.NAMES, *OF_THE_KIND, *OF_THE_INPUT, "version"}
 
 

@@ -3,6 +3,7 @@
 import html
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -11,6 +12,8 @@ from pyuqfast.estimate import NO_ANSWER, Estimate, parts_of
 
 if TYPE_CHECKING:
     from pyuqfast.records.results import Result
+
+_THUMBNAIL = re.compile(r"data:image/jpeg;base64,[\w+/=]+", re.ASCII)
 
 
 class Span(NamedTuple):
@@ -162,7 +165,15 @@ def as_html(estimate: Estimate) -> str:
     tables = registry.kind_of(estimate).view.table(estimate), table_of_paths(estimate)
     content = "".join(_html_table(table) for table in tables if table.rows)
     summary = f"<p><b>{html.escape(as_text(estimate))}</b></p>"
-    return f'<div class="tex2jax_ignore mathjax_ignore">{summary}{content}</div>'
+    shown = thumbnails(estimate.origin.images if estimate.origin else None)
+    images = "".join(f'<img alt="{html.escape(name)}" src="{url}">' for name, url in shown)
+    return f'<div class="tex2jax_ignore mathjax_ignore">{images}{summary}{content}</div>'
+
+
+def thumbnails(images: Sequence[Mapping[str, str | None]] | None) -> list[tuple[str, str]]:
+    """Return each image's name and thumbnail. A stored one must be a picture, and no address."""
+    pairs = ((image.get("name") or "image", image.get("thumbnail") or "") for image in images or ())
+    return [(name, url) for name, url in pairs if _THUMBNAIL.fullmatch(url)]
 
 
 def _html_table(table: Table) -> str:

@@ -36,9 +36,9 @@ def models():
     return brief_writer(tokenizer), brief_writer(tokenizer, seed=1), tokenizer
 
 
-def cascade(models, larger=None):
+def cascade(models, larger=None, prompt="Question?"):
     small, large, tokenizer = models
-    policy = policy_like(Scorer(small, tokenizer).score(*PAIRS[0]))
+    policy = policy_like(Scorer(small, tokenizer).score(prompt, AGREED))
     return Scorer(small, tokenizer, policy=policy, fallback=larger or Scorer(large, tokenizer))
 
 
@@ -102,7 +102,7 @@ def test_a_chat_gets_the_reply_of_the_model_that_answers(models):
         assert response.is_success, response.text
         return response.json()
 
-    found, expected = reply(cascade(models)), reply(Scorer(*models[1:]))
+    found, expected = reply(cascade(models, prompt=body["messages"])), reply(Scorer(*models[1:]))
     assert found["choices"] == expected["choices"]
     assert found["estimate"]["escalated"]["abstain"]
 

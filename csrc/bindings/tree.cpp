@@ -14,17 +14,27 @@ void require_tile_size(int size) {
   require(size >= 1 && size <= cpu::TilePlan::kMaxTileSize, "a tile's size is out of range");
 }
 
+void require_reach(const cpu::TokenTree& tree, const cpu::Nodes& reach, const cpu::Nodes& batch) {
+  require(reach.empty() || reach.size() == batch.size(), "give each row a node to reach");
+  for (const int64_t node : reach) tree.at(node);
+}
+
 cpu::TilePlan plan_tiles(const cpu::TokenTree& tree, const cpu::Nodes& batch,
-                         const cpu::Nodes& rows, int tile_size, int64_t window) {
+                         const cpu::Nodes& rows, int tile_size, int64_t window,
+                         const cpu::Nodes& reach) {
   require_tile_size(tile_size);
+  require_reach(tree, reach, batch);
   for (const int64_t node : batch) tree.at(node);
   require_indices(rows.data(), rows.size(), batch.size(), "a row is out of range");
-  return cpu::plan_tiles(tree, batch.data(), rows, tile_size, window, false);
+  return cpu::plan_tiles(tree, batch.data(), rows, tile_size, window, false, reach);
 }
 
 py::tuple gpu_plan(const cpu::TokenTree& tree, const cpu::Nodes& batch,
                    const std::vector<std::tuple<int, int64_t, int>>& tilings, int chain_block,
-                   int64_t least_chain, int64_t least_in_chains, const cpu::History* history) {
+                   int64_t least_chain, int64_t least_in_chains, const cpu::History* history,
+                   const cpu::Nodes& full_reach, const cpu::Nodes& windowed_reach) {
+  require_reach(tree, full_reach, batch);
+  require_reach(tree, windowed_reach, batch);
   std::vector<cpu::Tiling> checked;
   for (const auto& [tile_size, window, pieces] : tilings) {
     require_tile_size(tile_size);
@@ -33,9 +43,9 @@ py::tuple gpu_plan(const cpu::TokenTree& tree, const cpu::Nodes& batch,
   }
   require(chain_block >= 1, "a chain's block must be positive");
   for (const int64_t node : batch) tree.at(node);
-  const auto [words, has_chains] =
-      cpu::gpu_plan(tree, batch, checked, {chain_block, least_chain, least_in_chains},
-                    history ? history->words : std::vector<int32_t>());
+  const auto [words, has_chains] = cpu::gpu_plan(
+      tree, batch, checked, {chain_block, least_chain, least_in_chains},
+      history ? history->words : std::vector<int32_t>(), {full_reach, windowed_reach});
   return py::make_tuple(py::array_t<int32_t>(words.size(), words.data()), has_chains);
 }
 
@@ -80,6 +90,8 @@ void bind_token_tree(py::module_& m) {
       .def("lineage", &TokenTree::lineage)
       .def("tokens", column(&TokenTree::Node::token))
       .def("positions", column(&TokenTree::Node::position))
+      .def("shifts", column(&TokenTree::Node::shift))
+      .def("set_shift", &TokenTree::set_shift)
       .def("has_keys", column(&TokenTree::Node::has_keys))
       .def("has_hidden", column(&TokenTree::Node::has_hidden))
       .def("pin", &TokenTree::pin)
@@ -168,11 +180,13 @@ void bind_tree(py::module_& m) {
   bind_drafter(m);
   bind_history(m);
   py::class_<cpu::TilePlan>(m, "TilePlan")
-      .def(py::init(&plan_tiles))
+      .def(py::init(&plan_tiles), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg("reach") = cpu::Nodes())
       .def_property_readonly("offsets", copy_of(&cpu::TilePlan::offsets))
       .def_property_readonly("keys", copy_of(&cpu::TilePlan::keys))
       .def_property_readonly("seen_by", copy_of(&cpu::TilePlan::seen_by));
-  m.def("gpu_plan", &gpu_plan);
+  m.def("gpu_plan", &gpu_plan, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+        py::arg(), py::arg("full_reach") = cpu::Nodes(), py::arg("windowed_reach") = cpu::Nodes());
 }
 
 }  // namespace pyuqfast

@@ -83,8 +83,10 @@ void append_tiles(Words& words, const TilePlan& plan, int64_t pieces) {
 }  // namespace
 
 GpuPlan gpu_plan(const TokenTree& tree, const Nodes& batch, const std::vector<Tiling>& tilings,
-                 ChainRule rule, const Words& history) {
-  const std::vector<Chain> chains = find_chains(tree, batch, rule);
+                 ChainRule rule, const Words& history, const Reach& reach) {
+  const bool is_causal = reach.full.empty() && reach.windowed.empty();  // as a chain must be
+  const std::vector<Chain> chains =
+      is_causal ? find_chains(tree, batch, rule) : std::vector<Chain>();
   Nodes others;
   int64_t row = 0;
   for (const Chain chain : chains) {
@@ -99,7 +101,9 @@ GpuPlan gpu_plan(const TokenTree& tree, const Nodes& batch, const std::vector<Ti
   for (size_t i = 0; i < tilings.size(); ++i) {
     const auto [tile_size, window, pieces] = tilings[i];
     words[1 + i] = static_cast<int32_t>(words.size());
-    append_tiles(words, plan_tiles(tree, batch.data(), others, tile_size, window, true), pieces);
+    const Nodes& own = window ? reach.windowed : reach.full;
+    append_tiles(words, plan_tiles(tree, batch.data(), others, tile_size, window, true, own),
+                 pieces);
   }
   words[1 + tilings.size()] = static_cast<int32_t>(words.size());
   append(words, history);

@@ -32,7 +32,12 @@ struct GpuPlan {
   bool has_chains;
 };
 
+// As for `plan_tiles`, in the layers with no window and in those with one.
+struct Reach {
+  Nodes full, windowed;
+};
+
 GpuPlan gpu_plan(const TokenTree& tree, const Nodes& batch, const std::vector<Tiling>& tilings,
-                 ChainRule rule, const std::vector<int32_t>& history);
+                 ChainRule rule, const std::vector<int32_t>& history, const Reach& reach);
 
 }  // namespace pyuqfast::cpu

@@ -20,7 +20,7 @@ class Planner {
 
   // Lists the node, and those of its ancestors that the tile lacks. Unless `whatever_it_shares`, it
   // may decline.
-  bool add(int32_t node, bool whatever_it_shares) {
+  bool add(int32_t node, int32_t query, bool whatever_it_shares) {
     auto& keys = plan_.keys;
     const int64_t first = static_cast<int64_t>(keys.size()), tile_first = plan_.offsets.back();
     int32_t above = node;
@@ -36,7 +36,8 @@ class Planner {
       return false;
     }
     std::reverse(keys.begin() + first, keys.end());
-    branches_.push_back({first, end, above < 0 ? -1 : place_of(above), position});
+    branches_.push_back(
+        {first, end, above < 0 ? -1 : place_of(above), position, nodes_[query].position});
     return true;
   }
 
@@ -60,7 +61,8 @@ class Planner {
   struct Branch {
     int64_t first, end;  // the keys that one query brought
     int64_t fork;        // the key that they follow, or -1
-    int64_t position;    // of the query
+    int64_t position;    // of the last of those keys
+    int64_t query_position;
   };
 
   // `place_` holds where a key lay before its branch was reversed.
@@ -72,13 +74,13 @@ class Planner {
 
   void apply_window() {
     int64_t kept = plan_.offsets.back(), farthest = 0;
-    for (const Branch& branch : branches_) farthest = std::max(farthest, branch.position);
+    for (const Branch& branch : branches_) farthest = std::max(farthest, branch.query_position);
     for (const Branch& branch : branches_) {
       for (int64_t i = branch.first; i < branch.end; ++i) {
         const int64_t position = branch.position - (branch.end - 1 - i);
         uint32_t mask = plan_.seen_by[i];
         for (int q = 0; farthest - position >= window_ && q < queries(); ++q) {
-          if (branches_[q].position - position >= window_) mask &= ~(1u << q);
+          if (branches_[q].query_position - position >= window_) mask &= ~(1u << q);
         }
         place_[plan_.keys[i]] = -1;  // the next tile may start below its old place
         plan_.keys[kept] = plan_.keys[i];
@@ -100,7 +102,7 @@ class Planner {
 }  // namespace
 
 TilePlan plan_tiles(const TokenTree& tree, const int64_t* batch, std::vector<int64_t> rows,
-                    int tile_size, int64_t window, bool by_prompt) {
+                    int tile_size, int64_t window, bool by_prompt, const Nodes& reach) {
   TilePlan plan{tile_size, tree.slots(), std::move(rows), {0}, {0}, {}, {}};
   plan.keys.reserve(tree.size());
   plan.seen_by.reserve(tree.size());
@@ -112,7 +114,10 @@ TilePlan plan_tiles(const TokenTree& tree, const int64_t* batch, std::vector<int
     // Half of int32's range, since a GPU's plan takes two words for a key.
     if (plan.keys.size() + tree.slots() > INT32_MAX / 2) throw std::bad_alloc();
     const int32_t node = static_cast<int32_t>(batch[row]);
-    while (planner.queries() == tile_size || !planner.add(node, !by_prompt)) planner.close_tile();
+    const int32_t last = reach.empty() ? node : static_cast<int32_t>(reach[row]);
+    while (planner.queries() == tile_size || !planner.add(last, node, !by_prompt)) {
+      planner.close_tile();
+    }
   }
   if (planner.queries()) planner.close_tile();
   return plan;

@@ -24,7 +24,9 @@ struct TilePlan {
 // `batch[rows[q]]` is the node of query q, which attends to itself and its ancestors. With a
 // `window`, it sees that many tokens only. All tiles but the last are full, unless `by_prompt`:
 // then a tile also ends before a query that shares little with it, and at a gap in `rows`.
+// Unless `reach` is empty, row i attends to `reach[i]` and its ancestors. That is the last token of
+// its image, in a model whose images see both ways. The window still counts from the query.
 TilePlan plan_tiles(const TokenTree& tree, const int64_t* batch, std::vector<int64_t> rows,
-                    int tile_size, int64_t window, bool by_prompt);
+                    int tile_size, int64_t window, bool by_prompt, const Nodes& reach = {});
 
 }  // namespace pyuqfast::cpu

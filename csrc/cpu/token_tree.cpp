@@ -39,8 +39,16 @@ int64_t TokenTree::child(int64_t parent, int64_t token) {
   free_.pop();
   nodes_[node] = {static_cast<int32_t>(parent), position, static_cast<int32_t>(token)};
   if (node < static_cast<int64_t>(traces_.size())) traces_[node] = {};
-  if (parent >= 0) ++nodes_[parent].children;
+  if (parent >= 0) {
+    ++nodes_[parent].children;
+    nodes_[node].shift = nodes_[parent].shift;
+  }
   return node;
+}
+
+void TokenTree::set_shift(int64_t node, int32_t shift) {
+  at(node);
+  nodes_[node].shift = shift;
 }
 
 Nodes TokenTree::walk(int64_t node, const Nodes& tokens) {

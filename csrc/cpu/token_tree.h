@@ -21,6 +21,7 @@ class TokenTree {
     int32_t parent, position, token;
     int32_t children = 0, holds = 0;
     int32_t first_child = -1;  // most nodes have one, which then needs no entry in the map
+    int32_t shift = 0;         // of its rotary position, by the images before it
     bool has_keys = false;     // the pool holds its keys and values
     bool has_hidden = false;   // and its hidden row
     bool is_draft = false;     // it is a guess, which no path has taken yet
@@ -43,6 +44,8 @@ class TokenTree {
   const Node& at(int64_t node) const;
   int64_t new_root();
   void pin(int64_t node);
+  // The children that the node gets from now on have this shift too.
+  void set_shift(int64_t node, int32_t shift);
   // `walk` by one token. A node that this adds is a draft until something walks over it.
   int64_t draft(int64_t parent, int64_t token);
 

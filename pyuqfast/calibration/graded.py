@@ -119,9 +119,10 @@ def answered(estimates: Iterable[Estimate], correct: Iterable[Any]) -> tuple[lis
 
 def common_settings(graded: Sequence[Graded]) -> dict[str, Any]:
     """Return the settings that the policy holds for. Raises ValueError if the estimates differ."""
-    settings = dict(graded[0].estimate.settings)
+    with_images = (one for one in graded if "vision" in one.estimate.settings)
+    settings = dict(next(with_images, graded[0]).estimate.settings)
     # Where these vary, the policy holds for any. So it does for the number of given paths.
-    may_vary = list(OF_THE_INPUT)
+    may_vary = [name for name in OF_THE_INPUT if name != "vision"]
     if settings.get("temperature") is None and settings.get("mode", "score").startswith("score"):
         may_vary.append("n_paths")
 

@@ -18,6 +18,7 @@ from pyuqfast.calibration.confidence import Regression
 from pyuqfast.calibration.guarantee import least_records
 from pyuqfast.calibration.parts import PartModel, Parts
 from pyuqfast.calibration.traffic import Traffic, drift
+from pyuqfast.errors import OtherRequestError
 from pyuqfast.estimate import Estimate, least_confidence, parts_of, with_parts
 from pyuqfast.measures.catalog import OPTIONAL_MEASURES
 from pyuqfast.options import Options
@@ -343,3 +344,11 @@ def check_settings(policy: Policy, current: Settings) -> None:
     optional = ["probe", *(x for kind in registry.kinds() for x in kind.parts.optional_settings)]
     ignored += [name for name in optional if not policy.settings.get(name)]
     policy._compared.check(current, _REFUSAL, ignored)
+
+    has_images = "vision" in current.input
+    knows_only_images = policy.settings.get("prompt") == "images"
+    is_unknown = "vision" not in policy.settings if has_images else knows_only_images
+    if current.input and policy.settings and is_unknown:
+        had = "without" if has_images else "with"
+        message = f"The policy was fitted on records {had} images: calibrate again for these."
+        raise OtherRequestError(message, "images")

@@ -85,10 +85,14 @@ def choose(fitted: Split, held_out: Split, risk: float) -> float | None:
 
 
 def _chances_to_pass(fitted: Split, thresholds: Array, risk: float) -> Array:
-    """Say how often each threshold's test would pass, if the confidences are right."""
+    """Say how often each threshold's test would pass.
+
+    The mistakes that were made are few and noisy, and those that the confidences expect may be
+    biased, so the two are averaged.
+    """
     given = fitted.is_given(thresholds, least_confidence(risk))
     counts = given.sum(1)
-    rates = given @ (1 - fitted.confidence) / np.maximum(counts, 1)
+    rates = given @ (1 - (fitted.confidence + fitted.correct) / 2) / np.maximum(counts, 1)
     allowed = stats.binom.ppf(MISS, counts, risk) - 1
     return stats.binom.cdf(allowed, counts, rates)
 

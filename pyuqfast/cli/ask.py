@@ -1,7 +1,8 @@
 """``pyuqfast ask``"""
 
 import json
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -18,13 +19,16 @@ def ask(
     passages: Annotated[
         list[str] | None, Option("--context", help="A passage that it is about. Repeatable.")
     ] = None,
+    images: Annotated[
+        list[Path] | None, Option("--image", help="An image that it is about. Repeatable.")
+    ] = None,
     reply: Annotated[str | None, Option(help="Check this reply, in place of answering.")] = None,
     sentences: flags.Sentences = False,
     schema: flags.SchemaFile = None,
     questions: flags.QuestionsFile = None,
 ) -> None:
     """Answer one question, and say how far to trust the answer."""
-    if not question.strip():
+    if not (question.strip() or (questions and images)):
         raise ValueError("The question is empty: give one, in quotes.")
     if sentences and not (reply and passages):
         raise ValueError("--sentences needs a --reply and a --context.")
@@ -32,9 +36,15 @@ def ask(
 
     from pyuqfast.cli.display import show
     from pyuqfast.kinds.fields import Schema
+    from pyuqfast.records.images import FILES, Image
     from pyuqfast.records.inputs import Inputs
 
-    values = {"prompt": question, "context": passages, "reply": reply}
+    values: dict[str, Any] = {
+        "prompt": question,
+        "context": passages,
+        "reply": reply,
+        "images": images,
+    }
     values["questions"] = shared.questions_in(
         questions, reply=reply, schema=schema, sentences=sentences
     )
@@ -43,7 +53,9 @@ def ask(
     values["schema"] = shared.schema_in(schema, sentences=sentences)
     if schema:
         Schema.of(values["schema"]).grammar()  # which refuses a bad one before the slow load
-    inputs = Inputs(values, flags.kind_asked_for(sentences, questions))
+    inputs = Inputs(values, flags.kind_asked_for(sentences, questions), FILES)
+    for image in images or ():
+        _ = Image(image, FILES).pages  # which refuses a bad one before the slow load
 
     shared = shared.with_fitted_settings()
     pipeline = shared.pipeline()

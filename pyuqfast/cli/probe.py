@@ -39,6 +39,7 @@ def probe(
     from pyuqfast.calibration.probing.fitted import KIND
     from pyuqfast.records.columns import Columns
     from pyuqfast.records.files import Layout
+    from pyuqfast.records.images import Sources
     from pyuqfast.records.source import Source
 
     _checks.installed("eval", "sklearn")
@@ -51,6 +52,7 @@ def probe(
         raise ValueError(f"{source} is not a file.")
 
     columns = Columns(
+        sources=Sources(str(source.absolute().parent)),
         question=question_column,
         paths=paths_column,
         gold=gold_column,

@@ -56,19 +56,23 @@ def run(
     no_model: Annotated[
         bool, _flag("Use the records' own replies and log-probabilities alone.", "--no-model")
     ] = False,
+    fetch_images: Annotated[
+        bool, _flag("Download the images that records name by URL.", "--fetch-images")
+    ] = False,
     ray: Annotated[bool, _flag("Run on Ray Data. The output is a folder.", "--ray")] = False,
     actors: Annotated[int | None, _flag("Copies of the model. Default: one a GPU or node.")] = None,
 ) -> None:
     """Sample and score every record of a file. A record that brings `paths` is only scored.
 
     A record has `question` (or `prompt`, or `messages`), and may have `id`, `paths` or `choices`,
-    `gold`, `correct`, `context`, `system`, `schema`, `tools` and `unsupported`.
+    `gold`, `correct`, `context`, `image`, `images`, `system`, `schema`, `tools` and `unsupported`.
     For decisions it has `input`, perhaps `questions`, and `gold` or a column for each question.
     The same command again resumes a run that was cut off. The exit status is 1 if a record failed.
     """
     from pyuqfast.cli import batch
     from pyuqfast.records.columns import Columns
     from pyuqfast.records.files import Layout
+    from pyuqfast.records.images import Sources
     from pyuqfast.records.source import Source
 
     if no_model:
@@ -99,6 +103,9 @@ def run(
         reply=reply_column,
         kind=flags.kind_asked_for(sentences, questions),
         defaults=defaults,
+        sources=Sources(
+            str(source.absolute().parent if source.is_file() else Path.cwd()), fetch_images
+        ),
     )
     shared = shared.with_fitted_settings(loads_a_model=not no_model)
     records = Source(source, columns, Layout(kind, encoding, decimal))

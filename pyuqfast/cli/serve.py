@@ -14,6 +14,8 @@ from pyuqfast.cli.shared_options import Shared
 from pyuqfast.options import Deciding, Sampling
 
 API_KEY_VARIABLE = "PYUQFAST_API_KEY"
+_BODY_BYTES = 1 << 20
+_BODY_BYTES_WITH_IMAGES = 32 << 20
 
 
 @flags.with_shared
@@ -22,7 +24,10 @@ def serve(
     host: Annotated[str, Option(help="0.0.0.0 opens the server to other machines.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
     max_queue: Annotated[int, Option(help="Requests held at once. More get a 429.")] = 256,
-    max_body_bytes: Annotated[int, Option(help="A larger body gets a 413.")] = 1 << 20,
+    max_body_bytes: Annotated[
+        int | None,
+        Option(help="A larger body gets a 413. Default: 1 MiB, or 32 if the model sees."),
+    ] = None,
     check: Annotated[
         bool, Option("--check", help="Give a chat the model's ordinary reply, and the check of it.")
     ] = False,
@@ -37,7 +42,8 @@ def serve(
     _checks.installed("serve", "fastapi", "uvicorn", "prometheus_client")
     _checks.whole_number("--port", port, 0, 65535)
     _checks.whole_number("--max-queue", max_queue, 1)
-    _checks.whole_number("--max-body-bytes", max_body_bytes, 1)
+    if max_body_bytes is not None:
+        _checks.whole_number("--max-body-bytes", max_body_bytes, 1)
     key = os.environ.get(API_KEY_VARIABLE)
     if key is not None and not (key := key.strip()):
         raise ValueError(f"{API_KEY_VARIABLE} is empty: give it a key, or unset it.")
@@ -49,10 +55,12 @@ def serve(
         from pyuqfast.serving.app import create_app
         from pyuqfast.serving.service import Config
 
+        eyes = pipeline.method.members[0].prompter.eyes
+        usual_bytes = _BODY_BYTES_WITH_IMAGES if eyes and eyes.may_see else _BODY_BYTES
         config = Config(
             sampling=shared.keywords(Sampling, Deciding),
             max_queue=max_queue,
-            max_body_bytes=max_body_bytes,
+            max_body_bytes=max_body_bytes or usual_bytes,
             api_key=key,
             checks=check,
             names=tuple(served_model_name or ()),

@@ -22,6 +22,7 @@ from pyuqfast.options import (
     Deciding,
     Embedding,
     Escalation,
+    Imaging,
     Options,
     Prompts,
     Role,
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 
 _O = TypeVar("_O", bound=Options)
 
-CLASSES: list[type[Options]] = [Checkpoint, Batching, Server, Sampler, Prompts]
+CLASSES: list[type[Options]] = [Checkpoint, Batching, Server, Sampler, Prompts, Imaging]
 CLASSES += [Scoring, Sampling, Answers, Checking, Embedding, Deciding, Calibration, Escalation]
 _FALLBACK_KEY_VARIABLE = "PYUQFAST_FALLBACK_API_KEY"
 _FALLBACK_RETRIES = 4  # A record already has an estimate, so it should not wait for long.
@@ -115,7 +116,7 @@ class Shared:
         if "sampler_url" not in self.given:
             self.refuse(Sampler.names(), "without --sampler-url")
         if "server" in self.given:
-            local = [*Checkpoint.names(), *Batching.names(), *Sampler.names()]
+            local = [*Checkpoint.names(), *Imaging.names(), *Batching.names(), *Sampler.names()]
             self.refuse({*local} - {"model"}, "with --server")
         else:
             self.refuse(Server.names(), "without --server")
@@ -134,7 +135,9 @@ class Shared:
         from pyuqfast.calibration.policy import defaults
 
         fitted = self.fitted["policy"], self.fitted.get("probe")
-        options = defaults(*fitted, Sampling, Answers, Prompts, Checking, Embedding, Deciding)
+        options = defaults(
+            *fitted, Sampling, Answers, Prompts, Checking, Embedding, Imaging, Deciding
+        )
         stored: dict[str, Any] = next((one.settings for one in fitted if one), {})
         if loads_a_model and "server" not in self.given:
             if source := stored.get("source"):
@@ -160,7 +163,7 @@ class Shared:
             name = api.sampler_model or checkpoint["model"]
             options["sampler"] = OpenAISampler(api.sampler_url, name, timeout=api.sampler_timeout)
         checkpoint["name_or_folder"] = checkpoint.pop("model")
-        return options | checkpoint | self.keywords(Batching)
+        return options | checkpoint | self.keywords(Imaging, Batching)
 
     def of_a_run(self) -> dict[str, Any]:
         """Return the options that a resumed run must share."""

@@ -17,6 +17,7 @@ from pyuqfast.pipeline.result_lines import line_of
 from pyuqfast.records import files
 from pyuqfast.records.columns import Columns
 from pyuqfast.records.entries import Entry, entry_of
+from pyuqfast.records.images import FILES
 from pyuqfast.records.rows import Row
 from pyuqfast.records.shards import Shard
 from pyuqfast.scorer import Scorer, pipeline_of
@@ -53,7 +54,7 @@ class ScoreBatch:
         """`model` is a name on the Hub, or a folder."""
         sampling = Sampling.among(options).given()  # before the slow load
         others = {name: options[name] for name in options.keys() - Sampling.names()}
-        self._columns = Columns(question_column, gold=gold_column)
+        self._columns = Columns(question_column, gold=gold_column, sources=FILES)
         self._pipeline = _load(others | {"name_or_folder": model}, sampling)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:

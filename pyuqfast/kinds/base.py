@@ -1,7 +1,7 @@
 """What a kind of request must say about itself. `tests/kinds/test_fifth_kind.py` adds one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -14,9 +14,13 @@ from pyuqfast.options import Options
 from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.prompts.prompter import Question, last_message
 from pyuqfast.records.columns import PROMPT_FIELDS, Columns
+from pyuqfast.records.image_parts import taken_from
+from pyuqfast.records.images import Image
 from pyuqfast.records.inputs import Inputs, RowInputs
 from pyuqfast.records.sheets.grader import Grader
 from pyuqfast.views import View
+
+_THUMBNAILS = 4
 
 
 class Grade(NamedTuple):
@@ -153,15 +157,39 @@ class Kind:
 
 
 def origin_of(question: Question) -> Origin:
-    return Origin(question=last_message(question.prompt), context=question.context)
+    images = described(question.images)
+    return Origin(question=last_message(question.prompt), context=question.context, images=images)
+
+
+def described(images: Sequence[Image]) -> list[dict[str, str | None]] | None:
+    """Name each image, and show the first few."""
+    return [
+        {
+            "name": image.name,
+            "digest": image.digest,
+            "thumbnail": image.thumbnail() if i < _THUMBNAILS else None,
+        }
+        for i, image in enumerate(images)
+    ] or None
+
+
+def image_settings(pipeline: Pipeline, images: Sequence[Image]) -> dict[str, Any]:
+    """Return what shapes the numbers of images. A model that reads only text is refused."""
+    eyes = [member.prompter.eyes for member in pipeline.method.members] if images else []
+    for image in images if eyes else ():
+        image.check_source()
+    each = [one.settings() for one in eyes if one]
+    if not each:
+        return {}
+    return each[0] | {"prompt": "images", "vision": " ".join(one["vision"] for one in each)}
 
 
 def question_in(inputs: Inputs, prompt_names: Iterable[str] = PROMPT_FIELDS) -> Question:
     """Read a request's prompt, with its context and its system prompt."""
-    prompt = inputs.prompt(prompt_names)
+    prompt, images = taken_from(inputs.prompt(prompt_names), inputs.images, inputs.sources)
     context = inputs.context
     if isinstance(context, (list, tuple)) and all(isinstance(text, str) for text in context):
         context = "\n\n".join(context)
     if not (context is None or isinstance(context, str)):
         raise InputTypeError("context must be a string or a list of strings.", "context")
-    return Question(prompt, context or None, inputs.system)
+    return Question(prompt, context or None, inputs.system, images=images)

@@ -11,7 +11,7 @@ from pyuqfast._digests import digest_of_input
 from pyuqfast.engine.requests import Job
 from pyuqfast.errors import InputError
 from pyuqfast.estimate import Estimate, Origin, Usage
-from pyuqfast.kinds.base import Record, origin_of
+from pyuqfast.kinds.base import Record, image_settings, origin_of
 from pyuqfast.method.groups import ModelPaths
 from pyuqfast.method.member import Member
 from pyuqfast.method.path_reader import PathReader
@@ -70,7 +70,7 @@ class PathsRecord(Record):
         elif self.model:  # a log knows its model only by name, so a policy compares the name
             settings["model"] = self.model
             settings["weights"] = self.model
-        return settings
+        return settings | image_settings(pipeline, self.question.images)
 
     @property
     def input_digest(self) -> str | None:
@@ -89,7 +89,9 @@ class PathsRecord(Record):
             with contextlib.suppress(InputError):  # a log's messages may hold more than text
                 prompt = checked_messages(prompt)
         reply = self.reply.with_calls if self.reply else None
-        return digest_of_input(prompt, self.question.context, self.question.system, form, reply)
+        images = (image.digest for image in self.question.images)
+        question = prompt, self.question.context, self.question.system
+        return digest_of_input(*question, form, reply, *images)
 
     def run(self, pipeline: Pipeline) -> Job[Estimate]:
         if not pipeline.method.members:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pyuqfast import _checks
 from pyuqfast.engine.requests import Tokens
+from pyuqfast.engine.seeing import after_the_images
 from pyuqfast.errors import checking
 from pyuqfast.method import events
 from pyuqfast.method.member import Member
@@ -12,6 +13,13 @@ from pyuqfast.prompts.prompter import Question
 from pyuqfast.prompts.vocabulary import common_length
 
 TAIL = 16  # a path may retokenise the end of the prompt, but not this far back
+
+
+def prefix_and_tail(tokens: list[int]) -> tuple[list[int], list[int]]:
+    """Only a prefix may carry images."""
+    start = max(len(tokens) - TAIL, 0)
+    start += after_the_images(tokens[start:])
+    return tokens[:start], tokens[start:]
 
 
 class PromptTokens:
@@ -24,8 +32,7 @@ class PromptTokens:
             self.prompt = member.prompter.render(question)
             _checks.fits("The prompt", len(self.prompt.tokens), member.context_length)
             self.vocabulary.check(self.prompt.tokens)
-        self.prefix = self.prompt.tokens[:-TAIL]
-        self.tail = self.prompt.tokens[-TAIL:]
+        self.prefix, self.tail = prefix_and_tail(self.prompt.tokens)
 
         begun = begun_reply(self.prompt.messages) if self.prompt.messages else ""
         self.begun = begun and begun + self.prompt.joiner  # the start that the user gave the reply

@@ -11,6 +11,11 @@ from pyuqfast.method.groups import ModelPaths
 from pyuqfast.method.path_reader import PathReader
 from pyuqfast.method.paths import Reasoning, Written
 from pyuqfast.options import Sampling
+from pyuqfast.prompts.chat import parts_of_text
+from pyuqfast.prompts.prompter import Rendered
+from pyuqfast.prompts.tools import Messages
+from pyuqfast.records.image_parts import MARK
+from pyuqfast.records.images import data_url
 
 
 def sample(
@@ -52,7 +57,7 @@ def _from_the_sampler(
         options = chat.for_a_server(prompt.messages) | options
     if sampling.stop:
         options["stop"] = sampling.stop
-    request = CompletionRequest(prompt.messages or prompt.text, seeds, sampling, options)
+    request = CompletionRequest(_for_an_api(prompt) or prompt.text, seeds, sampling, options)
     completions = yield reader.member.sampler(request)
 
     replies = []
@@ -61,6 +66,22 @@ def _from_the_sampler(
         text = completion.with_calls
         replies.append(Written(text, completion.cut_off, draws=len(reader.vocabulary.encode(text))))
     return replies
+
+
+def _for_an_api(prompt: Rendered) -> Messages | None:
+    if not (prompt.messages and prompt.pages):
+        return prompt.messages
+    urls = (data_url(page.pixels) for page in prompt.pages)
+
+    def image_part() -> dict[str, Any]:
+        return {"type": "image_url", "image_url": {"url": next(urls)}}
+
+    return [
+        {**message, "content": parts_of_text(message["content"], image_part)}
+        if MARK in (message.get("content") or "")
+        else message
+        for message in prompt.messages
+    ]
 
 
 def _is_settled(

@@ -14,6 +14,8 @@ from pyuqfast.calibration.probing.fitted import Fitted
 from pyuqfast.engine.logged import LogExecutor
 from pyuqfast.engine.loop import Executor
 from pyuqfast.engine.models import tokenizer as tokenizers
+from pyuqfast.engine.remote.eyes import ServerEyes
+from pyuqfast.engine.seeing import Eyes
 from pyuqfast.errors import InputError
 from pyuqfast.measures.catalog import of_source
 from pyuqfast.measures.similarity import Similarity
@@ -25,6 +27,7 @@ from pyuqfast.options import (
     Batching,
     Checking,
     Embedding,
+    Imaging,
     Options,
     Prompts,
 )
@@ -41,7 +44,7 @@ ScorerOptions = Mapping[type[Options], Any]  # by their class
 
 WITHOUT_A_MODEL = (Answers, Checking)
 ON_A_SERVER = (Prompts, Answers, Checking, Embedding)
-LOCAL = (*ON_A_SERVER, Batching)
+LOCAL = (*ON_A_SERVER, Imaging, Batching)
 
 
 def checked_options(given: dict[str, Any], policy: Any, *classes: type[Options]) -> ScorerOptions:
@@ -85,14 +88,19 @@ def local(
     sampler: Any,
 ) -> Pipeline:
     from pyuqfast.engine.local.executor import LocalExecutor
+    from pyuqfast.engine.models.vision.eyes import LocalEyes
 
+    processor = tokenizer if hasattr(tokenizer, "image_processor") else None
+    tokenizer = processor.tokenizer if processor else tokenizer
     tokenizer = tokenizers.with_chat_template(tokenizer)
     executor = LocalExecutor(model, options[Batching])
     info = executor.model
-    member = _member(options, tokenizer, info.context, info.vocab_size, info.eos_ids)
-    member = replace(member, sampler=sampler)
     if probe:
         executor = executor.tapping(probe.layers, probe.weights)
+    eyes = LocalEyes(info, tokenizer, processor, options[Imaging].processor_kwargs, executor)
+    member = _member(options, tokenizer, info.context, info.vocab_size, info.eos_ids, eyes)
+    member = replace(member, sampler=sampler)
+    if probe:
         facts = ProbeFacts(probe.bias, probe.has_seen, probe.settings["parts"])
         member = replace(member, probe=facts)
     return _pipeline(options, executor, member, tokenizer, policy=policy, probe=probe)
@@ -125,7 +133,8 @@ def on_a_server(
 
     vocab_size = min(len(tokenizer), served.vocab_size or len(tokenizer))
     stop_ids = tokenizers.eos_ids_beside(tokenizer)
-    member = _member(options, tokenizer, served.context, vocab_size, stop_ids)
+    eyes = ServerEyes(tokenizer, served.may_see, served.image_marker)
+    member = _member(options, tokenizer, served.context, vocab_size, stop_ids, eyes)
     executor = ServerExecutor(served)
     return _pipeline(options, executor, member, tokenizer, policy=policy, unavailable=unavailable)
 
@@ -144,8 +153,10 @@ def _member(
     context_length: int | None,
     vocab_size: int,
     stop_ids: frozenset[int],
+    eyes: Eyes,
 ) -> Member:
-    prompter = Prompter(tokenizer, options[Prompts], options[Answers].labels or (), context_length)
+    labels = options[Answers].labels or ()
+    prompter = Prompter(tokenizer, options[Prompts], labels, context_length, eyes)
     eos = tokenizer.eos_token_id
     if eos is not None and eos < vocab_size:
         stop_ids |= {eos}

@@ -6,7 +6,7 @@ from typing import Any
 
 from pyuqfast.engine.requests import Job
 from pyuqfast.errors import SamplerError, fails_every_record
-from pyuqfast.estimate import Estimate
+from pyuqfast.estimate import Estimate, Origin
 from pyuqfast.method.batched_jobs import in_a_thread
 from pyuqfast.pipeline.fallback import Receipt
 from pyuqfast.pipeline.pipeline import Pipeline
@@ -32,10 +32,10 @@ def line_of(
         result = _result(entry, pipeline.failure(error, entry.place), is_correct, None, entry.gold)
 
     # With these, a result can be exported and graded later.
-    context = record and record.origin.context
-    context = shortened(context) if context else None
+    origin = result.estimate.origin or (record.origin if record else Origin())
+    context = shortened(origin.context) if origin.context else None
     grading = record.grading(pipeline) if record else None
-    return replace(result, context=context, grading=grading).line()
+    return replace(result, context=context, images=origin.images, grading=grading).line()
 
 
 def graded_result(pipeline: Pipeline, entry: Entry, receipt: Receipt | None = None) -> Job[Result]:
@@ -61,6 +61,7 @@ def _result(
 ) -> Result:
     if entry.own_grade is not None:
         is_correct = entry.own_grade
-    question = (entry.record and entry.record.origin.question) or last_message(entry.prompt)
+    origin = estimate.origin or (entry.record.origin if entry.record else Origin())
+    question = origin.question or last_message(entry.prompt)
     question = question and shortened(question)
     return Result(entry.id, gold, is_correct, estimate, question, entry.kept, grades)

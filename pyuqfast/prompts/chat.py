@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Self
@@ -16,6 +16,7 @@ from pyuqfast.prompts import tools
 from pyuqfast.prompts.thoughts import Marks, marks_among
 from pyuqfast.prompts.tools import Messages
 from pyuqfast.records.completions import text_of
+from pyuqfast.records.image_parts import MARK
 
 # These would change what transformers returns, or where the prompt ends.
 _RESERVED = {"conversation", "messages", "add_generation_prompt", "continue_final_message"}
@@ -36,6 +37,7 @@ class ChatOptions:
     date: datetime | None = None
     tools: list[Any] | None = None  # of one request, in OpenAI's format
     system_note: str = ""  # of one request, for the system message
+    has_images: bool = False  # whether the messages of that request have marks for some
 
     @classmethod
     def checked(cls, given: Mapping[str, Any] | None) -> Self:
@@ -68,7 +70,7 @@ class ChatOptions:
         return tokenizer.get_chat_template(self.variables.get("chat_template"), listed)
 
     def text(self, tokenizer: Any, messages: Messages) -> str:
-        if not tokenizer.chat_template:
+        if not self.source(tokenizer):
             raise InputError("This tokenizer has no chat template: give the prompt as a string.")
         self.warn_of_unused(tokenizer.chat_template)
         template = self.source(tokenizer)
@@ -143,6 +145,8 @@ class ChatOptions:
 
     def _rendered(self, tokenizer: Any, messages: Messages) -> str:
         options = _CONTINUING if begun_reply(messages) else {"add_generation_prompt": True}
+        if self.has_images:
+            messages = [*map(_with_image_parts, messages)]
         return tokenizer.apply_chat_template(
             messages, tokenize=False, **options, **(self.variables | self._dated(tokenizer))
         )
@@ -186,6 +190,21 @@ class ChatOptions:
         """Return the fields that have vLLM or SGLang render `messages` in the same way."""
         fields = {"chat_template_kwargs": self.variables} if self.variables else {}
         return fields | (_CONTINUING if begun_reply(messages) else {})
+
+
+def _with_image_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not message.get("content"):
+        return message
+    return {
+        **message,
+        "content": parts_of_text(text_of(message["content"]), lambda: {"type": "image"}),
+    }
+
+
+def parts_of_text(text: str, image_part: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
+    """Split a text at the marks of its images."""
+    pieces = filter(None, re.split(f"({MARK})", text))
+    return [image_part() if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _warn_of_lost_names(messages: Messages, text: str) -> None:

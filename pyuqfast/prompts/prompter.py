@@ -9,7 +9,8 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from pyuqfast import _checks
-from pyuqfast.errors import InputError, InputTypeError, TooLongError
+from pyuqfast.engine.seeing import Eyes, Page, Shown
+from pyuqfast.errors import InputError, InputTypeError, TooLongError, checking
 from pyuqfast.options import Prompts
 from pyuqfast.prompts import quoting
 from pyuqfast.prompts.chat import (
@@ -20,6 +21,8 @@ from pyuqfast.prompts.chat import (
     with_system,
 )
 from pyuqfast.prompts.tools import Messages
+from pyuqfast.records.image_parts import MARK, without_marks
+from pyuqfast.records.images import MAX_IMAGES, Image
 
 Prompt = str | Sequence[Mapping[str, Any]]
 Examples = Sequence[tuple[str, str]]  # questions and their replies
@@ -36,6 +39,7 @@ class Instruction(NamedTuple):
     heading: str = ""  # goes before the question, so that all questions share it
     examples: Examples = ()
     examples_with_context: Examples = ()
+    is_needed: bool = True  # or else a reply that ignores it can be read too
 
 
 class Question(NamedTuple):
@@ -48,6 +52,7 @@ class Question(NamedTuple):
     tools: str | None = None  # their definitions as JSON
     system_note: str = ""  # is added to a chat's system message
     reasoning_effort: str | None = None
+    images: tuple[Image, ...] = ()  # Messages have a mark for each. Before a text, they come first.
 
     @property
     def form(self) -> str:
@@ -65,14 +70,27 @@ class Rendered:
     instructed: bool = True  # whether it may say what form the answer should take
     example_calls: Sequence[str] = ()  # how the template writes calls, if there are tools
     variables: dict[str, Any] = field(default_factory=dict)  # that the question gave its template
+    pages: Sequence[Page] = ()  # of its images. The messages have a mark for each.
+    shown: Shown | None = None  # the same, as the model takes them
+
+
+class _Seen(NamedTuple):
+    shown: Shown
+    marker: str | None  # that stands for an image, if the template writes none
 
 
 class Prompter:
     """Renders the prompts of one model."""
 
     def __init__(
-        self, tokenizer: Any, options: Prompts, labels: Sequence[str], context_length: int | None
+        self,
+        tokenizer: Any,
+        options: Prompts,
+        labels: Sequence[str],
+        context_length: int | None,
+        eyes: Eyes | None = None,
     ) -> None:
+        self.eyes = eyes
         self.chat = ChatOptions.checked(options.chat_template_kwargs)
         self.quoted = quoting.Quoter(tokenizer).quoted
         self._tokenizer = tokenizer
@@ -105,7 +123,9 @@ class Prompter:
         if question.system:
             _checks.text("The system prompt", question.system)
 
-        if question.form == "messages":
+        if question.images:
+            rendered = self._with_images(question, chat)
+        elif question.form == "messages":
             rendered = self._of_messages(question, chat)
         else:
             rendered = self._of_text(question, chat)
@@ -116,18 +136,21 @@ class Prompter:
         example_calls = chat.example_calls(self._tokenizer)
         return replace(rendered, variables=variables, example_calls=example_calls)
 
-    def as_it_is(self, text: str, system: str | None) -> Question:
+    def as_it_is(self, text: str, system: str | None, images: tuple[Image, ...] = ()) -> Question:
         """Put a text as one message from a user. A base model gets the bare text."""
+        if images:
+            message = {"role": "user", "content": MARK * len(images) + text}
+            return Question([message], system=system, images=images)
         prompt: Prompt = (
             [{"role": "user", "content": text}] if self._tokenizer.chat_template else text
         )
         return Question(prompt, system=system)
 
-    def frame(self, text: str, system: str | None) -> Rendered:
+    def frame(self, text: str, system: str | None, images: tuple[Image, ...] = ()) -> Rendered:
         """Render that message for a reply with no thought."""
-        if not self._tokenizer.chat_template:
+        if not (self._tokenizer.chat_template or images):
             return Rendered(_paragraphs(system or self._system, text), [])
-        question = self.as_it_is(text, system)
+        question = self.as_it_is(text, system, images)
         if "enable_thinking" in self.chat.source(self._tokenizer):
             question = question._replace(reasoning_effort="none")
         return self.render(question)
@@ -149,16 +172,68 @@ class Prompter:
                 "shorten it or choose another model."
             )
 
-    def _of_text(self, question: Question, chat: ChatOptions) -> Rendered:
-        prompt = question.prompt
-        if not isinstance(prompt, str):
-            kind = type(prompt).__name__
-            raise InputTypeError(
-                f"A prompt must be a string or a list of chat messages, not {kind}."
-            )
-        if not _checks.text("The prompt", prompt).strip():
-            raise InputError("The prompt is empty: give a question.")
+    def _with_images(self, question: Question, chat: ChatOptions) -> Rendered:
+        eyes = self.eyes
+        assert eyes
+        marker = eyes.marker()
+        if template := eyes.chat_template():
+            chat = replace(chat, variables={"chat_template": template} | chat.variables)
+        by_image = [
+            [Page(f"{image.digest} {i}", pixels) for i, pixels in enumerate(image.pages)]
+            for image in question.images
+        ]
+        pages = [page for own in by_image for page in own]
+        with checking("images"):
+            _checks.whole_number("The number of images and their pages", len(pages), 1, MAX_IMAGES)
 
+        is_text = question.form == "text"
+        messages, instructed = self._as_messages(question) if is_text else (question.prompt, False)
+        messages = checked_messages(messages)
+        if sum((message.get("content") or "").count(MARK) for message in messages) != len(by_image):
+            raise InputError("The prompt holds the character U+FDD1, which marks our images.")
+        counts = iter(map(len, by_image))
+        for i, message in enumerate(messages):
+            if content := message.get("content"):
+                messages[i] = {
+                    **message,
+                    "content": re.sub(MARK, lambda _: MARK * next(counts), content),
+                }
+
+        question = question._replace(prompt=messages)
+        if is_text:  # Its context and its instruction are in the message already.
+            question = question._replace(context=None, instruction=Instruction())
+        seen = _Seen(eyes.shown(pages), marker)
+        rendered = self._of_messages(question, replace(chat, has_images=not marker), seen)
+        return replace(
+            rendered,
+            question=without_marks(rendered.question),
+            asked=_paragraphs(
+                *(image.digest for image in question.images), without_marks(rendered.asked)
+            ),
+            instructed=instructed or rendered.instructed,
+            pages=pages,
+            shown=seen.shown,
+        )
+
+    def _as_messages(self, question: Question) -> tuple[Messages, bool]:
+        """Put a text after its images, and say whether it has an instruction.
+
+        It gets no worked examples. Those have no images, and lead a model away from the picture.
+        """
+        prompt = _checked_text(question.prompt)
+        instruction = question.instruction
+        if self._template not in ("auto", "instruction"):
+            fields = {"question": prompt, "context": question.context, "labels": self._labels}
+            text = _filled(self._template or "{question}", fields | {"system": None})
+            instructed = self._template is not None
+        else:
+            instructed = instruction.is_needed or self._template == "instruction"
+            asked = instruction.heading + _paragraphs(question.context, prompt.strip())
+            text = _paragraphs(asked, instruction.text if instructed else None)
+        return [{"role": "user", "content": MARK * len(question.images) + text}], instructed
+
+    def _of_text(self, question: Question, chat: ChatOptions) -> Rendered:
+        prompt = _checked_text(question.prompt)
         question = question._replace(system=question.system or self._system)
         if self._template in ("auto", "instruction"):
             rendered = self._in_a_built_in_template(prompt, question, chat)
@@ -210,7 +285,9 @@ class Prompter:
         ]
         return self._chat(with_system(question.system, messages), chat)
 
-    def _of_messages(self, question: Question, chat: ChatOptions) -> Rendered:
+    def _of_messages(
+        self, question: Question, chat: ChatOptions, seen: _Seen | None = None
+    ) -> Rendered:
         messages = checked_messages(question.prompt)
         system = question.system or (None if has_system(messages) else self._system)
         of_the_user = [i for i, message in enumerate(messages) if message["role"] == "user"]
@@ -224,14 +301,15 @@ class Prompter:
             if not isinstance(text, str):
                 raise InputError("A context or an instruction needs a user's message to go into.")
             added = instruction.heading + instruction.text if instructed else None
-            content = _paragraphs(question.context, text, added)
+            marks = text[: len(text) - len(text.lstrip(MARK))]  # Images stay first, to be shared.
+            content = marks + _paragraphs(question.context, text[len(marks) :], added)
             messages[of_the_user[-1]] = {**messages[of_the_user[-1]], "content": content}
 
-        rendered = self._chat(with_system(system, messages), chat)
+        rendered = self._chat(with_system(system, messages), chat, seen)
         last_text = last.get("content") or ""
         return replace(rendered, question=last_text, asked=asked, instructed=instructed)
 
-    def _chat(self, messages: Messages, chat: ChatOptions) -> Rendered:
+    def _chat(self, messages: Messages, chat: ChatOptions, seen: _Seen | None = None) -> Rendered:
         # Many templates trim a begun reply. A last space is best left to the path's first token.
         begun = begun_reply(messages)
         white_space = begun[len(begun.rstrip()) :]
@@ -240,7 +318,13 @@ class Prompter:
         text = chat.text(self._tokenizer, [self._with_quotes(message) for message in messages])
         text = _checks.text("The prompt", text + white_space.rstrip(" "))
         joiner = " " if white_space.endswith(" ") else ""
-        return replace(self._tokenised(text, add_bos=False, joiner=joiner), messages=messages)
+        if seen:
+            text = seen.shown.expanded(text.replace(MARK, seen.marker or MARK))
+        rendered = self._tokenised(text, add_bos=False, joiner=joiner)
+        if seen:  # The encoder is slow, so it runs only for a prompt that fits.
+            _checks.fits("The prompt with its images", len(rendered.tokens), self._context_length)
+            rendered = replace(rendered, tokens=seen.shown.attached(rendered.tokens))
+        return replace(rendered, messages=messages)
 
     def _with_quotes(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """A system prompt and the model's own turns may use control tokens on purpose."""
@@ -259,6 +343,15 @@ class Prompter:
         if not tokens:
             raise InputError("The prompt has no tokens: check that the tokenizer is the model's.")
         return Rendered(text.replace(quoting.BREAK, ""), tokens, joiner)
+
+
+def _checked_text(prompt: Any) -> str:
+    if not isinstance(prompt, str):
+        kind = type(prompt).__name__
+        raise InputTypeError(f"A prompt must be a string or a list of chat messages, not {kind}.")
+    if not _checks.text("The prompt", prompt).strip():
+        raise InputError("The prompt is empty: give a question.")
+    return prompt
 
 
 def _paragraphs(*texts: str | None) -> str:
@@ -282,4 +375,4 @@ def last_message(prompt: Any) -> str | None:
     """Return the text of a question, or of a chat's last message."""
     if isinstance(prompt, list) and prompt and isinstance(prompt[-1], dict):
         prompt = prompt[-1].get("content")
-    return prompt if isinstance(prompt, str) else None
+    return without_marks(prompt) if isinstance(prompt, str) else None

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pyuqfast import registry
+from pyuqfast.records import image_parts
+from pyuqfast.records.images import Sources
 from pyuqfast.records.rows import Row, decoded, key
 
 PROMPT_FIELDS = ("question", "prompt", "messages")
 API_FIELDS = ("choices", "response", "result", "model", "error", "custom_id")  # of a logged reply
-_OPTIONAL_FIELDS = ("context", "system", "correct")
+_OPTIONAL_FIELDS = ("context", "system", "correct", *image_parts.COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,18 @@ class Columns:
     kind: str | None = None  # of every row. If None, each row's own fields say.
     defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)  # such as a schema
     in_the_file: frozenset[str] = frozenset()  # the keys of the used fields that any row has
+    sources: Sources = Sources()  # of images  # noqa: RUF009
 
     @functools.cached_property
     def prompt_names(self) -> Sequence[str]:
         if self.question:
             return [self.question]
         return registry.named(self.kind).record.prompt_names if self.kind else PROMPT_FIELDS
+
+    @property
+    def instead_of_a_prompt(self) -> Sequence[str]:
+        """The input of a decision may be images alone."""
+        return image_parts.COLUMNS if self.prompt_names == ("input",) else ()
 
     @functools.cached_property
     def gold_names(self) -> list[str]:
@@ -73,7 +81,7 @@ class Columns:
         if self.group:
             return _with_outermost([self.group])
         if self.needs_prompt:
-            return _with_outermost(self.prompt_names)
+            return _with_outermost([*self.prompt_names, *self.instead_of_a_prompt])
         if self.reply:
             return _with_outermost([self.reply])
         return _with_outermost([self.paths, "choices", "response", "result"])

@@ -7,22 +7,27 @@ from typing import Any
 
 from pyuqfast.errors import InputError, InputTypeError, checking
 from pyuqfast.parsing.yes_or_no import yes_or_no
-from pyuqfast.records import completions
+from pyuqfast.records import completions, image_parts
 from pyuqfast.records.columns import API_FIELDS, Columns, one_of
 from pyuqfast.records.completions import Completion
+from pyuqfast.records.images import Sources
 from pyuqfast.records.rows import Row, decoded, is_scalar, is_strict_json, key, strings_in
 
 _CHOICES_ARE_UNUSED = (
     "`choices` does not hold OpenAI-style choices, and is not used. Put options into the question, "
     "or give --paths-column choices if they are paths."
 )
+_NOWHERE = Sources()
 
 
 class Inputs:
     """The arguments of a call, by name. `kind` names the kind that the call is for, if it does."""
 
-    def __init__(self, values: Mapping[str, Any], kind: str | None = None) -> None:
+    def __init__(
+        self, values: Mapping[str, Any], kind: str | None = None, sources: Sources = _NOWHERE
+    ) -> None:
         self.kind = kind
+        self.sources = sources  # of its images
         self.defaults: Mapping[str, Any] = {}  # what a batch gives to items that lack it
         self.model: str | None = values.get("model")  # that wrote the paths, if a log says
         self._values = values
@@ -35,6 +40,11 @@ class Inputs:
     def prompt(self, names: Iterable[str]) -> Any:
         """`names` are the columns that may hold it in a row."""
         return self._values.get("prompt")
+
+    @property
+    def images(self) -> list[Any]:
+        """Those that are given beside the prompt."""
+        return image_parts.listed(*map(self.get, image_parts.COLUMNS))
 
     @property
     def context(self) -> Any:
@@ -75,7 +85,7 @@ class RowInputs(Inputs):
     """The fields of a row. Files, tables and the server's bodies are all read here."""
 
     def __init__(self, row: Row, columns: Columns) -> None:
-        super().__init__(columns.values_of(row), columns.kind)
+        super().__init__(columns.values_of(row), columns.kind, columns.sources)
         self.row = row
         self.columns = columns
         self.defaults = columns.defaults
@@ -113,7 +123,8 @@ class RowInputs(Inputs):
             advice = "pick one with --question-column"
             raise InputError(f"The record has `{given[0]}` and `{given[1]}`: {advice}.", given[1])
         if not given:
-            if self.columns.needs_prompt:
+            is_only_images = self.images and names == ["input"]  # as a decision's input may be
+            if self.columns.needs_prompt and not is_only_images:
                 raise InputError(f"The record has no {one_of(names)}.", "question")
             return None
 

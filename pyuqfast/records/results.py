@@ -30,6 +30,7 @@ class Result:
     group: str | None = None  # results that share one are not independent
     context: str | None = None
     grading: dict[str, Any] | None = None  # what its kind needs to grade it later, such as labels
+    images: list[dict[str, str | None]] | None = None
 
     @classmethod
     def of(cls, estimate: Estimate, label: Any) -> Self:
@@ -54,6 +55,7 @@ class Result:
             "grades": self.grades,
             "question": self.question,
             "context": self.context,
+            "images": self.images,
             "input": self.kept,
             "grading": self.grading,
         }
@@ -111,6 +113,7 @@ def from_line(line: dict[str, Any]) -> Result:
         group=found.context_digest,
         context=stored.context,
         grading=stored.grading,
+        images=stored.images,
     )
 
 
@@ -123,6 +126,7 @@ class _Line(BaseModel, defer_build=True):
     grades: dict[str, bool] | list[bool] | None = None
     question: str | None = None
     context: str | None = None
+    images: list[dict[str, str | None]] | None = None
     input: dict[str, Any] | None = None
     grading: dict[str, Any] | None = None
 

@@ -95,7 +95,8 @@ def _what_is_lacking(
     """Return a field that the file needs and no row has, and what to do about that."""
     if seen and not asks_its_own_way:
         needs_prompt = columns.needs_prompt or columns.question
-        if needs_prompt and not any(map(columns.is_prompt, seen)):
+        has_images = not seen.keys().isdisjoint(columns.instead_of_a_prompt)
+        if needs_prompt and not (has_images or any(map(columns.is_prompt, seen))):
             return one_of(columns.prompt_names), "give --question-column"
         if not any(map(columns.is_essential, seen)):
             return columns.essential_names, columns.advice

@@ -1,5 +1,6 @@
 """The bodies of requests and replies. Those of records are here for the API's documentation."""
 
+import email.policy
 import io
 import zlib
 from dataclasses import dataclass
@@ -55,6 +56,8 @@ class _Body(Common):
     gold: _Answer | Annotated[list[_Answer], Field(min_length=1)] | _Json | None = None
     correct: bool | None = None
     context: str | list[str] | None = None
+    image: str | None = Field(None, description="A data URL.")
+    images: list[str] | None = None
     system: str | None = None
     json_schema: dict[str, Any] | None = Field(None, alias="schema")
     tools: list[dict[str, Any]] | None = None
@@ -121,6 +124,17 @@ def unpacked(body: bytes, encoding: str, most_bytes: int) -> bytes:
             return file.read(most_bytes)
     except Exception:  # each codec has errors of its own
         raise RefusalError(400, f"It is not valid {encoding}.", "body") from None
+
+
+def parts_of_a_form(body: bytes, content_type: str) -> dict[str, bytes]:
+    """Split a multipart form, in which TypeSafe's client sends its images."""
+    heading = f"Content-Type: {content_type}\r\n\r\n".encode("latin-1")
+    form: Any = email.message_from_bytes(heading + body, policy=email.policy.HTTP)
+    return {
+        str(part.get_param("name", header="content-disposition")): part.get_payload(decode=True)
+        or b""
+        for part in form.iter_parts()
+    }
 
 
 def json_object(body: bytes) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from pyuqfast.kinds.base import question_in
 from pyuqfast.kinds.fields import FieldsRecord, Schema
 from pyuqfast.options import Sampling
 from pyuqfast.records.completions import text_of
+from pyuqfast.records.image_parts import taken_from, without_marks
+from pyuqfast.records.images import Image, Sources
 from pyuqfast.records.inputs import Inputs
 from pyuqfast.serving import bodies
 from pyuqfast.serving.bodies import RefusalError
@@ -76,11 +78,15 @@ class Chat(bodies.Common):
             return FieldsRecord(question, schema=schema, has_own_format=True)
         return AnswerRecord(question, has_own_format=True)
 
+    def images(self) -> tuple[Image, ...]:
+        return taken_from(self.messages, [], Sources())[1]
+
     @checking("prompt")
     def requests(self) -> str:
         """Return all that the application and the user have written."""
-        asking = (m for m in self.messages if m.get("role") in ("system", "developer", "user"))
-        return "\n".join(text_of(message.get("content")) for message in asking)
+        messages, _ = taken_from(self.messages, [], Sources())
+        asking = (m for m in messages if m.get("role") in ("system", "developer", "user"))
+        return without_marks("\n".join(text_of(message.get("content")) for message in asking))
 
     @checking("tools")
     def _of_tools(self) -> Schema | None:

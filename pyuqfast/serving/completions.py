@@ -131,7 +131,8 @@ class Reply:
             return record
 
         is_lone = [message.get("role") for message in chat.messages] == ["user"]
-        is_a_question = is_lone and policy is not None and policy.settings.get("prompt") == "text"
+        form = "images" if record.question.images else "text"
+        is_a_question = is_lone and policy is not None and policy.settings.get("prompt") == form
         may_be_instructed = is_a_question or pipeline.settings["template"] == "instruction"
         member = pipeline.method.members[0]
         if may_be_instructed and (yield from names_a_format(member, chat.requests())):
@@ -149,7 +150,7 @@ class Reply:
             if not (self._chat.context and is_prose):
                 return (yield from estimate_of_any(pipeline, record))
             values = {
-                "prompt": record.question.prompt,
+                "prompt": self._chat.messages if record.question.images else record.question.prompt,
                 "context": self._chat.context,
                 "reply": reply,
             }

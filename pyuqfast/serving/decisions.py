@@ -3,7 +3,9 @@
 Their `confidence` is a formula of the probabilities. Ours is in the fields that begin with `x_`.
 """
 
+import base64
 import json
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
@@ -23,7 +25,6 @@ from pyuqfast.records.inputs import Inputs
 from pyuqfast.serving import bodies
 
 Json = dict[str, Any]
-_NO_IMAGES = "Images are not supported: this server reads only text."
 
 
 class _Choice(BaseModel, strict=True):
@@ -44,7 +45,9 @@ class _Question(BaseModel, strict=True, extra="forbid"):
     levels: list[_Level] = []
 
     def typed(self, place: str) -> TypedQuestion:
-        instructions = _text_of(self.instructions)
+        instructions = _content_of(self.instructions)
+        if not isinstance(instructions, str):
+            raise InputError("An image belongs in the input, and not in a question.")
         if self.type == "predicate":
             return parse_questions({place: {"type": "noul", "instructions": instructions}})[place]
         if self.type == "score":
@@ -101,25 +104,29 @@ def _answer(question: _Question, decision: Decision) -> Json:
     return answer | {"probabilities": listed, "confidence": _published_confidence(decision)}
 
 
-def _text_of(content: Any) -> str:
+def _content_of(content: Any) -> str | list[Any]:
+    """Return its text, or its parts if there are images among them."""
     if not isinstance(content, list):
         return as_text(content, "A message")
-    texts = []
+    texts: list[Any] = []
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind == "input_image":
-            raise InputError(_NO_IMAGES)
+            texts.append(part)
+            continue
         name = {"input_json": "data", "refusal": "refusal"}.get(str(kind), "text")
         if kind is None or name not in part:
             raise InputError(f"A part of the type {kind!r:.40} has no `{name}`.")
         texts.append(as_text(part[name], "A part"))
-    return "\n".join(texts)
+    if all(isinstance(text, str) for text in texts):
+        return "\n".join(texts)
+    return [f"{text}\n" if isinstance(text, str) else text for text in texts]
 
 
 def _turn(item: Json) -> Json:
     kind = item.get("type", "message")
     if kind == "message":
-        content = _text_of(item.get("content"))
+        content = _content_of(item.get("content"))
         return {"role": item.get("role"), "name": item.get("name"), "content": content}
     if kind in ("function_call", "custom_tool_call"):
         return {
@@ -128,7 +135,7 @@ def _turn(item: Json) -> Json:
             "call_id": item.get("call_id"),
         }
     if kind in ("function_call_output", "custom_tool_call_output"):
-        output = _text_of(item.get("output"))
+        output = _content_of(item.get("output"))
         return {"role": "tool", "content": output, "call_id": item.get("call_id")}
     raise InputError(f"An item has the type {kind!r:.40}, which is not read.")
 
@@ -140,12 +147,32 @@ class SystemOne(bodies.Common):
 
     state: str | Json | list[Any]
     questions: dict[str, Json]
-    assets: Json | None = Field(None, description="Images are not supported.")
+    assets: Json | None = Field(None, description="Images, by the placeholders in `state`.")
 
     def inputs(self) -> Inputs:
-        if self.assets:
-            raise InputError(_NO_IMAGES, "assets")
-        return Inputs({"prompt": self.state, "questions": self.questions}, "decisions")
+        """Images are shown first, so the text refers to each by its number."""
+        values = {"prompt": self.state, "questions": self.questions}
+        if not self.assets:
+            return Inputs(values, "decisions")
+        images = []
+        for placeholder, asset in self.assets.items():
+            if not (placeholder and isinstance(asset, dict) and asset.get("data_base64")):
+                raise InputError("An asset must be an image with its `data_base64`.", "assets")
+            images.append(f"data:image;base64,{asset['data_base64']}")
+        numbers = {name: number for number, name in enumerate(self.assets, 1)}
+        pattern = re.compile("|".join(map(re.escape, sorted(numbers, key=len, reverse=True))))
+
+        def numbered(value: Any) -> Any:
+            if isinstance(value, str):
+                return pattern.sub(lambda found: f"[image {numbers[found[0]]}]", value)
+            if isinstance(value, dict):
+                return {
+                    name: inner if name == "type" else numbered(inner)
+                    for name, inner in value.items()
+                }
+            return [*map(numbered, value)] if isinstance(value, list) else value
+
+        return Inputs(numbered(values) | {"images": images}, "decisions")
 
     def reply(self, estimate: Estimate, model: str) -> Json:
         answers = {name: self._answer(name, one) for name, one in estimate.decisions.items()}
@@ -163,6 +190,16 @@ class SystemOne(bodies.Common):
         criteria = enumerate(self.questions[name]["criteria"])
         legend = {str(i): str(i) if level is None else level for i, level in criteria}
         return answer | {"score": decision.expected, "legend": legend}
+
+
+def with_their_parts(form: dict[str, bytes]) -> Json:
+    """Return a form's `request`, with each asset's part put into it."""
+    values = bodies.json_object(form.get("request", b""))
+    assets = values.get("assets")
+    for asset in assets.values() if isinstance(assets, dict) else ():
+        if isinstance(asset, dict) and (name := asset.get("part")):
+            asset["data_base64"] = base64.b64encode(form.get(str(name), b"")).decode()
+    return values
 
 
 def _published_confidence(decision: Decision) -> float:

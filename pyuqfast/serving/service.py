@@ -180,6 +180,8 @@ class Service:
         self, reply: Reply, body: chat.Chat, values: dict[str, Any], relayed: Any
     ) -> Job[None]:
         """`relayed` is the request as it came, if another server is to write the reply."""
+        for image in body.images():  # so that no other server is made to fetch one either
+            image.check_source()
         if not relayed:  # otherwise that server judges the options of the reply
             self._check_template(body)
         own = {name: x for name, x in values.items() if name in chat.OF_THE_CHECK or not relayed}
@@ -280,6 +282,9 @@ class Service:
         unpacked = bodies.unpacked(bytes(body), encoding, limit + 1)
         if len(unpacked) > limit:
             raise too_large
+        content_type = request.headers.get("content-type", "")
+        if content_type.lower().startswith("multipart/form-data"):
+            return decisions.with_their_parts(bodies.parts_of_a_form(unpacked, content_type))
         return bodies.json_object(unpacked)
 
     def _check_template(self, body: bodies.Common) -> None:

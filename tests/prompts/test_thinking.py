@@ -182,7 +182,7 @@ def test_content_in_parts_is_their_text():
     assert scorer.score([{"role": "user", "content": parts}], [REPLY]) == scorer.score(
         USER, [REPLY]
     )
-    with pytest.raises(ValueError, match="'image_url', and only text"):
+    with pytest.raises(ValueError, match="image part with no image"):
         scorer.score([{"role": "user", "content": [{"type": "image_url"}]}], [REPLY])
 
 

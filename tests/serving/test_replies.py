@@ -281,7 +281,7 @@ def test_under_check_a_request_goes_upstream_as_it_came():
         message, _, whole = chat(user("Why?"), n_paths=2, **options)
         sent = next(body for body in server.seen if body["path"] == "/v1/chat/completions")
         refused = chat.post(messages=user("Why?"), best_of=2, stream=True)
-        picture = chat.post(messages=user([{"type": "image_url", "image_url": {}}])).json()
+        sound = chat.post(messages=user([{"type": "input_audio", "input_audio": {}}])).json()
     assert sent == options | {
         "messages": user("Why?"),
         "model": "tiny",
@@ -294,7 +294,7 @@ def test_under_check_a_request_goes_upstream_as_it_came():
         2,
     )
     assert (refused.status_code, "secret" in refused.text) == (400, False)
-    assert (picture["choices"][0]["message"], picture["estimate"]["status"]) == (message, "error")
+    assert (sound["choices"][0]["message"], sound["estimate"]["status"]) == (message, "error")
 
 
 def test_the_route_for_checks(checks):

@@ -22,6 +22,7 @@ from pyuqfast.calibration.evaluation.comparison import (
 from pyuqfast.calibration.evaluation.figures import Evaluation
 from pyuqfast.calibration.evaluation.intervals import in_words
 from pyuqfast.measures.catalog import MEASURES
+from pyuqfast.views import thumbnails
 
 _RIGHT = "#0072b2"
 _WRONG = "#d55e00"
@@ -98,6 +99,7 @@ def page(title: str, evaluation: Evaluation) -> str:
         mistakes=evaluation.whole.mistakes if evaluation.whole else [],
         columns=COLUMNS,
         columns_of=columns_of,
+        thumbnails=thumbnails,
         cell=cell,
         in_words=in_words,
         policy_sentence=policy_sentence,

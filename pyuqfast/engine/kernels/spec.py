@@ -63,13 +63,17 @@ class Rotation(NamedTuple):
     frequencies: Tensor  # [pairs]
     scale: float
     query_growth: QueryGrowth | None = None
+    axes: Tensor | None = None  # [pairs]: which of an image's three positions turns each pair
 
     def at(self, positions: Tensor) -> Tensor:
         """Return the cosines and the sines, as float32 [2, tokens, pairs].
 
-        If the queries grow, their own cosines and sines follow, which makes 4.
+        If the queries grow, their own cosines and sines follow, which makes 4. `positions`
+        are [tokens], or [axes, tokens] in a pass with Qwen's images.
         """
-        angles = positions[:, None] * self.frequencies.float()
+        assert positions.dim() == 1 or self.axes is not None
+        by_pair = positions[:, None] if positions.dim() == 1 else positions[self.axes].T
+        angles = by_pair * self.frequencies.float()
         both = angles.new_empty((2, *angles.shape))
         torch.cos(angles, out=both[0])
         torch.sin(angles, out=both[1])
@@ -295,8 +299,11 @@ class Spec:
         mixers = [layer.mixer for layer in self.layers if layer.has_memory]
         return [mixer.shape for mixer in mixers if isinstance(mixer, Attention)]
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, images: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """`images` are some places among the tokens, and the rows that stand there."""
         rows = self.embedding(tokens[None])[0]
+        if images:
+            rows = rows.index_copy(0, *images)
         return rows if self.embedding_scale == 1 else rows * self.embedding_scale
 
     def angles(self, positions: Tensor) -> dict[str | None, Tensor]:

@@ -35,6 +35,16 @@ class AttentionShape(NamedTuple):
     has_sinks: bool
 
 
+class Reach(NamedTuple):
+    """For each token of a pass, the last node that it sees. Empty means the token's own."""
+
+    full: Sequence[int] = ()  # in the layers with no window
+    windowed: Sequence[int] = ()
+
+
+CAUSAL = Reach()
+
+
 class Queries(NamedTuple):
     """The tokens of a forward pass, and the `rows` among them that need a result."""
 
@@ -42,9 +52,11 @@ class Queries(NamedTuple):
     nodes: Sequence[int]
     rows: Sequence[int]
     window: int  # 0 for none
+    reach: Reach = CAUSAL
 
     def plan(self, tile_size: int) -> _C.TilePlan:
-        return _C.TilePlan(self.tree, self.nodes, self.rows, tile_size, self.window)
+        reach = self.reach.windowed if self.window else self.reach.full
+        return _C.TilePlan(self.tree, self.nodes, self.rows, tile_size, self.window, reach)
 
 
 class LayerAttention(NamedTuple):
@@ -168,7 +180,9 @@ class HostTiling:
         nodes: Sequence[int],
         read: Sequence[int],
         kind: type[NativeTiles | TorchTiles],
+        reach: Reach = CAUSAL,
     ) -> None:
+        self._reach = reach
         self._tree = tree
         self._nodes = nodes
         self._read = read
@@ -187,6 +201,6 @@ class HostTiling:
         only_read = only_read and len(self._read) < len(self._nodes)
         if (shape, only_read) not in self._made:
             rows = self._read if only_read else range(len(self._nodes))
-            queries = Queries(self._tree, self._nodes, rows, shape.window)
+            queries = Queries(self._tree, self._nodes, rows, shape.window, self._reach)
             self._made[shape, only_read] = self._kind(queries, query, shape.key_heads)
         return self._made[shape, only_read]

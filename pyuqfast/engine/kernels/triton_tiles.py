@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pyuqfast import _C
-from pyuqfast.engine.kernels.tiles import AttentionShape, LayerAttention
+from pyuqfast.engine.kernels.tiles import CAUSAL, AttentionShape, LayerAttention, Reach
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 _MULTIPROCESSORS = 132  # an H100's, for counts that are made without a GPU
@@ -93,11 +93,15 @@ class TritonPlans:
         self._plans = {s: (1 + self._distinct.index(one), one) for s, one in options.items()}
 
     def words(
-        self, tree: _C.TokenTree, nodes: Sequence[int], history: _C.History | None = None
+        self,
+        tree: _C.TokenTree,
+        nodes: Sequence[int],
+        history: _C.History | None = None,
+        reach: Reach = CAUSAL,
     ) -> tuple[NDArray[np.int32], bool]:
         """Every plan for a pass, as the kernels read them, and whether it has chains."""
         chains = _CHAIN_BLOCK, _LEAST_CHAIN, LEAST_IN_CHAINS
-        return _C.gpu_plan(tree, nodes, self._distinct, *chains, history)
+        return _C.gpu_plan(tree, nodes, self._distinct, *chains, history, *reach)
 
     def tiling(self, slots: Tensor, words: Tensor, has_chains: bool) -> DeviceTiling:
         return DeviceTiling(

@@ -171,6 +171,11 @@ class LocalExecutor(Executor):
         origin = vars(model.module).get(ORIGIN)
         return described | ({"quantize": origin.quantize} if origin and origin.quantize else {})
 
+    @property
+    def digested(self) -> tuple[object, ...]:
+        """The state of the model when a call last described it."""
+        return self._digested
+
     def explain(self) -> dict[str, str]:
         """Say which backend and which kernels the model gets, and why."""
         origin = vars(self.model.module).get(ORIGIN)

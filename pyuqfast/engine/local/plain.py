@@ -10,6 +10,7 @@ from torch import Tensor
 from pyuqfast.engine.kernels.transfer import upload
 from pyuqfast.engine.local.backend import Arrays, Chunk
 from pyuqfast.engine.local.store import Store
+from pyuqfast.engine.models import image_rows
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.engine.models.taps import Recorder
 from pyuqfast.engine.models.view import view_of
@@ -30,6 +31,7 @@ class PlainBackend:
     def __init__(self, model: ModelInfo, store: Store, *, marks: bool = True) -> None:
         self._model = model
         self._tree = store.tree
+        self._gallery = store.gallery
         self.pass_tokens = _PASS_TOKENS
         self._taps = store.taps
         self._pool = store.pool
@@ -69,7 +71,10 @@ class PlainBackend:
         self, sequences: list[tuple[int, list[_Key]]], tail: int, extras: Arrays
     ) -> tuple[Tensor, list[Tensor]]:
         nodes = [self._tree.lineage(end) for end, _ in sequences]
-        tokens = np.array([self._tree.tokens(some) for some in nodes])
+        ids, _, images = self._gallery.tokens(
+            [n for some in nodes for n in some], self._model.device
+        )
+        tokens = ids.reshape(len(nodes), -1)
         which = [i for i, (_, served) in enumerate(sequences) for _ in served]
         positions = self._tree.positions([node for _, served in sequences for node, _ in served])
         places = np.array([which, np.array(positions) - tokens.shape[1]])
@@ -79,7 +84,8 @@ class PlainBackend:
         # A new view for each pass, since dynamic RoPE remembers the longest sequence so far.
         view = view_of(self._model.module)
         recorder = Recorder(self._taps.layers if self._taps else (), view)
-        output = view(input_ids=inputs, use_cache=False, return_dict=True, **options)
+        with image_rows.given_to(view, images):
+            output = view(input_ids=inputs, use_cache=False, return_dict=True, **options)
         if self._taps:
             self._taps.store(recorder.take(), self._pool, slots)
             if self._marks:

@@ -12,7 +12,13 @@ from pyuqfast._C import History
 from pyuqfast.engine.device import why_no_triton
 from pyuqfast.engine.kernels import checks
 from pyuqfast.engine.kernels.spec import Spec
-from pyuqfast.engine.kernels.tiles import AttentionShape, HostTiling, NativeTiles, TorchTiles
+from pyuqfast.engine.kernels.tiles import (
+    CAUSAL,
+    AttentionShape,
+    HostTiling,
+    NativeTiles,
+    TorchTiles,
+)
 from pyuqfast.engine.kernels.triton_tiles import TritonPlans
 from pyuqfast.engine.local import drafts, graphs
 from pyuqfast.engine.local.backend import Arrays
@@ -150,10 +156,12 @@ class Runner:
         tree = self.store.tree
         pool = self.store.pool
         nodes = one.nodes
-        words, has_chains = (
-            self._plans.words(tree, nodes, history) if self._plans else (_NO_WORDS, False)
-        )
-        columns = np.array([tree.tokens(nodes), tree.positions(nodes), nodes])
+        ids, positions_on_host, images = self.store.gallery.tokens(nodes, self._device)
+        reach = images.reach if images else CAUSAL
+        words, has_chains = _NO_WORDS, False
+        if self._plans:
+            words, has_chains = self._plans.words(tree, nodes, history, reach)
+        columns = np.array([ids, positions_on_host, nodes])
         unknown = columns[0] < 0
         if one.drawn:
             unknown[one.drawn.rows] = False
@@ -162,6 +170,7 @@ class Runner:
         inputs = PassInputs(columns, words, has_chains, one.drawn)
         if (
             self._graphs
+            and not images  # A graph has no input for their rows.
             and (uploaded := self._graphs.run(self._whole_trunk, inputs, extras)) is not None
         ):
             tree.mark_forwarded(nodes, True)
@@ -175,8 +184,8 @@ class Runner:
         if self._plans:
             tiling = self._plans.tiling(slots, plans, has_chains)
         else:
-            tiling = HostTiling(tree, nodes, read, kind)
-        rows, tapped = self.trunk(PackedTokens(tokens, positions, keep, tiling, history))
+            tiling = HostTiling(tree, nodes, read, kind, reach)
+        rows, tapped = self.trunk(PackedTokens(tokens, positions, keep, tiling, history, images))
         if self.store.taps:
             self.store.taps.store(tapped, pool, slots)
         tree.mark_forwarded(nodes, False)

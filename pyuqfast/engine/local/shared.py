@@ -89,6 +89,7 @@ class SharedBackend:
         wanted_nodes = set(wanted)
         passes = []
         while nodes := remaining[: self.pass_tokens]:
+            nodes = remaining[: len(nodes) + self.runner.store.gallery.rest_of_the_run(nodes[-1])]
             read = [place for place, node in enumerate(nodes) if node in wanted_nodes]
             if most_read and len(read) > most_read:
                 nodes = nodes[: read[most_read]]

@@ -4,12 +4,14 @@ import threading
 import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from pyuqfast._C import TokenTree
+from pyuqfast.engine.local.gallery import Gallery
 from pyuqfast.engine.models.pool import KVPool
 from pyuqfast.engine.models.taps import Taps
+from pyuqfast.engine.seeing import has_images
 
 _OPENING_TOKENS = 48  # fewer are forwarded in the time that a checksum of the weights takes
 _MOST_OPENINGS = 1024
@@ -19,8 +21,9 @@ _IDLE_SECONDS = 60.0
 class Lease:
     """Keeps the nodes that one job touches alive until the job ends."""
 
-    def __init__(self, tree: TokenTree, root: int) -> None:
+    def __init__(self, tree: TokenTree, root: int, gallery: Gallery | None = None) -> None:
         self.tree = tree
+        self._gallery = gallery
         self.root = root
         self.size = 0  # the nodes that it has added to the tree
         self.held: list[int] = []
@@ -39,7 +42,14 @@ class Lease:
 
     def enter(self, prefix: Sequence[int]) -> int:
         """Return the prefix's last node, where its paths will start."""
-        node = self.extend(self.root, prefix)
+        node = self.root
+        stretches: Iterable[tuple[Sequence[int], int | None]] = [(prefix, None)]
+        if self._gallery and has_images(prefix):
+            stretches = self._gallery.stretches(prefix)
+        for stretch, shift in stretches:
+            node = self.extend(node, stretch)
+            if shift is not None:
+                self.tree.set_shift(node, shift)
         if prefix:
             self.tree.pin(node)
         return node
@@ -70,6 +80,8 @@ class Store:
         self.taps = taps
         self.tree = TokenTree()
         self.pool = KVPool(self.tree)
+        store = weakref.proxy(self)  # so that a store which is dropped is freed at once
+        self.gallery = Gallery(self.tree, lambda: store.forget())
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._root = self.tree.new_root()
         self._model_state: Hashable = None
@@ -103,7 +115,7 @@ class Store:
         return self._root
 
     def lease(self, root: int) -> Lease:
-        lease = Lease(self.tree, root)
+        lease = Lease(self.tree, root, self.gallery)
         self._leases.add(lease)
         return lease
 

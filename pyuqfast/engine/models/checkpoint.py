@@ -26,6 +26,7 @@ from pyuqfast import _checks
 from pyuqfast.engine.device import device_of
 from pyuqfast.engine.models import compact, fp8, mxfp4, safetensors_files, unused_weights
 from pyuqfast.engine.models.stored import is_widened
+from pyuqfast.engine.models.view import SOURCE
 from pyuqfast.errors import UnsupportedModelError, first_sentence
 
 _MAPPINGS: dict[Any, Any] = {
@@ -55,11 +56,35 @@ def load(
 ) -> tuple[Any, Any]:
     """`options` go to transformers. Quantised weights compute in `asked_dtype`, if given."""
     options = dict(options)
-    source = {key: options[key] for key in _OF_THE_SOURCE if key in options}
-    others = other_options(options)
+    source = _source_among(options)
     config, base = _config(name, source)
     if not base and (commit := _cached_commit(name, source)):  # so the Hub is asked only once
-        options["revision"] = source["revision"] = commit
+        options["revision"] = commit
+    model, tokenizer = _load(
+        name, config, base, device, options, quantize, asked_dtype, keeps_16_bits
+    )
+    if getattr(config, "vision_config", None) and not base:  # An adapter may change the encoder.
+        folder = str(Path(name).resolve()) if Path(name).is_dir() else name
+        vars(model)[SOURCE] = folder, of_the_hub(options)
+    return model, tokenizer
+
+
+def _source_among(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in _OF_THE_SOURCE if key in options}
+
+
+def _load(
+    name: str,
+    config: Any,
+    base: str | None,
+    device: torch.device,
+    options: dict[str, Any],
+    quantize: str | None,
+    asked_dtype: torch.dtype | None,
+    keeps_16_bits: bool,
+) -> tuple[Any, Any]:
+    source = _source_among(options)
+    others = other_options(options)
     kind: Any = _model_class(name, config)
     if "quantization_config" in options or getattr(config, "quantization_config", None):
         options.setdefault("device_map", device)  # quantised weights may refuse to be moved
@@ -246,7 +271,7 @@ def _tokenizer(name: str, base: str | None, source: dict[str, Any]) -> Any:
 
 
 def _drop_towers(model: Any) -> None:
-    """Text never reaches the encoders of images and sound."""
+    """Text never reaches the encoders of images and sound. An image loads its own again."""
     towers = [getattr(model.config, name, None) for name in ("vision_config", "audio_config")]
     kinds = tuple(type(config) for config in towers if config)
     for parent in model, model.base_model:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from pyuqfast.engine.models import experts, head, interface, linear
+from pyuqfast.engine.models import experts, head, image_rows, interface, linear
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.engine.models.pool import KVPool
 from pyuqfast.engine.models.taps import Recorder
@@ -47,13 +47,14 @@ class TransformersTrunk:
 
     def __call__(self, batch: PackedTokens) -> Output:
         self.attention.begin(batch.tiling)
-        output = self._view(
-            input_ids=batch.tokens[None],
-            position_ids=batch.positions[None],
-            logits_to_keep=0 if batch.keep is None else batch.keep,
-            use_cache=False,
-            return_dict=True,
-        )
+        with image_rows.given_to(self._view, batch.images):
+            output = self._view(
+                input_ids=batch.tokens[None],
+                position_ids=batch.positions[None],
+                logits_to_keep=0 if batch.keep is None else batch.keep,
+                use_cache=False,
+                return_dict=True,
+            )
         if self._depth not in (0, len(self.attention.shapes)):
             raise RuntimeError("The model's layers have changed: make a new Engine for it.")
         return Output((self._tap.take() if self._tap else output.logits)[0], self._recorder.take())

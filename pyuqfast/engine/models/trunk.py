@@ -7,6 +7,7 @@ from torch import Tensor
 from pyuqfast._C import History
 from pyuqfast.engine.kernels.tiles import HostTiling
 from pyuqfast.engine.kernels.triton_tiles import DeviceTiling
+from pyuqfast.engine.models.image_rows import ImageRows
 
 
 class PackedTokens(NamedTuple):
@@ -15,6 +16,16 @@ class PackedTokens(NamedTuple):
     keep: Tensor | None  # the places whose output is wanted, in rising order; None for all
     tiling: HostTiling | DeviceTiling
     history: History | None = None  # its plan, on a CPU
+    images: ImageRows | None = None
+
+    @property
+    def image_rows(self) -> tuple[Tensor, Tensor] | None:
+        return (self.images.places, self.images.rows) if self.images else None
+
+    @property
+    def rotary_positions(self) -> Tensor:
+        by_axis = self.images.positions if self.images else None
+        return self.positions if by_axis is None else by_axis.squeeze(0)
 
 
 class Output(NamedTuple):

@@ -11,6 +11,7 @@ from pyuqfast.engine.models import bnb
 _T = TypeVar("_T")
 
 OURS = "pyuqfast_loaded_it"  # a model's attribute
+SOURCE = "pyuqfast_source"  # Another: the name and the options of a checkpoint that sees.
 HOOKS = "_forward_hooks", "_forward_pre_hooks"
 # A model keeps these after one call with `output_hidden_states`. They act only in such a call.
 _IDLE_HOOKS = "transformers.utils.output_capturing"

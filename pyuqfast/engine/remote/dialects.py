@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from pyuqfast.engine.remote.connection import Connection, ReplyError, with_cause
+from pyuqfast.engine.remote.eyes import attached_to
 from pyuqfast.engine.requests import Tokens
 from pyuqfast.errors import InputError
 from pyuqfast.options import Draws
@@ -23,6 +24,7 @@ _NO_VALUE = -9999.0  # how vLLM writes -inf, and pads a list
 # These are the ends of OpenAI's range for a logit bias.
 _BARRED = -100
 _FORCED = 100
+_VLLMS_TOKEN_ROUTE = "/inference/v1/generate"
 # Servers would fill these in from their own defaults, or from the model's generation config.
 NEUTRAL = {
     "temperature": 1.0,
@@ -101,11 +103,27 @@ class Dialect(ABC):
         self.model = model
         self.root = connection.url.path.removesuffix("/v1")
 
+    def most_named_after(self, prompt: Tokens) -> int:
+        return self.most_named
+
     async def generate(self, prompts: Sequence[Tokens], how: Generation) -> list[Continuation]:
-        return await self._with_cause(functools.partial(self.attempt, prompts, how))
+        attempt = self._attempt_with_images if attached_to(prompts[0]) else self.attempt
+        return await self._with_cause(functools.partial(attempt, prompts, how))
+
+    async def _attempt_with_images(
+        self, prompts: Sequence[Tokens], how: Generation
+    ) -> list[Continuation]:
+        """A request with images takes one prompt."""
+        found = await asyncio.gather(*(self._with_images(prompt, how) for prompt in prompts))
+        return [continuation for (continuation,) in found]
+
+    async def _with_images(self, prompt: Tokens, how: Generation) -> list[Continuation]:
+        return await self.attempt([prompt], how)
 
     async def prompt_logprobs(self, prompt: Tokens, count: int) -> list[float]:
         """Return the log-probabilities of the prompt's last `count` tokens."""
+        if attached_to(prompt):
+            raise InputError("A server cannot score a whole text after images.", "measures")
         return await self._with_cause(functools.partial(self._prompt_logprobs, prompt, count))
 
     async def listings_along(
@@ -146,6 +164,7 @@ class Vllm(Dialect):
     most_top = 20
     most_named = 128
     most_in_a_row = 20
+    _takes_images = False  # until it has shown that it does
 
     async def attempt(self, prompts: Sequence[Tokens], how: Generation) -> list[Continuation]:
         body: dict[str, Any] = {
@@ -184,6 +203,57 @@ class Vllm(Dialect):
 
         return await self._post("/v1/completions", body, read)
 
+    def most_named_after(self, prompt: Tokens) -> int:
+        """The route for images holds named tokens to the limit of a top list."""
+        return min(self.most_named, self.most_top) if attached_to(prompt) else self.most_named
+
+    async def _with_images(self, prompt: Tokens, how: Generation) -> list[Continuation]:
+        """Only this route takes images beside token ids."""
+        images = attached_to(prompt)
+        assert images
+        sampling: dict[str, Any] = {"max_tokens": how.limit, **how.options, "seed": how.seed}
+        sampling |= {"stop": how.stop_texts, "stop_token_ids": how.stop}
+        if how.barred:
+            sampling |= {"logit_bias": dict.fromkeys(how.barred, _BARRED)}
+        if how.top:
+            sampling |= {"logprobs": how.top}
+        if how.named:
+            sampling |= {"logprobs": len(how.named), "logprob_token_ids": how.named}
+        if how.schema is not None:
+            sampling |= {"structured_outputs": {"json": how.schema}}
+
+        def pair(listed: Any) -> tuple[int, float]:
+            token = listed.get("token_id", listed.get("token"))
+            return int(str(token).removeprefix("token_id:")), listed["logprob"]
+
+        def read(reply: Any) -> list[Continuation]:
+            (choice,) = reply["choices"]
+            places = choice["logprobs"]["content"] if "logprobs" in sampling else ()
+            listings = [_listing(map(pair, [x, *x["top_logprobs"]]), how.top) for x in places]
+            return [_checked(choice["token_ids"], listings, how)]
+
+        body = {"model": self.model, "token_ids": prompt, "sampling_params": sampling}
+        body["content_parts"] = [{"type": "image_url", "url": url} for url in images.urls]
+        if not self._takes_images:
+            await self._check_that_it_takes_images(body)
+        return await self._post(_VLLMS_TOKEN_ROUTE, body, read)
+
+    async def _check_that_it_takes_images(self, body: dict[str, Any]) -> None:
+        """An old server ignores images in silence. Such a one does not refuse a damaged image."""
+        damaged = [{"type": "image_url", "url": "data:image/png;base64,AAAA"}]
+        trial = body | {"sampling_params": {"max_tokens": 1}, "content_parts": damaged}
+        try:
+            await self.connection.request(self.root + _VLLMS_TOKEN_ROUTE, trial, dict, 0)
+        except ReplyError as error:
+            self._takes_images = error.status not in (403, 404, 405)
+        if not self._takes_images:
+            raise InputError(
+                f"{self.connection.name} takes no images beside token ids, so it cannot score with "
+                f"them. That needs {_VLLMS_TOKEN_ROUTE}: start vLLM 0.32 or newer with "
+                "--enable-scale-out.",
+                "images",
+            )
+
     async def _prompt_logprobs(self, prompt: Tokens, count: int) -> list[float]:
         def read(reply: Any) -> list[float]:
             places = reply["choices"][0]["prompt_logprobs"]
@@ -221,7 +291,7 @@ class Vllm(Dialect):
             return listings
 
         body = {"model": self.model, "token_ids": prompt, "sampling_params": sampling}
-        return await self._post("/inference/v1/generate", body, read)
+        return await self._post(_VLLMS_TOKEN_ROUTE, body, read)
 
     async def tokenize(self, text: str) -> list[int]:
         try:
@@ -265,6 +335,8 @@ class Sglang(Dialect):
             "top_logprobs_num": how.top,
             "token_ids_logprob": how.named or None,
         }
+        if images := attached_to(prompts[0]):
+            body["image_data"] = images.urls
         key = "output_token_ids_logprobs" if how.named else "output_top_logprobs"
 
         def one(output: Any) -> Continuation:
@@ -371,6 +443,9 @@ class LlamaCpp(Dialect):
         }
         if how.schema is not None:
             body |= {"json_schema": how.schema}
+        if images := attached_to(prompt):  # It takes those only beside text.
+            encoded = [url.partition(",")[2] for url in images.urls]
+            body["prompt"] = {"prompt_string": images.text_of(prompt), "multimodal_data": encoded}
 
         def read(reply: Any) -> Continuation:
             tokens = reply["tokens"]

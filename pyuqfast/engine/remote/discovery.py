@@ -27,6 +27,8 @@ class Served:
     tokenizer: str  # a name to try
     context: int | None
     vocab_size: int | None
+    may_see: bool = True  # Only llama.cpp says.
+    image_marker: str | None = None
 
 
 async def identify(connection: Connection, model: str | None) -> Served:
@@ -53,6 +55,8 @@ async def identify(connection: Connection, model: str | None) -> Served:
     tokenizer = base.get("root") or model or ""
     context = base.get("max_model_len")
     origin = card.get("root") or card["id"]
+    may_see = not isinstance(dialect, LlamaCpp)
+    marker = None
     with contextlib.suppress(ReplyError, KeyError):
         if isinstance(dialect, Sglang):
             dialect.is_adapter = bool(card.get("parent"))
@@ -62,6 +66,8 @@ async def identify(connection: Connection, model: str | None) -> Served:
         elif isinstance(dialect, LlamaCpp):
             properties = await get("/props")
             context = properties["default_generation_settings"]["n_ctx"]
+            may_see = bool(properties.get("modalities", {}).get("vision"))
+            marker = properties.get("media_marker", "<__media__>")
             # Under `-hf` it has a name on the Hub, and its own file saves us a download.
             if os.path.isfile(file := properties.get("model_path", "")):  # noqa: PTH113
                 tokenizer = file
@@ -72,7 +78,8 @@ async def identify(connection: Connection, model: str | None) -> Served:
             "may be one. So seeds are not sent, and paths do not repeat.",
             stacklevel=1,
         )
-    return Served(dialect, origin, tokenizer, context or meta.get("n_ctx"), meta.get("n_vocab"))
+    context = context or meta.get("n_ctx")
+    return Served(dialect, origin, tokenizer, context, meta.get("n_vocab"), may_see, marker)
 
 
 async def _may_be_vllm_on_a_cpu(dialect: Dialect) -> bool:

@@ -1,5 +1,6 @@
 """The executor for a model on a vLLM, SGLang or llama.cpp server."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from pyuqfast.engine.remote import sampling, scoring
 from pyuqfast.engine.remote.connection import submit
 from pyuqfast.engine.remote.dialects import Dialect
 from pyuqfast.engine.remote.discovery import Served
+from pyuqfast.engine.remote.eyes import attached_to
 from pyuqfast.engine.remote.knowledge import Node
 from pyuqfast.engine.remote.upstream import Upstream
 from pyuqfast.engine.remote.waiting import Waiting
@@ -87,8 +89,10 @@ class _InFlight:
             job.request = job.request and request
             return orders or job.future.result()
 
-        known = self._dialect, Node()
+        roots = defaultdict[int, Node](Node)  # What is known holds only for the same images.
         while request := job.request:
+            images = attached_to(request.prefix)
+            known = self._dialect, roots[hash(tuple(images.urls)) if images else 0]
             reply: object
             try:
                 if isinstance(request, requests.SampleRequest):

@@ -155,6 +155,9 @@ class OpenAISampler:
         form = own.pop("response_format", None)
         if own:
             raise InputError(f"Ollama's own routes cannot honour {next(iter(own))}.")
+        messages = () if isinstance(request.prompt, str) else request.prompt
+        if any(isinstance(message.get("content"), list) for message in messages):
+            raise InputError("Images are not sent to Ollama: use llama-server or vLLM.", "images")
         sampling = request.sampling
         is_chat = not isinstance(request.prompt, str)
         options = llama_options(options_of(sampling), sampling.max_new_tokens)

@@ -84,7 +84,7 @@ def _generation(dialect: Dialect, request: SampleRequest) -> Generation:
     is_raw = options == NEUTRAL
     if not (dialect.ignores_temperature or is_raw):
         return how
-    if 0 < len(request.to_be_scored) <= dialect.most_named:
+    if 0 < len(request.to_be_scored) <= dialect.most_named_after(request.prefix):
         return replace(how, named=request.to_be_scored)
     return replace(how, top=min(dialect.most_top, _MOST_TOP))
 

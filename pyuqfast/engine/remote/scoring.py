@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pyuqfast.engine.remote.dialects import Dialect, Generation, Listing
+from pyuqfast.engine.remote.eyes import attached_to
 from pyuqfast.engine.remote.knowledge import Node, smaller_side
 from pyuqfast.engine.remote.waiting import Waiting, gathered
 from pyuqfast.engine.requests import Bounds, Query, ScoreRequest, TokenStatsRequest
@@ -61,26 +62,27 @@ class _Asked:
         if (tolerance or relative) and gap <= max(tolerance, relative * most):
             return False
         is_open = False
+        most_named = dialect.most_named_after(self._prompt)
         unknown = (i for i, (low, high) in enumerate(steps) if low < high)
         for i in itertools.islice(unknown, reach if tolerance else None):
             node = self._nodes[i]
             named = []
             may_list = node.top_tries < _TOP_TRIES and node.ceiling == 0
-            if not dialect.most_named:
+            if not most_named:
                 top = node.top_tries < (_TOP_TRIES if may_list else 1)
             elif i < len(tokens):
                 top = False
                 named = [tokens[i]]
             else:
                 assert then is not None
-                requests = len(smaller_side(then)) / dialect.most_named
+                requests = len(smaller_side(then)) / most_named
                 top = may_list and requests > 1
                 worth = _WORTH_MANY_REQUESTS
                 if requests <= _A_FEW_REQUESTS:
                     worth = min(worth, _WORTH_A_FEW_REQUESTS * most)
                 is_last = all(low == high for low, high in steps[:i])
                 if requests <= 1 or (not top and is_last and gap > worth):
-                    count = max(dialect.most_named, 2 * len(node.logprobs))
+                    count = max(most_named, 2 * len(node.logprobs))
                     named = list(itertools.islice(node.missing(then), count))
             if top or named:
                 one = wanted.setdefault(
@@ -102,16 +104,18 @@ def score(
         tip = prefix.walk(stem)[-1]
         rows.append([_Asked(prompt, tip, query) for query in queries])
     left = list(itertools.chain(*rows))
+    has_images = attached_to(request.prefix) is not None  # whose tokens only the server can count
     for turn in itertools.count():
         # An unlikely query is mostly settled by its first steps, and a long one must not crawl.
         reach: int | None = 2 ** max(turn - 2, 0)
-        if dialect.most_in_a_row and turn > 0:  # where all of a query's steps cost one request
+        lists_along = dialect.most_in_a_row and not has_images
+        if lists_along and turn > 0:  # where all of a query's steps cost one request
             reach = None
         wanted: dict[Node, _Wanted] = {}
         left = [asked for asked in left if asked.want(wanted, dialect, reach)]
         if not wanted:
             break
-        if dialect.most_in_a_row:
+        if lists_along:
             yield from _fetch_along(dialect, wanted)
         yield from _fetch(dialect, wanted)
     return [[asked.bounds() for asked in row] for row in rows]
@@ -171,7 +175,8 @@ def _run_up_to(last: Node, wanted: dict[Node, _Wanted], dialect: Dialect) -> _Ru
 def _fetch(dialect: Dialect, wanted: dict[Node, _Wanted]) -> Waiting[None]:
     # In some versions of vLLM, a request that names tokens spoils the top lists in its batch.
     tops = [node for node, one in wanted.items() if one.top]
-    groups = {(): tops} if tops else dict(_by_named_tokens(wanted, dialect.most_named))
+    most_named = min((dialect.most_named_after(one.prompt) for one in wanted.values()), default=0)
+    groups = {(): tops} if tops else dict(_by_named_tokens(wanted, most_named))
     batches = [
         (nodes[i : i + dialect.most_prompts], named)
         for named, nodes in groups.items()
@@ -219,6 +224,7 @@ def token_stats(
     if request.top > dialect.most_top:
         raise InputError(f"This server lists at most {dialect.most_top} tokens.", "top_logprobs")
     prefix = root.walk(request.prefix)[-1]
+    reads_prompts = dialect.reads_prompts and not attached_to(request.prefix)
     rows = []
     for stem, text in zip(request.stems, request.texts, strict=True):
         nodes = prefix.walk([*stem, *text])[len(stem) : -1]
@@ -228,7 +234,7 @@ def token_stats(
             node: _Wanted([*prompt, *text[:i]], top=True)
             for i, node in enumerate(nodes)
             if (request.top and node.ceiling == 0)
-            or not (dialect.reads_prompts or text[i] in node.logprobs)
+            or not (reads_prompts or text[i] in node.logprobs)
         }
         if wanted:
             yield from _fetch(dialect, wanted)

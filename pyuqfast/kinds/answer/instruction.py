@@ -28,7 +28,8 @@ def instruction_for(options: Answers) -> Instruction:
             for one in chosen
         ]
 
-    return Instruction(text, heading, examples("plain"), examples("with_context"))
+    is_needed = bool(options.cue or options.labels)
+    return Instruction(text, heading, examples("plain"), examples("with_context"), is_needed)
 
 
 def _ending(cue: str, answer: str) -> str:

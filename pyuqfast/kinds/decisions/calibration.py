@@ -103,7 +103,7 @@ class DecisionParts(Parts):
     noun = "decisions"
     feature_names = ("logit_probability", "logit_lead")
     settings_of_the_whole = ("questions",)
-    optional_settings = ("embedder",)
+    optional_settings = ("embedder", "embedder_digest")
     needs_every_grade = False
     grouped_by = None  # its view has a section for each question
 

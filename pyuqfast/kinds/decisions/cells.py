@@ -1,10 +1,12 @@
 """Finds a decision's questions and gold answers in a row."""
 
 import functools
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from pyuqfast.errors import InputError
+from pyuqfast.records import image_parts
 from pyuqfast.records.columns import Columns
 from pyuqfast.records.inputs import Inputs, RowInputs, inputs_of_item
 from pyuqfast.records.rows import decoded, is_strict_json, key
@@ -69,7 +71,13 @@ def _grading_columns(row: RowInputs) -> dict[str, str]:
 def inputs_of_input(item: Any, columns: Columns) -> Inputs:
     """Read an item of `decide_many`. An object with no `input` is itself the input."""
     names = {key(str(name)): name for name in item} if isinstance(item, Mapping) else {}
-    if "input" in names:
+    if "input" in names or not names.keys().isdisjoint(image_parts.COLUMNS):
+        if "input" not in names and (others := names.keys() - columns.used - {"questions"}):
+            raise InputError(
+                f"The item has an image and `{names[min(others)]}`, and no `input`: put what is "
+                "to be judged under `input`, which may be empty.",
+                "input",
+            )
         return inputs_of_item(item, columns)
     for own_key, name in names.items():
         if own_key == key(columns.gold) or own_key in gold_columns(columns):
@@ -78,4 +86,5 @@ def inputs_of_input(item: Any, columns: Columns) -> Inputs:
                 "may hold the right answer: put what is to be judged under `input`.",
                 "input",
             )
-    return inputs_of_item({"input": item}, columns)
+    is_an_image = isinstance(item, (bytes, os.PathLike)) or hasattr(item, "getexif")
+    return inputs_of_item({"image" if is_an_image else "input": item}, columns)

@@ -21,11 +21,12 @@ from pyuqfast.method import events
 from pyuqfast.method.batched_jobs import let_others_run
 from pyuqfast.method.events import Event, Spelling, bounds_of
 from pyuqfast.method.member import Member
-from pyuqfast.method.prompt_tokens import TAIL
+from pyuqfast.method.prompt_tokens import TAIL, prefix_and_tail
 from pyuqfast.options import Sampling
 from pyuqfast.parsing.endings import WORD
 from pyuqfast.prompts.quoting import BREAK
 from pyuqfast.prompts.vocabulary import Vocabulary, common_length
+from pyuqfast.records.images import Image
 
 # From so many options on, the question comes first, so that all inputs share its list. Otherwise
 # the input comes first, so that all questions share that.
@@ -113,10 +114,6 @@ def orders(question: TypedQuestion, count: int) -> list[list[Option]]:
     return found[:count]
 
 
-def _is_question_first(question: TypedQuestion) -> bool:
-    return question.type == "choice" and len(question.options) >= _QUESTION_FIRST
-
-
 def _asked(question: TypedQuestion, order: Sequence[Option]) -> str:
     if question.type == "noul":
         about = [f"{x.name} means: {x.description}" for x in question.options if x.description]
@@ -128,22 +125,19 @@ def _asked(question: TypedQuestion, order: Sequence[Option]) -> str:
     return "\n".join([question.instructions, "Answer with one of these options:", *lines]).strip()
 
 
-def _around_the_input(question: TypedQuestion, order: Sequence[Option]) -> tuple[str, str]:
-    if _is_question_first(question):
-        return f"{_asked(question, order)}\n\nInput: ", ""
-    return "Input: ", f"\n\n{_asked(question, order)}"
-
-
 class Decider:
     """Decides questions about one input."""
 
-    def __init__(self, member: Member, text: str, system: str | None) -> None:
+    def __init__(
+        self, member: Member, text: str, system: str | None, images: tuple[Image, ...] = ()
+    ) -> None:
+        self._images = images
         self._member = member
         self._vocabulary = member.vocabulary
         self._system = system
         self._text = member.prompter.quoted(text)
         member.prompter.refuse_far_too_long("The input", text)
-        self._frame = Frame.of(member, system)
+        self._frame = Frame.of(member, system, images)
         self._input_first: list[int] | None = None
 
     def _tokens(self, text: str) -> list[int]:
@@ -153,20 +147,39 @@ class Decider:
         tokens = (
             self._vocabulary.encode(text) if self._frame.is_chat else prompter.plain_tokens(text)
         )
+        if self._frame.shown:
+            tokens = self._frame.shown.attached(tokens)
         self._vocabulary.check(tokens)
         return tokens
 
+    def _is_question_first(self, question: TypedQuestion) -> bool:
+        """Images always come first, so that all the questions share them."""
+        is_long = question.type == "choice" and len(question.options) >= _QUESTION_FIRST
+        return is_long and not self._images
+
+    def _around_the_input(
+        self, question: TypedQuestion, order: Sequence[Option]
+    ) -> tuple[str, str]:
+        if self._is_question_first(question):
+            return f"{_asked(question, order)}\n\nInput: ", ""
+        if not self._text:
+            return "", _asked(question, order)
+        return "Input: ", f"\n\n{_asked(question, order)}"
+
     def _rows(self, question: TypedQuestion, n_orders: int) -> list[_Row]:
         def texts() -> list[list[str]]:
-            around = (_around_the_input(question, order) for order in orders(question, n_orders))
+            around = (
+                self._around_the_input(question, order) for order in orders(question, n_orders)
+            )
             return [[*map(self._member.prompter.quoted, both)] for both in around]
 
-        known = once(self._vocabulary, (_Row, question.digest, n_orders), texts)
+        key = _Row, question.digest, n_orders, bool(self._images), bool(self._text)
+        known = once(self._vocabulary, key, texts)
         return [self._row(question, before, after) for before, after in known]
 
     def _row(self, question: TypedQuestion, before: str, after: str) -> _Row:
         closing = self._frame.closing + _CUES[question.type]
-        if _is_question_first(question):
+        if self._is_question_first(question):
             listing = before.rstrip()
             head = once(self._vocabulary, (self._frame, listing), lambda: self._tokens(listing))
             rest = f" {self._text}{after}"
@@ -175,18 +188,22 @@ class Decider:
             rest = after
         self._member.prompter.refuse_far_too_long(_WHAT, rest)
         rest += closing
-        if BREAK in self._text:  # a join would read the end of the input again, without the break
+        prefix, tail = prefix_and_tail(head)
+        # A join would read the end of the input again, without a break. It also needs a tail.
+        if BREAK in self._text or self._images:
             tokens = self._tokens(before + self._text + after + closing)
-            shared = common_length([head[:-TAIL], tokens])
+            shared = common_length([prefix, tokens])
             return _Row(tokens[:shared], tokens[shared:])
-        keep, more = self._vocabulary.join(head[-TAIL:], rest)
-        return _Row(head[:-TAIL], head[-TAIL:][:keep] + more)
+        keep, more = self._vocabulary.join(tail, rest)
+        return _Row(prefix, tail[:keep] + more)
 
     def _paths(self, question: TypedQuestion, sampling: Sampling) -> Job[tuple[list[_Row], int]]:
         """Sample the model's reasoning up to its answer, and count the tokens drawn."""
-        before, after = _around_the_input(question, question.options)
+        before, after = self._around_the_input(question, question.options)
         asked = f"{before}{self._text}{after}\n\n{_REASON}"
-        reader = AnswerReader(self._member, self._member.prompter.as_it_is(asked, self._system))
+        reader = AnswerReader(
+            self._member, self._member.prompter.as_it_is(asked, self._system, self._images)
+        )
         seeds = sampling.path_seeds(reader.prompt.tokens)
         written = yield from reader.writer(sampling, to_end=False).write(seeds)
 

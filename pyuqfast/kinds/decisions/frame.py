@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from pyuqfast import _checks
 from pyuqfast.method.member import Member
 from pyuqfast.prompts.vocabulary import Vocabulary
+from pyuqfast.records.images import Image
 
 _T = TypeVar("_T")
 
@@ -28,15 +29,18 @@ def once(vocabulary: Vocabulary, key: Hashable, make: Callable[[], _T]) -> _T:
 class Frame:
     """The chat template's text before and after one message from a user."""
 
-    def __init__(self, member: Member, system: str | None) -> None:
-        rendered = member.prompter.frame(_MARKER, system)
+    def __init__(self, member: Member, system: str | None, images: tuple[Image, ...] = ()) -> None:
+        rendered = member.prompter.frame(_MARKER, system, images)
+        self.shown = rendered.shown
         self.opening, _, closing = rendered.text.rpartition(_MARKER)
         self.is_chat = bool(rendered.messages)
         self.closing = closing + member.thoughts.skipped(rendered.text) if self.is_chat else "\n"
 
     @classmethod
-    def of(cls, member: Member, system: str | None) -> "Frame":
+    def of(cls, member: Member, system: str | None, images: tuple[Image, ...] = ()) -> "Frame":
         if system:
             _checks.text("The system prompt", system)
+        if images:
+            return cls(member, system, images)
         key = "frame", system, member.prompter.template_state
         return once(member.vocabulary, key, lambda: cls(member, system))

@@ -104,7 +104,7 @@ class OptionModel:
         return normalised(logits)
 
     def leads(self, inputs: _Inputs, options: list[int]) -> Array:
-        """Say how far each of these options leads the best of the others, by what needs no record."""
+        """Say how far each of these options leads the best other, by what needs no record."""
         logs = inputs.logs
         if self.similarity_scale:
             logs = logs + self.similarity_scale / self.scale * inputs.similarities
@@ -143,7 +143,7 @@ class OptionModel:
             is_clear = gains.mean() > _STANDARD_ERRORS * gains.std() / np.sqrt(len(gains))
             return float(gains.mean()) if is_clear and not harms else 0.0
 
-        # The forms with an embedding differ little, so the first of them stands unless it is beaten.
+        # The forms with an embedding differ little, so the first stands unless it is beaten.
         plain = [number for number, form in enumerate(forms) if not form.embedding]
         others = [number for number, form in enumerate(forms) if form.embedding]
         others.sort(key=lambda number: -gain(number, over=len(plain)))

@@ -1,5 +1,7 @@
 """A request to answer typed questions about one input. Each decision is a part."""
 
+import itertools
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,7 +11,7 @@ from pyuqfast.calibration.policy import part_model_of
 from pyuqfast.engine.requests import Job
 from pyuqfast.errors import InputError, checking
 from pyuqfast.estimate import Estimate, Origin
-from pyuqfast.kinds.base import Grade, Record, question_in
+from pyuqfast.kinds.base import Grade, Record, described, image_settings, question_in
 from pyuqfast.kinds.decisions import cells
 from pyuqfast.kinds.decisions.calibration import FittedQuestions
 from pyuqfast.kinds.decisions.decider import Decider
@@ -24,6 +26,8 @@ from pyuqfast.kinds.decisions.questions import (
 from pyuqfast.options import Deciding
 from pyuqfast.pipeline.pipeline import Pipeline
 from pyuqfast.records.columns import Columns
+from pyuqfast.records.image_parts import MARK
+from pyuqfast.records.images import Image
 from pyuqfast.records.inputs import Inputs, RowInputs
 
 
@@ -32,13 +36,15 @@ class DecisionsRecord(Record):
     text: str
     questions: dict[str, TypedQuestion]
     system: str | None = None
+    images: tuple[Image, ...] = ()
 
     kind_name = "decisions"
     prompt_names = ("input",)
 
     @classmethod
     def accepts(cls, inputs: Inputs) -> bool:
-        return inputs.get("input") is not None and isinstance(cells.own_questions(inputs), Mapping)
+        has_an_input = inputs.get("input") is not None or bool(inputs.images)
+        return has_an_input and isinstance(cells.own_questions(inputs), Mapping)
 
     @classmethod
     def of(cls, inputs: Inputs) -> Self:
@@ -52,10 +58,14 @@ class DecisionsRecord(Record):
 
         questions = parse_questions({} if given is None else given)
         with checking("input"):
-            text = text_of_input(question.prompt)
+            is_only_images = question.images and question.prompt in (None, "")
+            text = "" if is_only_images else text_of_input(question.prompt)
+        if question.images:  # They are shown first, so a chat refers to them by number.
+            numbers = itertools.count(1)
+            text = re.sub(MARK, lambda _: f"[image {next(numbers)}] ", text).strip()
         if question.context:
-            text = f"{question.context}\n\n{text}"
-        return cls(text, questions, question.system)
+            text = f"{question.context}\n\n{text}" if text else question.context
+        return cls(text, questions, question.system, question.images)
 
     @classmethod
     def further_columns(cls, columns: Columns) -> Iterable[str]:
@@ -98,7 +108,11 @@ class DecisionsRecord(Record):
         return "decide"
 
     def input_settings(self, pipeline: Pipeline) -> dict[str, Any]:
-        return {"questions": digest_of_set(one.digest for one in self.questions.values())}
+        asked = {"questions": digest_of_set(one.digest for one in self.questions.values())}
+        if not self.images:
+            return asked
+        no_embedder = {"embedder": None, "embedder_digest": None}
+        return asked | no_embedder | image_settings(pipeline, self.images)
 
     def check(self, pipeline: Pipeline) -> None:
         _check_against_the_policy(pipeline, self.questions)
@@ -106,16 +120,18 @@ class DecisionsRecord(Record):
     @property
     def input_digest(self) -> str:
         asked = sorted(question.digest for question in self.questions.values())
-        return digest_of_input(self.text, self.system, asked)
+        return digest_of_input(self.text, self.system, asked, *(x.digest for x in self.images))
 
     @property
     def origin(self) -> Origin:
-        return Origin(question=self.text)
+        return Origin(question=self.text or None, images=described(self.images))
 
     def run(self, pipeline: Pipeline) -> Job[Estimate]:
-        decider = Decider(pipeline.method.members[0], self.text, self.system)
+        decider = Decider(pipeline.method.members[0], self.text, self.system, self.images)
         sampling = pipeline.sampling if _reasons_first(pipeline) else None
         job = decider.estimate(self.questions, pipeline.options_of(Deciding).n_orders, sampling)
+        if self.images:  # An embedding of the text alone would call any picture familiar.
+            return job
         return pipeline.state(Embedder).beside(job, self.text, self.questions)
 
     def check_truth(self, pipeline: Pipeline, truth: Any) -> None:

@@ -49,6 +49,9 @@ class SentencesRecord(Record):
     @classmethod
     def of(cls, inputs: Inputs) -> Self:
         question = question_in(inputs)
+        if question.images:
+            message = "Sentences are checked against text, and not against images: leave them out."
+            raise InputError(message, "images")
         reply = inputs.reply()
         if reply is None:
             raise InputError("Sentences are those of a `reply`, and there is none.", "reply")

@@ -29,6 +29,7 @@ class _Gold(NamedTuple):
     id: str | None
     input: str | None
     source: GoldRow | Estimate
+    images: list[str | None] | None = None  # their digests, if it is another run's
 
 
 def id_as_text(label: Any) -> str | None:
@@ -107,6 +108,10 @@ def _graded(result: Result, source: GoldRow | Estimate) -> Result:
     return graded
 
 
+def _images_of(result: Result) -> list[str | None]:
+    return [image.get("digest") for image in result.images or ()]
+
+
 def _holds_results(path: Path) -> bool:
     if path.is_dir():
         return True
@@ -119,7 +124,7 @@ def _golds_of_a_run(path: Path) -> Iterator[_Gold]:
     for number, result in enumerate(result_files.read(path), 1):
         estimate = replace(result.estimate, paths=(), escalated=None, embedding=None)
         place = f"result {number}, id {result.id!r:.40}"
-        yield _Gold(place, id_as_text(result.id), result.question, estimate)
+        yield _Gold(place, id_as_text(result.id), result.question, estimate, _images_of(result))
 
 
 def _golds_of_a_sheet(path: Path, decimal: str | None, index: "_Index") -> Iterator[_Gold]:
@@ -140,12 +145,14 @@ class _Index:
     def __init__(self, results: Iterable[Result]) -> None:
         self.part_names = set[str]()
         self._inputs: list[str | None] = []
+        self._images: list[list[str | None]] = []
         self._digests: list[str | None] = []
         self._by_id = defaultdict[str | None, list[int]](list)
         self._by_input = defaultdict[str, list[int]](list)
         for number, result in enumerate(results):
             self.part_names.update(x for x in parts_of(result.estimate) if isinstance(x, str))
             self._inputs.append(result.question)
+            self._images.append(_images_of(result))
             self._digests.append(result.estimate.input_digest)
             self._by_id[id_as_text(result.id)].append(number)
             if result.question:
@@ -169,6 +176,8 @@ class _Index:
         if gold.id is None:
             if not (numbers := self._by_input.get(cells.comparable(gold.input or ""))):
                 raise InputError("It has no id, and no result has its input.")
+            if len({tuple(self._images[number]) for number in numbers}) > 1:
+                raise InputError("It has no id, and results for several images have its input.")
             # Repeats of an input that were not drawn are no part of the sample.
             return [numbers.pop(0)] if len(numbers) > 1 else numbers
         if not (numbers := self._by_id.get(gold.id)):
@@ -180,6 +189,8 @@ class _Index:
         return numbers
 
     def _has_input(self, number: int, gold: _Gold) -> bool:
+        if gold.images and self._images[number] and gold.images != self._images[number]:
+            return False
         if gold.input and (own := self._inputs[number]):
             return cells.are_the_same_text(gold.input, own)
         digest = gold.source.input_digest if isinstance(gold.source, Estimate) else None

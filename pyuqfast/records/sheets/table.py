@@ -61,6 +61,7 @@ def _row(result: Result, parts: list[PartCells]) -> dict[_Column, Any]:
         "id": result.id,
         "input": result.question,
         "context": result.context,
+        "image": "; ".join(x.get("name") or "(no name)" for x in result.images or ()) or None,
         "reply": estimate.reply,
     }
     row = {_Column("record", role): cell for role, cell in of_the_record.items()}

@@ -16,7 +16,7 @@ from pyuqfast.engine.local.cached import caches, time_steps
 from pyuqfast.engine.local.cached.checkpoints import Checkpoint, Checkpoints
 from pyuqfast.engine.local.plain import PlainBackend
 from pyuqfast.engine.local.store import Store
-from pyuqfast.engine.models import head, linear
+from pyuqfast.engine.models import head, image_rows, linear
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.engine.models.pool import HIDDEN_ROWS, TAPPED
 from pyuqfast.engine.models.taps import Recorder
@@ -71,6 +71,7 @@ class CachedBackend:
     ) -> None:
         self._model = model
         self._tree = store.tree
+        self._gallery = store.gallery
         self._pool = store.pool
         self._abilities = abilities
         self.pass_tokens = _PASS_TOKENS
@@ -217,13 +218,14 @@ class CachedBackend:
         lengths = np.array([run.start.length if run.start else 0 for run in batch])
         is_read = np.array([node in read for node in nodes]).reshape(-1, count)
         rows, places = np.nonzero(is_read)
-        columns = np.array([tree.tokens(nodes), tree.positions(nodes), nodes]).reshape(3, -1, count)
-        (tokens, positions, slots), which = upload(
+        ids, shifted, images = self._gallery.tokens(nodes, device)
+        columns = np.array([ids, shifted, tree.positions(nodes), nodes]).reshape(4, -1, count)
+        (tokens, rotary_positions, positions, slots), which = upload(
             [columns, np.array([rows, places - count])], device
         )
 
         options: dict[str, Any] = {
-            "position_ids": positions,
+            "position_ids": rotary_positions,
             "cache_position": positions[lengths.argmax()],
         }
         options["logits_to_keep"] = count - int(places.min(initial=count - 1))
@@ -234,7 +236,8 @@ class CachedBackend:
         cache = self._cache_for([run.start for run in batch], needed)
         if cache is not None:
             options[self._cache_name] = cache
-        output = self._view(input_ids=tokens, use_cache=True, return_dict=True, **options)
+        with image_rows.given_to(self._view, images):
+            output = self._view(input_ids=tokens, use_cache=True, return_dict=True, **options)
 
         self._cache_name = next((name for name in _CACHE_NAMES if output.get(name) is not None), "")
         parts = caches.Parts(output[self._cache_name], len(batch))

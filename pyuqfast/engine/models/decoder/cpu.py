@@ -49,7 +49,7 @@ class CpuDecoder:
         tiling = batch.tiling
         keep = batch.keep
         assert isinstance(tiling, HostTiling) and keep is not None
-        embedded = spec.embed(batch.tokens)
+        embedded = spec.embed(batch.tokens, batch.image_rows)
         # The residual stream is in float32 in every dtype. The layers work on it in place.
         x = embedded.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         depth = len(spec.layers)
@@ -57,11 +57,15 @@ class CpuDecoder:
         first_narrow = self._last_whole + 1 if is_narrowed else depth
         own_rows = self._own_embeddings(batch, embedded)
 
-        angles = spec.angles(batch.positions)
+        angles = spec.angles(batch.rotary_positions)
         calls = [self._call(n, batch, tiling, angles, own_rows[n]) for n in range(first_narrow)]
-        starts = range(first_narrow) if len(x) > _MOST_ROWS_IN_ONE_CALL else {0, *self._tapped}
+        deep_rows = batch.images.deep_rows if batch.images else []
+        is_stepwise = deep_rows or len(x) > _MOST_ROWS_IN_ONE_CALL
+        starts = range(first_narrow) if is_stepwise else {0, *self._tapped}
         inputs: dict[int, Tensor] = {}
         for first, end in itertools.pairwise([*sorted(starts), first_narrow]):
+            if batch.images and 0 < first <= len(deep_rows):
+                x.index_add_(0, batch.images.places, deep_rows[first - 1].float())
             if first in self._tapped:
                 inputs[first] = x.to(embedded.dtype, copy=True)
             wanted = keep.numpy() if end == first_narrow else None
@@ -70,7 +74,7 @@ class CpuDecoder:
         read = x[: len(keep)]
         if first_narrow < depth:
             tiling = tiling.of_read_tokens()
-            angles = spec.angles(batch.positions[keep])
+            angles = spec.angles(batch.rotary_positions[..., keep])
             numbers = range(first_narrow, depth)
             calls = [self._call(n, batch, tiling, angles, own_rows[n]) for n in numbers]
             _C.run_layers(calls, tiling.slots, read, None)

@@ -20,6 +20,8 @@ class Family(NamedTuple):
     may_skip_rotation: bool = False  # in the layers that `no_rope_layers` names
     norms_values: bool = False  # of each head, with no weight
     has_growing_queries: bool = False
+    # How many pairs turn with an image's time, row and column, unless `mrope_section` says.
+    image_sections: tuple[int, int, int] | None = None
 
     may_not_renormalise: bool = False  # its experts' weights, if `norm_topk_prob` is off
     # With this, the router's scores are sigmoids, and this is added to their sum.
@@ -30,6 +32,7 @@ class Family(NamedTuple):
 
 
 _GRANITES = "granite", "granitemoe", "granitemoehybrid", "granitemoeshared"
+_QWEN_3_5 = Family(norm_offset=1.0, image_sections=(11, 11, 10))
 _GEMMA_3 = Family(
     activation="hidden_activation", norm_offset=1.0, windows="by type", score_divisor="query scalar"
 )
@@ -44,11 +47,13 @@ _GEMMA_4 = Family(
 
 # By the `model_type` of the text model's config.
 FAMILIES = {
-    **dict.fromkeys(["llama", "qwen3_vl_text", "qwen3_vl_moe_text"], Family()),
+    "llama": Family(),
+    **dict.fromkeys(["qwen3_vl_text", "qwen3_vl_moe_text"], Family(image_sections=(24, 20, 20))),
     **dict.fromkeys(["mistral", "mixtral", "phi3"], Family(windows="all")),
     **dict.fromkeys(["ministral", "qwen2", "qwen3"], Family(windows="by type")),
     **dict.fromkeys(_GRANITES, Family(has_multipliers=True)),
-    **dict.fromkeys(["gemma", "qwen3_5_text", "qwen3_5_moe_text"], Family(norm_offset=1.0)),
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text"], _QWEN_3_5),
+    "gemma": Family(norm_offset=1.0),
     "gemma2": _GEMMA_3._replace(caps_attention=True),
     "gemma3_text": _GEMMA_3,
     "gemma4_text": _GEMMA_4,

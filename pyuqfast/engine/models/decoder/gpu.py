@@ -55,13 +55,17 @@ class GpuDecoder:
         inputs: dict[int, Tensor] = {}
         tiling = batch.tiling
         assert isinstance(tiling, DeviceTiling)
-        angles = spec.angles(batch.positions)
-        stream = spec.embed(batch.tokens).contiguous()
+        angles = spec.angles(batch.rotary_positions)
+        stream = spec.embed(batch.tokens, batch.image_rows).contiguous()
         update = None
         # The mixers share their output's buffer, so the rows that pad it are zeroed once.
         zeros = functools.cache(lambda width: stream.new_zeros((len(stream), width)))
         for number, layer in enumerate(self._layers):
             mixing, feed_forward, activation, residual_scale = layer
+            if batch.images and 0 < number <= len(batch.images.deep_rows):
+                stream = stream.index_add(
+                    0, batch.images.places, batch.images.deep_rows[number - 1]
+                )
             stream, x = add_and_norm(stream, update, mixing.before)
             if number in self._tapped:
                 inputs[number] = stream

@@ -140,7 +140,13 @@ class Mixers:
         if self._family.has_growing_queries:
             length = parameters["original_max_position_embeddings"]
             growth = spec.QueryGrowth(parameters["llama_4_scaling_beta"], length)
-        self.rotations[kind] = spec.Rotation(self._tensors.plain(name), scale, growth)
+        frequencies = self._tensors.plain(name)
+        axes = None
+        if usual := self._family.image_sections:  # The three axes take turns at the first pairs.
+            sections = parameters.get("mrope_section", usual)
+            turns = [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(len(frequencies))]
+            axes = torch.tensor(turns, device=frequencies.device)
+        self.rotations[kind] = spec.Rotation(frequencies, scale, growth, axes)
         return kind
 
     def _filter(self, own: Tensors, name: str) -> spec.Filter:

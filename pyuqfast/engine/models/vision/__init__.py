@@ -1,0 +1,1 @@
+"""Turns an image into the rows that take the place of its tokens' embeddings."""
