@@ -43,6 +43,7 @@ def test_the_recipes(default_dtype):
     assert (names["checked"].answer, names["checked"].mean < 0.1) == ("74", True)
     supported, invented = names["result"].sentences
     assert supported.support > invented.support
+    assert (names["read"].answer, names["read"].mean > 0.5) == ("381", True)
     assert names["completion"].estimate["answer"] == "paris"
     assert [estimate.abstain for estimate in names["decided"]] == [False, True]
 

@@ -265,7 +265,7 @@ class Vllm(Dialect):
     async def attempt_along(
         self, prompt: Tokens, rows: Sequence[Tokens], top: int
     ) -> list[Listing] | None:
-        """Only this route takes rows. Version 0.36 has it with ``--enable-scale-out``."""
+        """Only this route takes rows. They need ``--enable-scale-out`` and the V2 model runner."""
         sampling: dict[str, Any] = {"max_tokens": 1, **NEUTRAL, "detokenize": False}
         sampling |= {
             "logprobs": top or None,
