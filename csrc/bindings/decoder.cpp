@@ -121,10 +121,13 @@ void attention(const Argument& query, const Argument& key, const Argument& value
                const Argument& cache, const Indices& slots, const cpu::TilePlan& plan,
                const Argument& output, float scale, float softcap, Optional sinks) {
   cpu::AttentionCall call = planned_attention(cache, slots, plan, scale, softcap);
-  call.query = as_heads(query, call.dtype, call.tokens);
+  // There may be fewer queries than keys.
+  const int64_t queries = query.dims == 4 ? query.shape[2] : 0;
+  require_indices(call.rows, call.queries, queries, "the plan is for more queries");
+  call.query = as_heads(query, call.dtype, queries);
   call.key = as_heads(key, call.dtype, call.tokens);
   call.value = as_heads(value, call.dtype, call.tokens);
-  call.output = as_heads(output, call.dtype, call.tokens, 2);
+  call.output = as_heads(output, call.dtype, queries, 2);
   require(call.query.heads % call.key.heads == 0 && call.value.heads == call.key.heads &&
               call.cache.heads == call.key.heads && call.output.heads == call.query.heads,
           "the numbers of heads do not fit together");

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from PIL import Image
 
 from pyuqfast import Scorer
 from pyuqfast.engine.local import gallery
@@ -63,6 +64,17 @@ def test_one_image_and_two_of_different_sizes(seeing, name):
     assert_as_plain_passes(own, scorer, [ONE, TWO, other])
     for case in other, ONE, TWO:  # from the prefix cache, where all have the same tokens
         assert_as_plain_passes(own, scorer, [case])
+
+
+def test_equal_tiles_and_tiles_that_differ_in_one_pixel(seeing):
+    own = seeing("idefics3")
+    blank = Image.new("RGB", (32, 32), "white")
+    marked = blank.copy()
+    marked.putpixel((28, 28), (0, 0, 0))
+    cases = [(ONE[0], [image]) for image in (blank, marked)]
+    first, second = (own.logprob(parts, REPLY, images) for parts, images in cases)
+    assert abs(first - second) > 3e-4
+    assert_as_plain_passes(own, load(own), cases)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

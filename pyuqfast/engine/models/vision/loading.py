@@ -13,7 +13,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from pyuqfast.engine.models import linear, safetensors_files
 from pyuqfast.engine.models.info import ModelInfo
 from pyuqfast.engine.models.view import HOOKS, view_of
-from pyuqfast.engine.models.vision import kernels
+from pyuqfast.engine.models.vision import attention, kernels
 
 # A text model's weights lie under a name of their own, or in older files at the top.
 _OF_TEXT = re.compile(
@@ -60,8 +60,8 @@ def weights_of(encoder: Any) -> Iterator[torch.Tensor]:
 def view_for_images(encoder: Any, model: ModelInfo) -> Any:
     if model.hardware.route == "native" and model.dtype in linear.NATIVE_DTYPES:
         is_sdpa = encoder.config._attn_implementation == "sdpa"  # noqa: SLF001
-        attention = {"_attn_implementation_internal": kernels.ATTENTION} if is_sdpa else {}
-        view = view_of(encoder, **attention)
+        settings = {"_attn_implementation_internal": attention.NAME} if is_sdpa else {}
+        view = view_of(encoder, **settings)
         kernels.use_on(view)
     else:
         view = view_of(encoder)
