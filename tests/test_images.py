@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 from PIL import Image as pillow
+from PIL import ImageDraw
 
 from pyuqfast import OpenAISampler, Policy, Scorer, read_results
 from pyuqfast.records.images import FILES, MAX_IMAGES, Image, data_url
@@ -244,3 +245,23 @@ def test_a_vllm_that_would_ignore_the_image_is_refused(own):
         scorer = Scorer.from_server(server.url, tokenizer=own.tokenizer, max_retries=0)
         with pytest.raises(ValueError, match="takes no images"):
             scorer.score("What?", PATHS, images=[CLEAN])
+
+
+@pytest.mark.hub
+@pytest.mark.long
+def test_a_real_model_reads_a_question_with_no_form():
+    scan = pillow.new("RGB", (512, 512), "white")
+    text = "Lantern Cafe\n\nTea 3.10\nSoap 4.25\n\nTOTAL 7.35"
+    ImageDraw.Draw(scan).multiline_text((70, 70), text, "black", font_size=30)
+    one_tile = {"size": {"longest_edge": 512}}
+    scorer = Scorer.from_pretrained(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", processor_kwargs=one_tile
+    )
+
+    def answer(prompt):
+        return scorer.ask(prompt, images=[scan], n_paths=8, max_new_tokens=48, seed=0).answer
+
+    for question, right in ("What is the total?", "7.35"), ("Which cafe is it?", "lantern cafe"):
+        assert answer(question) == right
+        assert answer([{"role": "user", "content": question}]) == right
+    assert answer([{"role": "user", "content": "Write a poem about this."}]) is None

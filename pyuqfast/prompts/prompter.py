@@ -68,6 +68,7 @@ class Rendered:
     messages: Messages | None = None  # if the text is a chat's
     asked: str = ""  # all that the user asked, with its context: a probe knows a question by this
     instructed: bool = True  # whether it may say what form the answer should take
+    is_a_question: bool = False  # It is no chat, so it has a short answer even if it does not say.
     example_calls: Sequence[str] = ()  # how the template writes calls, if there are tools
     variables: dict[str, Any] = field(default_factory=dict)  # that the question gave its template
     pages: Sequence[Page] = ()  # of its images. The messages have a mark for each.
@@ -211,6 +212,7 @@ class Prompter:
                 *(image.digest for image in question.images), without_marks(rendered.asked)
             ),
             instructed=instructed or rendered.instructed,
+            is_a_question=is_text and self._template is not None,
             pages=pages,
             shown=seen.shown,
         )

@@ -75,7 +75,9 @@ class Cutter(PromptTokens):
         extractor = self.extractor
         has_a_type = bool(extractor.labels) or extractor.answer_type != "auto"
         is_asked_for = self.prompt.instructed or extractor.reader.among_options
-        return is_asked_for or has_a_type or extractor.cue != DEFAULT_CUE
+        return (
+            self.prompt.is_a_question or is_asked_for or has_a_type or extractor.cue != DEFAULT_CUE
+        )
 
     def of_text(
         self,

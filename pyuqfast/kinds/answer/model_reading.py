@@ -24,6 +24,8 @@ _SHORT_ANSWER = Task(_TASKS, "answer")
 # These are on a scale from the typical question of fact, 0, to the typical open request, 1.
 _OPEN = 0.4
 _OPEN_EVEN_IF_AGREED = 0.55
+# The judge is not shown a prompt's images, and without them "What is the total?" seems open too.
+_OPEN_EVEN_IF_AGREED_ABOUT_IMAGES = 1.0
 _NAMES_A_FORMAT = 0.6  # in nats
 _REPLY_REACH = 400  # characters at each end that the model is shown
 # A request about a few words. A small model takes "thank you" in it for small talk.
@@ -61,12 +63,13 @@ def read(
     doubtful = [*unread, *bare]
     answered = sum(path.found is not None for path in paths) - len(bare)
     openness = (yield from _openness(cutter)) if len(doubtful) > answered else 0.0
+    most_open = _OPEN_EVEN_IF_AGREED_ABOUT_IMAGES if cutter.prompt.pages else _OPEN_EVEN_IF_AGREED
 
     in_prose = [paths[i] for i in unread]
     answers: list[Found | None] = [None] * len(unread)
     if is_number or cutter.extractor.answer_type == "number":
         answers = yield from choose_numbers(cutter, in_prose)
-    elif openness <= _OPEN_EVEN_IF_AGREED:
+    elif openness <= most_open:
         named = yield from _short_answers(cutter, [path.said for path in in_prose])
         for n, (path, answer) in enumerate(zip(in_prose, named, strict=True)):
             answers[n] = where_stated(cutter, path.said, answer, [*named, *known])
@@ -81,7 +84,7 @@ def read(
         for i, found in bare.items():
             done[i] = _cut_at(cutter, paths[i], replace(found, kind=PHRASE))
 
-    if openness > (_OPEN_EVEN_IF_AGREED if _most_agree(done) else _OPEN):
+    if openness > (most_open if _most_agree(done) else _OPEN):
         for i in doubtful:
             done[i] = replace(cutter.answerless(paths[i]), error=NoAnswer.OPEN_ENDED)
     return [replace(path, is_unread=False) for path in done]
