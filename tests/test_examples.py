@@ -29,6 +29,15 @@ def test_the_readme():
     assert_close(names["logprobs"].double(), expected[..., 0], atol=1e-4, rtol=0)
 
 
+def test_the_readmes_job_is_part_of_the_loop():
+    """`test_the_loop` runs those commands."""
+    job = (ROOT / "README.md").read_text().split("## One whole job")[1].split("\n## ")[0]
+    commands = re.findall(r"^pyuqfast .*", job, re.M)
+    steps = (ROOT / "docs" / "loop.md").read_text().splitlines()
+    assert len(commands) == 5
+    assert [step for step in steps if step in commands] == commands
+
+
 def test_the_recipes(default_dtype):
     page, names = (ROOT / "docs" / "recipes.md").read_text(), {}
     page = re.sub(r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct", SMOL, page)
