@@ -69,7 +69,9 @@ def batched_bench(
 
     For each number of paths, return the best times over flash attention and repacking, on and off.
     """
-    usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False)
+    with tempfile.TemporaryDirectory() as folder:  # for the log that it leaves
+        asking = [program.absolute(), "--help"]
+        usage = subprocess.run(asking, capture_output=True, text=True, check=False, cwd=folder)
     is_ik = "--run-time-repack" in usage.stdout + usage.stderr
     command = [program.absolute(), "-m", file.absolute(), "-t", torch.get_num_threads(), "-c", 4096]
     command += ["-pps", "-npp", prompt, "-ntg", tokens, "-npl", ",".join(map(str, paths))]
