@@ -140,6 +140,7 @@ def long_replies(numbers):
             yield {"question": "Why?", "context": word(i), "said": reply, "unsupported": spans}
 
 
+@pytest.mark.long
 def test_from_graded_replies_to_marked_sentences(run, folder):
     write("some.jsonl", long_replies(range(12)))
     write("others.jsonl", long_replies(range(11, 72)))

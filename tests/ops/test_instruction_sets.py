@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pyuqfast import build_info
+from tests.models import long_but
 
 INFO = build_info()
 
@@ -25,7 +26,7 @@ def python(*arguments, isa):
 OTHER_BUILDS = [name for name in INFO["cpu_builds"] if name != INFO["cpu_build"]]
 
 
-@pytest.mark.parametrize("build", OTHER_BUILDS)
+@pytest.mark.parametrize("build", long_but(["avx2"], OTHER_BUILDS))
 def test_the_eight_bit_products_pass_in_every_other_build(build):
     run = python("-m", "pytest", "-q", "tests/engine/models/test_byte_products.py", isa=build)
     assert run.returncode == 0, run.stdout[-4000:]

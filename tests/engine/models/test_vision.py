@@ -13,7 +13,6 @@ from pyuqfast.engine.local import gallery
 from pyuqfast.engine.models.vision import encoding
 from pyuqfast.scorer import pipeline_of
 from tests.engine.gpu.stand_ins import DEVICE
-from tests.models import long_but
 from tests.seeing import FAMILIES, Seeing, picture
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -112,7 +111,8 @@ def test_a_processor_may_take_the_tokenizers_place(seeing):
     assert_as_plain_passes(own, pickle.loads(pickle.dumps(scorer)), [ONE])
 
 
-@pytest.mark.parametrize("name", long_but(["gemma3"], ["gemma3", "qwen3_vl", "qwen3_5", "gemma4"]))
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "qwen3_5", "gemma4"])
 def test_the_triton_route(seeing, name):
     scorer = load(seeing(name), device=DEVICE)
     pipeline_of(scorer).executor.route = "triton"
