@@ -9,7 +9,7 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu
 # A file's tests stay in one process, since they share models, servers and builds.
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 ARM_CXX := aarch64-linux-gnu-g++ -std=c++17 -O2 -Wall -Wextra -Werror -Wno-psabi -Icsrc -DPYUQFAST_LANES=4
-FLOOR_TESTS := $(addprefix tests/,calibration cli kinds method prompts records serving test_ensemble.py test_images.py engine/models/test_checkpoints.py engine/models/test_identity.py)
+FLOOR_TESTS := $(addprefix tests/,calibration cli kinds method prompts records serving test_ensemble.py engine/models/test_checkpoints.py engine/models/test_identity.py)
 
 .PHONY: demo test test-manual test-other-dtype test-long test-guarantee lint pins format bench wheels gpu-packages gpu-check gpu-collect gpu-proofs test-arm test-emulated test-sanitized test-floors test-peers test-servers test-templates test-vocabularies test-llama-cpp test-families clean
 
@@ -100,10 +100,13 @@ test-sanitized: $(VENV)/.dev
 test-floors:
 	$(PYTHON) -m venv --clear build/floors
 	build/floors/bin/pip install -q -c constraints.txt torch
-	$(PYTHON) .ci/floors.py > build/floors/floors.txt
+	$(PYTHON) .ci/floors.py eval math parquet peft serve > build/floors/floors.txt
 	PYUQFAST_CUDA=OFF build/floors/bin/pip install -q -c constraints.txt -c build/floors/floors.txt \
-	  ".[eval,images,math,parquet,peft,serve]" accelerate datasets httpx hypothesis jsonschema openai pandas pytest
+	  ".[eval,math,parquet,peft,serve]" accelerate datasets httpx hypothesis jsonschema openai pandas pytest
 	build/floors/bin/pytest --tb=short -m "not long and not manual and not hub and not isa" $(FLOOR_TESTS)
+	$(PYTHON) .ci/floors.py images > build/floors/images.txt
+	build/floors/bin/pip install -q -r build/floors/images.txt
+	build/floors/bin/pytest --tb=short -m "not long" tests/test_images.py tests/engine/models/test_vision.py
 
 # Against LM-Polygraph and minicons. They bring 150 packages, so they get their own environment.
 test-peers:

@@ -1,12 +1,21 @@
-"""Prints pip constraints that pin each dependency to the lower bound in pyproject.toml."""
+"""Prints pip constraints that pin each dependency to the lower bound in pyproject.toml.
+
+The arguments name the extras to include. An extra's bound takes the place of the package's own.
+"""
 
 import re
+import sys
 import tomllib
 from pathlib import Path
 
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
-names = "eval", "images", "math", "parquet", "peft", "serve"
-extras = (project["optional-dependencies"][name] for name in names)
-for requirement in [*project["dependencies"], *(one for some in extras for one in some)]:
+requirements = project["dependencies"]
+for extra in sys.argv[1:]:
+    requirements += project["optional-dependencies"][extra]
+
+floors = {}
+for requirement in requirements:
     if (floor := re.match(r"([\w-]+)>=([\d.]+)", requirement)) and floor[1] != "torch":
-        print(f"{floor[1]}=={floor[2]}")
+        floors[floor[1]] = floor[2]
+for name, version in floors.items():
+    print(f"{name}=={version}")
